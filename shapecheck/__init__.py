@@ -1,0 +1,32 @@
+"""Shapes, FLOPs, memory and mistakes of any PyTorch model, before it runs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shapecheck.api import Analysis, ShapeCheckError, analyze, check
+    from shapecheck.errors import CannotCheckError
+    from shapecheck.report import Finding, Report
+
+__all__ = [
+    "Analysis",
+    "CannotCheckError",
+    "Finding",
+    "Report",
+    "ShapeCheckError",
+    "analyze",
+    "check",
+]
+
+_HOMES = {"CannotCheckError": "errors", "Finding": "report", "Report": "report"}
+
+
+def __getattr__(name: str) -> object:
+    # pytest imports this package on every run of every project, so nothing loads until it is used.
+    if name not in __all__:
+        raise AttributeError(f"module 'shapecheck' has no attribute {name!r}")
+    return getattr(import_module(f"shapecheck.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

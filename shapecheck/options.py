@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
+
+from shapecheck import catalog
+from shapecheck.errors import CannotCheckError
+from shapecheck.quantities import parse_bytes, parse_count
+from shapecheck.spelling import unknown
+
+MODES = ("train", "eval")
+DEVICES = ("cuda", "cpu")
+PRECISIONS = ("32", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+STRATEGIES = ("ddp", "fsdp")
 
 
 @dataclass(frozen=True)
@@ -20,3 +34,121 @@ class Options:
     fit: int | None = None  # bytes
     dim: Mapping[str, int] = field(default_factory=dict)
     ignore: frozenset[str] = frozenset()
+    budgets: Mapping[str, int] = field(default_factory=dict)  # `max-params` is under "params"
+    baseline: Path | None = None
+    checkpoint: Path | None = None
+    depth: int | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Options:
+        """Options from what a user gave to any door. None stands for an option left out."""
+        values = read_values(given)
+        budgets = {
+            key.removeprefix("max_"): values.pop(key)
+            for key in _READERS
+            if key.startswith("max_") and key in values
+        }
+        options = cls(**values, budgets=budgets)
+        if options.devices > 1 and options.strategy is None:
+            raise CannotCheckError("`devices` needs a `strategy`: ddp or fsdp")
+        if options.strategy and "devices" not in values:
+            raise CannotCheckError(f"strategy {options.strategy} needs the number of `devices`")
+        return options
+
+
+def read_values(given: Mapping[str, object], also_valid: Iterable[str] = ()) -> dict[str, Any]:
+    """Each option checked on its own, under its Python name. Reading twice changes nothing."""
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        if name not in _READERS:
+            spelt = (valid.replace("_", "_" if "_" in key else "-") for valid in _READERS)
+            raise unknown("option", key, [*spelt, *also_valid])
+        if name in values:
+            raise CannotCheckError(f"`{key}` is given twice")
+        try:
+            if value is not None:
+                values[name] = _READERS[name](value)
+        except CannotCheckError as error:
+            raise CannotCheckError(f"{key}: {error}") from None
+    return values
+
+
+def _choice(valid: tuple[str, ...], value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in valid:
+        raise unknown("value", value, valid)
+    return word
+
+
+def _precision(value: object) -> str:
+    return _choice(PRECISIONS, "32" if value == "32-true" else value)  # Lightning's name for it
+
+
+def _integer(value: object, least: int = 1) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(r"\d{1,18}", text) or int(text) < least:
+        raise CannotCheckError(f"`{value}` is not a whole number of at least {least}")
+    return int(text)
+
+
+def _words(value: object) -> list[str]:
+    """The items of a list, of a comma-separated string, or of a list of such strings."""
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+
+
+def _rules(value: object) -> frozenset[str]:
+    return frozenset(catalog.find(name).name for name in _words(value))
+
+
+def _dims(value: object) -> dict[str, int]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={size}" for name, size in value.items()]
+    sizes: dict[str, int] = {}
+    for word in _words(value):
+        name, equals, size = map(str.strip, word.partition("="))
+        if not (equals and name.isidentifier()):
+            raise CannotCheckError(f"`{word}` is not a name and a size, such as T=128")
+        if sizes.setdefault(name, _integer(size)) != _integer(size):
+            raise CannotCheckError(f"`{name}` is given two sizes: {sizes[name]} and {size}")
+    return sizes
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise CannotCheckError(f"expected a file's path, got {type(value).__name__}")
+    return Path(value).expanduser()
+
+
+def _loss(value: object) -> object:
+    if not (isinstance(value, str) or callable(value)):
+        raise CannotCheckError(f"`{value}` is neither the name of a loss nor a callable")
+    return value.strip() if isinstance(value, str) else value
+
+
+def _optimizer(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "mode": partial(_choice, MODES),
+    "loss": _loss,
+    "target": lambda value: value,
+    "device": partial(_choice, DEVICES),
+    "precision": _precision,
+    "optimizer": _optimizer,
+    "strategy": partial(_choice, STRATEGIES),
+    "devices": _integer,
+    "fit": parse_bytes,
+    "dim": _dims,
+    "ignore": _rules,
+    "max_params": partial(parse_count, noun="params"),
+    "max_trainable_params": partial(parse_count, noun="params"),
+    "max_flops": partial(parse_count, noun="flops"),
+    "max_macs": partial(parse_count, noun="macs"),
+    "max_memory": parse_bytes,
+    "baseline": _path,
+    "checkpoint": _path,
+    "depth": partial(_integer, least=0),
+}

@@ -1,0 +1,33 @@
+"""Output formats, one to a file. Each reads the report only, and is imported when asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shapecheck.errors import CannotCheckError
+
+if TYPE_CHECKING:
+    from shapecheck.report import Outcome
+
+FORMATS = ("table", "json", "markdown", "html", "github", "sarif")
+
+
+def render(
+    outcomes: Sequence[Outcome], form: str, *, depth: int | None = None, colour: bool = False
+) -> str:
+    """One document, in one of `FORMATS`, for all the models that were checked."""
+    if form == "table":
+        from shapecheck.render import text
+
+        return text.render(outcomes, depth=depth, colour=colour)
+    if form == "html":
+        from shapecheck.render import html
+
+        [outcome] = outcomes
+        if outcome.report is None:
+            raise CannotCheckError(outcome.error)
+        return html.render(outcome.report)
+    document: str = import_module(f"{__name__}.{form}").render(outcomes)
+    return document

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from shapecheck.report.review import Budget, Diff
+
 if TYPE_CHECKING:
     import torch.fx
 
@@ -169,6 +171,8 @@ class Report:
     repaired: bool = False  # True if figures are those of the model with its errors repaired
     fit: Fit | None = None
     named: NamedSizes | None = None
+    budgets: tuple[Budget, ...] = ()
+    diff: Diff | None = None  # against the baseline
     details: Details | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -219,4 +223,21 @@ class Report:
             data["formulas"] = dict(self.named.formulas)
             data["dims"] = dict(self.named.sizes)
             data["conditions"] = list(self.named.conditions)
+        if self.budgets:
+            data["budgets"] = [budget.to_dict() for budget in self.budgets]
+        if self.diff:
+            data["diff"] = self.diff.to_dict()
         return data
+
+
+class Outcome(NamedTuple):
+    """What came of checking one model: its report, or why there is none."""
+
+    name: str | None  # its key in pyproject.toml; None for a model named on the command line
+    report: Report | None = None
+    error: str = ""
+
+    @property
+    def status(self) -> int:
+        """The command's exit status, were this the only model."""
+        return int(bool(self.report.problems)) if self.report else 2

@@ -1,0 +1,30 @@
+"""The `shapecheck` process: the command, without the costs that a short-lived process can skip."""
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from io import TextIOWrapper
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    gc.disable()  # importing torch makes a million objects that all stay alive
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(errors="replace")  # not every terminal has "×" or "─"
+
+    from shapecheck.cli import command
+
+    try:
+        command(prog_name="shapecheck", windows_expand_args=False)
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # a reader such as `head` has left
+            stream.flush()
+    os._exit(status)  # tearing torch down takes longer than the check did
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""The library: `analyze` and `check`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.job import Job
+from shapecheck.options import Options
+from shapecheck.report import Report
+
+if TYPE_CHECKING:
+    import torch.fx
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis(Report):
+    """A report that can show itself: `print` gives the table, and a notebook gets HTML."""
+
+    depth: int | None = field(default=None, compare=False)
+
+    @property
+    def graph(self) -> torch.fx.Graph:
+        """What `forward` called, with shapes in each `node.meta`."""
+        if self.details is None:
+            raise CannotCheckError("this report was made without a graph")
+        return self.details.graph
+
+    def __str__(self) -> str:
+        from shapecheck.render import text
+
+        return text.render_report(self, depth=self.depth)
+
+    def __repr__(self) -> str:
+        figures = f"params={self.params:_} macs={self.macs:_} peak={self.memory.peak:_}"
+        rules = [finding.rule for finding in self.findings]
+        return f"<Analysis of {self.model} ({self.mode}): {figures} findings={rules}>"
+
+    def _repr_html_(self) -> str:
+        from shapecheck.render import html
+
+        return html.fragment(self)
+
+
+class ShapeCheckError(AssertionError):
+    """The model has an error or a warning, or is over budget. `report` is the whole analysis."""
+
+    def __init__(self, report: Analysis) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        from shapecheck.render import text
+
+        return text.render_problems(self.report)
+
+
+def analyze(
+    model: Any, *inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Analysis:
+    """Report a model's shapes, costs and mistakes, without running or changing it.
+
+    Args:
+        model: A module on any device, a class, a factory, or a string such as "model.py:Net".
+        *inputs: Tensors, tuples of ints, specs such as "8,128:int64", or lists and dicts of
+            these. Other values reach `forward` as they are.
+        kwargs: Keyword inputs, in the same forms.
+        **options: The command line's options: mode, loss, target, device, precision, optimizer,
+            strategy, devices, fit, dim, ignore, depth, baseline, checkpoint, max_params,
+            max_trainable_params, max_flops, max_macs and max_memory.
+
+    Raises:
+        CannotCheckError: An argument is wrong, or the model cannot be built or followed.
+            Mistakes in the model are returned, in `findings`.
+    """
+    if not isinstance(kwargs, Mapping | None):
+        raise CannotCheckError(f"kwargs: expected a dict, got {type(kwargs).__name__}")
+    return run(Job(model, inputs, kwargs or {}, Options.parse(options)))
+
+
+def check(
+    model: Any, *inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Analysis:
+    """`analyze`, but raise `ShapeCheckError` on an error, a warning or an exceeded budget."""
+    __tracebackhide__ = True
+    report = analyze(model, *inputs, kwargs=kwargs, **options)
+    if report.problems:
+        raise ShapeCheckError(report)
+    return report
+
+
+def run(job: Job) -> Analysis:
+    return Analysis(**vars(job.run()), depth=job.options.depth)
