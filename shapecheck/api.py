@@ -29,9 +29,9 @@ class Analysis(Report):
         return self.details.graph
 
     def __str__(self) -> str:
-        from shapecheck.render import text
+        from shapecheck.render import plain
 
-        return text.render_report(self, depth=self.depth)
+        return plain.render_report(self, depth=self.depth)
 
     def __repr__(self) -> str:
         figures = f"params={self.params:_} macs={self.macs:_} peak={self.memory.peak:_}"
@@ -52,9 +52,9 @@ class ShapeCheckError(AssertionError):
         self.report = report
 
     def __str__(self) -> str:
-        from shapecheck.render import text
+        from shapecheck.render import plain
 
-        return text.render_problems(self.report)
+        return plain.render_problems(self.report)
 
 
 def analyze(

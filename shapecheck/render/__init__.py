@@ -19,9 +19,9 @@ def render(
 ) -> str:
     """One document, in one of `FORMATS`, for all the models that were checked."""
     if form == "table":
-        from shapecheck.render import text
+        from shapecheck.render import plain
 
-        return text.render(outcomes, depth=depth, colour=colour)
+        return plain.render(outcomes, depth=depth, colour=colour)
     if form == "html":
         from shapecheck.render import html
 
