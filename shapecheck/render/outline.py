@@ -1,0 +1,79 @@
+"""Which rows of the layer tree to show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from shapecheck.render.tree import LayerTree, Row
+from shapecheck.report.data import Report
+
+SCREEN_ROWS = 40
+
+
+class Line(NamedTuple):
+    row: Row
+    branches: str  # what is drawn before the name: "│ └ "
+    is_open: bool
+
+
+def outline(report: Report, tree: LayerTree, depth: int | None) -> list[Line]:
+    """The rows down to `depth`, or as deep as fits a screen and down to every fault.
+
+    A depth that is asked for opens the repeats above it; a chosen one keeps them all folded.
+    """
+    if depth is not None:
+        return list(_Walk(tree, depth, set(), unfold=True).lines(tree.root))
+    wanted = {ancestor for fault in faults(report) for ancestor in tree.ancestors(fault)}
+    lines = list(_Walk(tree, 1, wanted).lines(tree.root))
+    for deeper in range(2, max(layer.depth for layer in report.layers) + 1):
+        attempt = list(islice(_Walk(tree, deeper, wanted).lines(tree.root), SCREEN_ROWS + 1))
+        if len(attempt) > SCREEN_ROWS:
+            break
+        lines = attempt
+    return lines
+
+
+def faults(report: Report) -> list[int]:
+    """The layers where the run failed, that an error names, or where repairs begin."""
+    if report.complete and not report.repaired:
+        return []
+    named = {finding.module for finding in report.problems if finding.severity == "error"}
+    layers = list(enumerate(report.layers))
+    repaired = [index for index, layer in layers if "repaired" in layer.marks]
+    first_leaf = next((i for i in repaired if not _has_repaired_child(report, i)), None)
+    return [
+        index
+        for index, layer in layers
+        if "failed" in layer.marks or layer.name in named or index == first_leaf
+    ]
+
+
+def _has_repaired_child(report: Report, index: int) -> bool:
+    for layer in islice(report.layers, index + 1, None):
+        if layer.depth <= report.layers[index].depth:
+            break
+        if "repaired" in layer.marks:
+            return True
+    return False
+
+
+class _Walk(NamedTuple):
+    tree: LayerTree
+    depth: int
+    wanted: set[int]  # layers to open at any depth
+    unfold: bool = False
+
+    def lines(self, row: Row, level: int = 0, branches: str = "", stem: str = "") -> Iterator[Line]:
+        is_group = row.kind == "group"  # it has no name of its own, so it is never left closed
+        is_wanted = level < self.depth or not self.wanted.isdisjoint(row.members)
+        is_open = is_group or (is_wanted and self.tree.can_open(row))
+        yield Line(row, branches, is_open)
+        if not is_open:
+            return
+        level += not is_group
+        rows = self.tree.open(row, fold=not self.unfold or level >= self.depth)
+        for position, child in enumerate(rows, 1):
+            branch, trunk = ("└ ", "  ") if position == len(rows) else ("├ ", "│ ")
+            yield from self.lines(child, level, stem + branch, stem + trunk)

@@ -1,0 +1,178 @@
+"""What a report says in words, for the terminal and the page alike. The text is not yet escaped."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shapecheck.render import units
+from shapecheck.report.data import Fit, Report, TensorSpec
+
+
+class Mark(NamedTuple):
+    sign: str
+    meaning: str
+
+
+MARKS = {
+    "failed": Mark("✗", "the run stopped here"),
+    "repaired": Mark("~", "rests on a repair"),
+    "shared": Mark("=", "shares parameters, counted once"),
+    "frozen": Mark("*", "frozen"),
+    "never-called": Mark("∅", "never called"),
+    "called-again": Mark("↻", "called again, parameters counted once"),
+    "unregistered": Mark("?", "not registered with the model"),
+}
+
+
+class Total(NamedTuple):
+    label: str
+    value: str
+    details: Sequence[str]
+
+
+class Remarks(NamedTuple):
+    title: str
+    lines: Sequence[str]
+
+
+class Verdict(NamedTuple):
+    style: str  # "ok", "warning" or "error"
+    text: str
+
+
+def conditions(report: Report) -> list[str]:
+    """What was run: the mode, the inputs and the settings."""
+    said = ["one training step" if report.mode == "train" else "one forward pass in eval mode"]
+    if report.inputs:
+        said.append(f"input {_tensors(report.inputs)}")
+    return said + [f"{name} {value}" for name, value in report.settings.items()]
+
+
+def _tensors(specs: Sequence[TensorSpec], most: int = 4) -> str:
+    shown = ", ".join(f"{spec} {spec.dtype}" for spec in specs[:most])
+    return f"{shown} and {len(specs) - most} more" if len(specs) > most else shown
+
+
+def caveat(report: Report) -> str:
+    """Why the totals are not simply those of the model as written, if they are not."""
+    reasons = []
+    if not report.complete:
+        reasons.append("only as far as the run got")
+    if report.repaired:
+        reasons.append("of the model with its errors repaired, not as written")
+    if report.named:
+        reasons.append("at " + ", ".join(f"{n}={size}" for n, size in report.named.sizes.items()))
+    return f"Totals {'; '.join(reasons)}" if reasons else ""
+
+
+def totals(report: Report) -> list[Total]:
+    rows = [_parameters(report), *_compute(report), *_memory(report)]
+    if report.fit:
+        rows.append(_fit(report.fit))
+    if report.repaired:
+        return [row._replace(value=MARKS["repaired"].sign + row.value) for row in rows]
+    return rows
+
+
+def _parameters(report: Report) -> Total:
+    trainable, frozen = report.trainable_params, report.params - report.trainable_params
+    detail = f"{report.params:,}"
+    if trainable and frozen:
+        part = units.share(trainable, report.params)
+        detail += f": {trainable:,} trainable ({part}), {frozen:,} frozen"
+    elif report.params:
+        detail += ", all trainable" if trainable else ", all frozen"
+    return Total("Parameters", units.parameters(report.params), [detail] if report.params else [])
+
+
+def _compute(report: Report) -> Iterator[Total]:
+    macs = [f"{report.macs:,} multiply-accumulates, for the whole batch"]
+    flops = [f"2 × MACs, not counting {units.count(report.other_flops)} element-wise"]
+    if not report.other_flops:
+        flops = ["2 × MACs"]
+    if report.uncounted_ops:
+        macs.append(f"leaves out {units.plural(len(report.uncounted_ops), 'uncounted operator')}")
+    for details, key in ((macs, "macs"), (flops, "flops")):
+        if key in report.formulas:
+            details.insert(0, f"= {report.formulas[key]}")
+    yield Total("Forward MACs", units.count(report.macs), macs)
+    yield Total("Forward FLOPs", units.count(report.flops), flops)
+    if report.backward_flops:
+        ratio = [f"{report.backward_flops / report.flops:.2f} × forward"] if report.flops else []
+        yield Total("Backward FLOPs", units.count(report.backward_flops), ratio)
+
+
+def _memory(report: Report) -> Iterator[Total]:
+    memory = report.memory
+    kinds = {
+        "parameters": memory.parameters,
+        "buffers": memory.buffers,
+        "activations": memory.activations,
+        "gradients": memory.gradients,
+        "optimizer": memory.optimizer,
+    }
+    if not memory.peak:
+        return
+    details = [f"on {report.device}, {peak_place(report)}"]
+    if memory.at_peak:
+        details.append(f"at the peak: {_sizes(memory.at_peak)}")
+    if any(nbytes > memory.at_peak.get(kind, 0) for kind, nbytes in kinds.items()):
+        details.append(f"each at its largest: {_sizes(kinds)}")
+    yield Total("Peak memory", units.size(memory.peak), details)
+    if memory.required > memory.peak:
+        detail = f"an estimate: the peak, plus {_sizes(memory.overhead)}"
+        yield Total("GPU must have", units.size(memory.required), [detail])
+
+
+def peak_place(report: Report) -> str:
+    memory = report.memory
+    phases = {"optimizer": "the optimizer step", "loss": "the loss"}
+    place = f"during {phases.get(memory.peak_phase, memory.peak_phase)}"
+    return f"{place}, in `{memory.peak_layer}`" if memory.peak_layer else place
+
+
+def _sizes(by_kind: Mapping[str, int]) -> str:
+    largest_first = Counter(by_kind).most_common()
+    return ", ".join(f"{kind.replace('_', ' ')} {units.size(n)}" for kind, n in largest_first if n)
+
+
+def _fit(fit: Fit) -> Total:
+    limit = units.size(fit.limit)
+    if not fit.max_batch:
+        return Total("Largest batch", "none", [f"not even one sample fits in {limit}", *fit.advice])
+    details = [f"whose peak fits in {limit}"]
+    if not fit.safe_batch:
+        details.append("no batch is safe once the GPU's overhead is counted")
+    elif fit.safe_batch < fit.max_batch:
+        details.append(f"{fit.safe_batch:,} is safe once the GPU's overhead is counted")
+    return Total("Largest batch", f"{fit.max_batch:,}", [*details, *fit.advice])
+
+
+def remarks(report: Report) -> list[Remarks]:
+    """What the reader must know to trust the figures."""
+    uncounted = [", ".join(report.uncounted_ops)] if report.uncounted_ops else []
+    sections = [
+        Remarks("Conditions", report.named.conditions if report.named else ()),
+        Remarks("Assumptions", report.assumptions),
+        Remarks("Uncounted operators, whose cost is unknown", uncounted),
+    ]
+    return [section for section in sections if section.lines]
+
+
+def verdict(report: Report) -> Verdict:
+    counts = Counter(finding.severity for finding in report.findings)
+    found = ", ".join(
+        units.plural(counts[severity], severity)
+        for severity in ("error", "warning", "note")
+        if counts[severity]
+    )
+    if not report.complete:
+        stopped = "The run stopped early, so the rest of the model is unchecked."
+        return Verdict("error", f"Found {found}. {stopped}" if found else stopped)
+    if report.problems:
+        return Verdict("error" if counts["error"] else "warning", f"Found {found}.")
+    if report.repaired:  # its errors were ignored, yet they would still raise
+        return Verdict("warning", "The model ran only with repairs to errors that are ignored.")
+    return Verdict("ok", f"No problems found; {found}." if found else "No problems found.")

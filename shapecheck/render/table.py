@@ -1,0 +1,102 @@
+"""The report on a terminal: the table of layers, the totals, the findings and a verdict."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+
+from shapecheck.render import summary
+from shapecheck.render.findings import render_finding
+from shapecheck.render.grid import grid
+from shapecheck.render.outline import Line, outline
+from shapecheck.render.text import Paint, columns, painter, printable
+from shapecheck.render.tree import LayerTree
+from shapecheck.report.data import Report
+
+_WIDTH_OFF_TERMINAL = 120
+_LEAST_WIDTH = 40
+
+
+def render(
+    report: Report, *, depth: int | None = None, width: int | None = None, colour: bool = False
+) -> str:
+    width = max(width or shutil.get_terminal_size((_WIDTH_OFF_TERMINAL, 0)).columns, _LEAST_WIDTH)
+    paint = painter(colour)
+    verdict = summary.verdict(report)
+    sections = [
+        _heading(report, width, paint),
+        _layers(report, depth, width, paint),
+        _totals(report, width, paint),
+        *(_remarks(remarks, width, paint) for remarks in summary.remarks(report)),
+        *([render_finding(finding, colour)] for finding in report.findings),
+        [paint(verdict.text, verdict.style)],
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _heading(report: Report, width: int, paint: Paint) -> list[str]:
+    title = [paint(line, "bold") for line in _wrap(report.model, width)]
+    return title + _fill(summary.conditions(report), " · ", width)
+
+
+def _layers(report: Report, depth: int | None, width: int, paint: Paint) -> list[str]:
+    if not report.layers:
+        return []
+    tree = LayerTree(report.layers)
+    lines = outline(report, tree, depth)
+    table = grid(report, tree, lines, width, paint)
+    legend = list(_legend(tree, lines, shows_saved="Saved" in table[0]))
+    return table + [paint(line, "dim") for line in _fill(legend, " · ", width)]
+
+
+def _legend(tree: LayerTree, lines: Sequence[Line], shows_saved: bool) -> Iterator[str]:
+    if shows_saved:
+        yield "Saved: kept for backward"
+    if any(line.row.repeats > 1 for line in lines):
+        yield "× n: figures cover all n repeats"
+    used = {mark for line in lines for mark in tree.marks(line.row)}
+    yield from (" ".join(mark) for name, mark in summary.MARKS.items() if name in used)
+    closed = [line.row for line in lines if not line.is_open and tree.can_open(line.row)]
+    if closed:
+        level = min(tree.layers[row.members[0]].depth for row in closed)
+        yield f"--depth {level + 1} shows more"
+
+
+def _totals(report: Report, width: int, paint: Paint) -> Iterator[str]:
+    for line in _wrap(summary.caveat(report), width):
+        yield paint(line, "warning" if report.repaired or not report.complete else "bold")
+    totals = summary.totals(report)
+    label_width = max(len(total.label) for total in totals)
+    value_width = max(len(total.value) for total in totals)
+    indent = label_width + value_width + 4
+    for label, value, details in totals:
+        lead = f"{label:<{label_width}}  {paint(value.rjust(value_width), 'bold')}"
+        first, *rest = [line for text in details for line in _wrap(text, width - indent)] or [""]
+        yield f"{lead}  {first}".rstrip()
+        yield from (" " * indent + line for line in rest)
+
+
+def _remarks(remarks: summary.Remarks, width: int, paint: Paint) -> Iterator[str]:
+    yield from (paint(line, "bold") for line in _wrap(remarks.title, width))
+    for remark in remarks.lines:
+        for position, line in enumerate(_wrap(remark, width - 2)):
+            yield ("  " if position else "- ") + line
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """Break after commas where that is enough, so that a figure stays beside its name."""
+    *clauses, last = text.split(", ")
+    return _fill([*(f"{clause}," for clause in clauses), last], " ", width) if text else []
+
+
+def _fill(phrases: Iterable[str], separator: str, width: int) -> list[str]:
+    """Lines of whole phrases. Only a phrase that is longer than a line is split, between words."""
+    lines: list[str] = []
+    for phrase in map(printable, phrases):
+        if lines and columns(lines[-1] + separator + phrase) <= width:
+            lines[-1] += separator + phrase
+        elif columns(phrase) > width and " " in phrase:
+            lines += _fill(phrase.split(" "), " ", width)
+        else:
+            lines.append(phrase)
+    return lines
