@@ -72,7 +72,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @click.option("-o", "--output", type=_FILE, help="Write the report here, not to stdout.")
 @click.version_option(package_name="shapecheck", message="%(prog)s %(version)s")
-def command(explain: str | None, watch: bool, **arguments: Any) -> None:
+def command(
+    explain: str | None, watch: bool, form: str, output: Path | None, **arguments: Any
+) -> None:
     """Show a PyTorch model's shapes, FLOPs, memory and mistakes, without running it.
 
     \b
@@ -92,8 +94,10 @@ def command(explain: str | None, watch: bool, **arguments: Any) -> None:
             from shapecheck import catalog
 
             click.echo(catalog.explain(explain))
+        elif watch:
+            _watch(arguments, form, output)
         else:
-            sys.exit(_check(**arguments))
+            sys.exit(_check(_jobs(**arguments), form, output))
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except Exception as error:
@@ -101,9 +105,20 @@ def command(explain: str | None, watch: bool, **arguments: Any) -> None:
         sys.exit(CANNOT_CHECK)
 
 
-def _check(form: str, output: Path | None, **arguments: Any) -> int:
+def _watch(arguments: dict[str, Any], form: str, output: Path | None) -> None:
+    from shapecheck.config import find
+    from shapecheck.watch import watch
+
+    options = [job.options for job in _jobs(**arguments)]  # bad usage ends the command here
+    files = [file for each in options for file in (each.baseline, each.checkpoint) if file]
+    if arguments["model"] is None:
+        files.append(arguments["config"] or find(Path.cwd()))
+    _resume_collector()
+    watch(lambda: _check(_jobs(**arguments), form, output), files)
+
+
+def _check(jobs: Sequence[Job], form: str, output: Path | None) -> int:
     """Check the models, write the report, and return the exit status."""
-    jobs = _jobs(**arguments)
     if form == "html" and len(jobs) > 1:
         raise CannotCheckError("--format html shows one model: choose it with --only NAME")
     outcomes = _run(jobs)

@@ -2,19 +2,53 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import inspect
+from dataclasses import replace
+from pathlib import Path
 
-from shapecheck.errors import CannotCheckError
+from torch import nn
+
 from shapecheck.options import Options
-from shapecheck.report import Report
-
-if TYPE_CHECKING:
-    from torch import nn
+from shapecheck.report import CheckpointTrial, Diff, Finding, Report
+from shapecheck.rules.errors import checkpoint_mismatch, over_budget
 
 
 def review(
     report: Report, model: nn.Module, options: Options, *, name: str | None, file: str | None
 ) -> Report:
-    if options.budgets or options.checkpoint or options.baseline:
-        raise CannotCheckError("budgets, checkpoints and baselines are not supported yet")
+    """`name` picks the model's entry in a project's baseline; `file` is where it was loaded."""
+    found: list[Finding] = []
+    if options.checkpoint:
+        found += checkpoint_mismatch.mismatches(model, options.checkpoint)
+        report = replace(report, checkpoint=CheckpointTrial(options.checkpoint.name, not found))
+    if options.budgets:
+        report = replace(report, budgets=over_budget.measure(report, options.budgets))
+        found += over_budget.breaches(report, model)
+    if options.baseline:
+        report = replace(report, diff=_since(options.baseline, report, name))
+    if found := [finding for finding in found if finding.rule not in options.ignore]:
+        file, line = _definition(model, file)
+        placed = (replace(finding, file=file, line=line) for finding in found)
+        notes = (finding for finding in report.findings if finding.severity == "note")
+        report = replace(report, findings=(*report.problems, *placed, *notes))
     return report
+
+
+def _since(baseline: Path, report: Report, name: str | None) -> Diff:
+    from shapecheck.compare import diff, profile
+
+    try:
+        return diff.compare(profile.read(baseline, name), profile.Profile.of(report))
+    except profile.NotRecordedError as error:
+        return Diff(caveats=(str(error),))
+
+
+def _definition(model: nn.Module, file: str | None) -> tuple[str | None, int | None]:
+    """The line of the model's class, if the user wrote it; or else just the file they named."""
+    try:
+        source = inspect.getfile(type(model))
+        if not {"site-packages", "dist-packages"} & {*Path(source).parts}:
+            return source, inspect.getsourcelines(type(model))[1]
+    except (OSError, TypeError, SyntaxError):  # a class from a notebook or a prompt
+        pass
+    return file, None

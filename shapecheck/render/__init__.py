@@ -22,6 +22,10 @@ def render(
         from shapecheck.render import plain
 
         return plain.render(outcomes, depth=depth, colour=colour)
+    if form == "markdown":
+        from shapecheck.render import markdown
+
+        return markdown.render(outcomes, depth)
     if form == "html":
         from shapecheck.render import html
 

@@ -1,26 +1,55 @@
-"""Plain text: the table of layers, then budgets and changes."""
+"""Plain text: the table of layers, then budgets, the checkpoint and what changed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from shapecheck.render import table
+from shapecheck.render import changes, standing, table
 from shapecheck.render.findings import render_finding
-from shapecheck.report import Outcome, Report
+from shapecheck.render.text import painter, printable
+from shapecheck.report import FIGURES, Outcome, Report
 
 
 def render(outcomes: Sequence[Outcome], *, depth: int | None, colour: bool) -> str:
-    return "\n\n".join(
-        render_report(outcome.report, depth=depth, colour=colour)
-        if outcome.report
-        else f"{outcome.name}: {outcome.error}"
-        for outcome in outcomes
-    )
+    """One model in full. Of several, what is worth reading in a CI log, unless `depth` asks."""
+    if len(outcomes) == 1 and outcomes[0].report:
+        return render_report(outcomes[0].report, depth=depth, colour=colour)
+    paint = painter(colour)
+    sections = []
+    for name, report, error in outcomes:
+        if report is None:
+            reason = "\n".join(map(printable, error.splitlines()))
+            parts = [f"{paint('could not check', 'error')}: {reason}"]
+        elif depth is None:
+            parts = [render_finding(finding, colour) for finding in report.findings]
+            parts += _changes(report, colour)
+        else:
+            parts = [render_report(report, depth=depth, colour=colour)]
+        if parts:
+            sections += [paint(f"== {printable(name or '')} ==", "bold"), *parts]
+    return "\n\n".join([*sections, standing.table([*map(standing.row, outcomes)])])
 
 
 def render_report(report: Report, *, depth: int | None = None, colour: bool = False) -> str:
-    return table.render(report, depth=depth, colour=colour)
+    layers = table.render(report, depth=depth, colour=colour)
+    return "\n\n".join([layers, *_expectations(report, colour), *_changes(report, colour)])
 
 
 def render_problems(report: Report) -> str:
-    return "\n\n".join(map(render_finding, report.problems))
+    """What a failed check says: the diagnostics, and what changed if that is known."""
+    return "\n\n".join([*map(render_finding, report.problems), *_changes(report, colour=False)])
+
+
+def _expectations(report: Report, colour: bool) -> Iterator[str]:
+    paint = painter(colour)
+    if report.budgets:
+        usages = (f"  {FIGURES[each.figure]}: {standing.usage(each)}" for each in report.budgets)
+        yield "\n".join([paint("Budgets", "bold"), *usages])
+    if report.checkpoint and report.checkpoint.loads:
+        yield f"The weights in {printable(report.checkpoint.file)} load into this model."
+
+
+def _changes(report: Report, colour: bool) -> Iterator[str]:
+    if report.diff:
+        title = painter(colour)("Changes since the baseline", "bold")
+        yield "\n".join([title, *changes.lines(report.diff)])

@@ -15,13 +15,14 @@ from shapecheck.report.data import (
     Severity,
     TensorSpec,
 )
-from shapecheck.report.review import FIGURES, Budget, Change, Diff, LayerChange
+from shapecheck.report.review import FIGURES, Budget, Change, CheckpointTrial, Diff, LayerChange
 
 __all__ = [
     "FIGURES",
     "SCHEMA",
     "Budget",
     "Change",
+    "CheckpointTrial",
     "Details",
     "Diff",
     "Finding",

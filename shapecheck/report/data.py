@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from shapecheck.report.review import Budget, Diff
+from shapecheck.report.review import Budget, CheckpointTrial, Diff
 
 if TYPE_CHECKING:
     import torch.fx
@@ -172,6 +172,7 @@ class Report:
     fit: Fit | None = None
     named: NamedSizes | None = None
     budgets: tuple[Budget, ...] = ()
+    checkpoint: CheckpointTrial | None = None
     diff: Diff | None = None  # against the baseline
     details: Details | None = field(default=None, compare=False, repr=False)
 
@@ -191,6 +192,10 @@ class Report:
     def problems(self) -> tuple[Finding, ...]:
         """The findings that fail a check: errors and warnings."""
         return tuple(finding for finding in self.findings if finding.severity != "note")
+
+    def figure(self, key: str) -> int:
+        """The total under a key of `FIGURES`."""
+        return self.memory.peak if key == "memory" else int(getattr(self, key))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
@@ -225,6 +230,8 @@ class Report:
             data["conditions"] = list(self.named.conditions)
         if self.budgets:
             data["budgets"] = [budget.to_dict() for budget in self.budgets]
+        if self.checkpoint:
+            data["checkpoint"] = self.checkpoint._asdict()
         if self.diff:
             data["diff"] = self.diff.to_dict()
         return data

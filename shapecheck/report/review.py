@@ -1,4 +1,4 @@
-"""How a report stands against budgets and against an earlier report."""
+"""How a report stands against budgets, a checkpoint and an earlier report."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ class Budget(NamedTuple):
         return self._asdict() | {"verdict": self.verdict}
 
 
+class CheckpointTrial(NamedTuple):
+    file: str
+    loads: bool
+
+
 class Change(NamedTuple):
     """One thing that differs: a total, a setting, or a figure of a layer."""
 
@@ -42,7 +47,7 @@ class Change(NamedTuple):
 class LayerChange(NamedTuple):
     """A layer, with those beneath it, that came, went, got another name or changed."""
 
-    kind: Literal["added", "removed", "renamed", "grew", "shrank", "changed"]
+    kind: Literal["added", "removed", "renamed", "moved", "grew", "shrank", "changed"]
     name: str
     type: str
     changes: tuple[Change, ...] = ()

@@ -1,0 +1,79 @@
+"""Tell a checkpoint's format by its first bytes, and read what it holds."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import IO, Any
+
+from shapecheck.checkpoint import pickled
+from shapecheck.checkpoint.contents import DamagedError, StoredTensor
+from shapecheck.errors import CannotCheckError
+from shapecheck.files import accessing
+
+_LENGTH_BYTES = 8
+_LARGEST_HEADER = 100_000_000  # the safetensors format's own limit
+
+
+def read(path: Path) -> object:
+    """What `torch.load` or `load_file` would return, with stand-ins for tensors and objects."""
+    if not path.name.endswith(".index.json"):
+        return _read_file(path)
+    merged: dict[str, Any] = {}
+    for shard in _shards(path):
+        content = _read_file(shard)
+        if not isinstance(content, dict):
+            raise CannotCheckError(f"{shard} does not hold a state dict")
+        merged |= content
+    return merged
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        with accessing(index, "read"):
+            files = json.loads(index.read_bytes())["weight_map"].values()
+        return [index.with_name(file) for file in dict.fromkeys(files)]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CannotCheckError(f"{index} has no `weight_map` of the files beside it") from None
+
+
+def _read_file(path: Path) -> object:
+    with accessing(path, "read"), path.open("rb") as file:
+        try:
+            return _read_format(file)
+        except DamagedError as error:
+            raise CannotCheckError(f"{path} {error}") from None
+        except Exception as error:  # a bad pickle can raise anything
+            raise CannotCheckError(f"{path} is truncated or damaged: {error}") from None
+
+
+def _read_format(file: IO[bytes]) -> object:
+    start = file.read(64)
+    file.seek(0)
+    if start.startswith(pickled.ZIP_MAGIC):
+        return pickled.read_zip(file)
+    if pickled.LEGACY_MAGIC in start:
+        return pickled.read_legacy(file)
+    header_bytes = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if start[_LENGTH_BYTES:].startswith(b"{") and header_bytes <= _LARGEST_HEADER:
+        return _read_safetensors(file, header_bytes)
+    if start.startswith(b"version https://git-lfs"):
+        raise DamagedError("is a Git LFS pointer, not the weights: run `git lfs pull`")
+    raise DamagedError(
+        "is not a checkpoint from `torch.save` or safetensors" if start else "is empty"
+    )
+
+
+def _read_safetensors(file: IO[bytes], header_bytes: int) -> dict[str, StoredTensor]:
+    data_bytes = file.seek(0, os.SEEK_END) - _LENGTH_BYTES - header_bytes
+    if data_bytes < 0:
+        raise DamagedError("is truncated: it ends inside its header")
+    file.seek(_LENGTH_BYTES)
+    header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    needed = max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    if data_bytes != needed:
+        fault = "truncated" if data_bytes < needed else "damaged"
+        raise DamagedError(f"is {fault}: its tensors take {needed:,} bytes, not {data_bytes:,}")
+    return {key: StoredTensor.of(entry["shape"]) for key, entry in header.items()}

@@ -1,0 +1,1 @@
+"""What changed since a saved report or a snapshot. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""What the pytest plugin's hooks and fixtures do, once a test uses them."""

@@ -1,0 +1,45 @@
+import io
+import sys
+
+from shapecheck.files import write_atomically
+from shapecheck.terminal import progress, wants_colour
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def drawn(monkeypatch, stream, delay):
+    monkeypatch.setattr(sys, "stderr", stream)
+    with progress("checking net", delay):
+        pass
+    return stream.getvalue()
+
+
+def test_progress_is_drawn_and_wiped(monkeypatch):
+    first, *_, wiped, end = drawn(monkeypatch, Terminal(), delay=0).split("\r")
+    assert first.startswith("checking net")
+    assert (wiped, end) == (" " * len(first), "")
+
+
+def test_progress_stays_out_of_logs_and_quick_runs(monkeypatch):
+    assert drawn(monkeypatch, io.StringIO(), delay=0) == ""
+    assert drawn(monkeypatch, Terminal(), delay=600) == ""
+
+
+def test_colour_needs_a_terminal_and_no_objection(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert wants_colour(Terminal()) and not wants_colour(io.StringIO())
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert not wants_colour(Terminal())
+
+
+def test_a_reader_of_the_old_file_never_sees_the_new_text(tmp_path):
+    path, same_file = tmp_path / "report", tmp_path / "link"
+    path.write_text("old")
+    same_file.hardlink_to(path)
+    write_atomically(path, "new ×")
+    assert (same_file.read_text(), path.read_text("utf-8")) == ("old", "new ×")
+    assert len(list(tmp_path.iterdir())) == 2
