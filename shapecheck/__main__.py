@@ -4,15 +4,11 @@ import gc
 import os
 import sys
 from contextlib import suppress
-from io import TextIOWrapper
 from typing import NoReturn
 
 
 def main() -> NoReturn:
     gc.disable()  # importing torch makes a million objects that all stay alive
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, TextIOWrapper):
-            stream.reconfigure(errors="replace")  # not every terminal has "×" or "─"
 
     from shapecheck.cli import command
 

@@ -30,8 +30,9 @@ class Analysis(Report):
 
     def __str__(self) -> str:
         from shapecheck.render import plain
+        from shapecheck.terminal import for_stdout
 
-        return plain.render_report(self, depth=self.depth)
+        return for_stdout(plain.render_report(self, depth=self.depth))
 
     def __repr__(self) -> str:
         figures = f"params={self.params:_} macs={self.macs:_} peak={self.memory.peak:_}"
@@ -77,6 +78,9 @@ def analyze(
     """
     if not isinstance(kwargs, Mapping | None):
         raise CannotCheckError(f"kwargs: expected a dict, got {type(kwargs).__name__}")
+    if "input" in options:  # the command line's `--input`: one, or a list of several
+        given = options.pop("input")
+        inputs += tuple(given) if isinstance(given, list) else (given,)
     return run(Job(model, inputs, kwargs or {}, Options.parse(options)))
 
 

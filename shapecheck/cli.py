@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +23,17 @@ CANNOT_CHECK = 2
 INTERRUPTED = 130
 QUIET_SECONDS = 2.0
 
+_FORMAT_OF_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html", ".sarif": "sarif"}
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.command(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "allow_extra_args": True,
+    }
+)
 @click.argument("model", required=False)
 @click.option(
     "-i",
@@ -67,13 +75,12 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     "form",
     type=click.Choice(FORMATS, case_sensitive=False),
     metavar="NAME",
-    default="table",
-    help=f"{', '.join(FORMATS)}. Default: table.",
+    help=f"{', '.join(FORMATS)}. Default: by the ending of -o, or else table.",
 )
 @click.option("-o", "--output", type=_FILE, help="Write the report here, not to stdout.")
 @click.version_option(package_name="shapecheck", message="%(prog)s %(version)s")
 def command(
-    explain: str | None, watch: bool, form: str, output: Path | None, **arguments: Any
+    explain: str | None, watch: bool, form: str | None, output: Path | None, **arguments: Any
 ) -> None:
     """Show a PyTorch model's shapes, FLOPs, memory and mistakes, without running it.
 
@@ -89,11 +96,19 @@ def command(
     Exits with 0 if all is well, 1 on an error, a warning or an exceeded budget, and 2 if the
     model could not be checked.
     """
+    if extra := click.get_current_context().args:
+        raise click.UsageError(
+            f"unexpected {' '.join(extra)!r}: give one MODEL and each input as `-i 32,3,32,32`, "
+            "in quotes if it holds spaces"
+        )
+    output = None if output == Path("-") else output
+    form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "table")
     try:
         if explain is not None:
             from shapecheck import catalog
+            from shapecheck.terminal import for_stdout
 
-            click.echo(catalog.explain(explain))
+            click.echo(for_stdout(catalog.explain(explain)))
         elif watch:
             _watch(arguments, form, output)
         else:
@@ -184,16 +199,17 @@ def _resume_collector() -> None:
 def _write(outcomes: list[Outcome], form: str, output: Path | None, depth: int | None) -> None:
     from shapecheck.files import write_atomically
     from shapecheck.render import render
-    from shapecheck.terminal import wants_colour
+    from shapecheck.terminal import for_stdout, wants_colour
 
-    to_file = output is not None and str(output) != "-"
-    colour = not to_file and wants_colour(sys.stdout)
+    colour = output is None and wants_colour(sys.stdout)
     document = render(outcomes, form, depth=depth, colour=colour) + "\n"
-    if output and to_file:
+    if output:
         write_atomically(output, document)
-    else:
-        # Only the table is for the terminal; the rest are files, whose encoding is UTF-8.
-        click.echo(document if form == "table" else document.encode(errors="replace"), nl=False)
+        return
+    # Only the table is for the terminal; the rest are files, whose encoding is UTF-8.
+    encoded = for_stdout(document) if form == "table" else document.encode(errors="replace")
+    with suppress(BrokenPipeError):  # a reader such as `head` has left; the verdict stands
+        click.echo(encoded, nl=False)
 
 
 def _describe(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""The command's two streams: stdout for the report alone, stderr for all else."""
+"""The two streams: stdout for the report alone, stderr for all else."""
 
 from __future__ import annotations
 
@@ -13,10 +13,19 @@ from typing import TextIO
 
 _STDOUT, _STDERR = 1, 2
 _REDRAW_SECONDS = 0.25
+_LOOKALIKES = str.maketrans("─│├└×·…✗∅↻", "-||`x-.!0@")  # one for one, so columns stay aligned
 
 
 def wants_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def for_stdout(text: str) -> str:
+    """The text in characters that stdout can encode, as a pipe on Windows cannot all of ours."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(_LOOKALIKES)
+    return text.encode(encoding, errors="replace").decode(encoding)
 
 
 @contextmanager
