@@ -42,6 +42,12 @@ def location(file: str | None, line: int | None) -> str:
     return f"{shown}:{line}" if line else shown
 
 
+def fault_location(finding: Finding) -> str:
+    """The line at fault or, when that is not known, the module."""
+    module = f"in `{printable(finding.module)}`" if finding.module else ""
+    return location(finding.file, finding.line) or module
+
+
 def fix_location(finding: Finding) -> str:
     """Where the line to change is; empty if there is none, or it is the line at fault."""
     place = (finding.fix_file or finding.file, finding.fix_line)
@@ -87,9 +93,7 @@ class _Gutter(NamedTuple):
 
 
 def _fault_lines(finding: Finding, gutter: _Gutter) -> list[str]:
-    where = location(finding.file, finding.line)
-    if not where and finding.module:
-        where = f"in `{printable(finding.module)}`"
+    where = fault_location(finding)
     lines = [gutter.place("-->", where)] if where else []
     if finding.source:
         code = excerpt(finding.source, finding.column, finding.end_column)

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from shapecheck.render import units
+from shapecheck.render import summary, units
 from shapecheck.render.outline import Line
-from shapecheck.render.summary import MARKS
 from shapecheck.render.text import Paint, clip, columns, printable
 from shapecheck.render.tree import LayerTree
-from shapecheck.report.data import Report, TensorSpec
+from shapecheck.report.data import Report
 
 _GAP = 2  # between columns
 _HEADER_PADDING = 2  # tabulate keeps this much room beside each header
@@ -44,7 +43,7 @@ class _Label(NamedTuple):
         branches = clip(self.branches, max(width - len(self.suffix) - 4, 1))
         room = width - len(branches) - len(self.suffix)
         text = clip(f"{self.name} {self.type}".strip(), room)
-        name, kind = text[: len(self.name) or None], text[len(self.name) or len(text) :]
+        name, kind = text[: len(self.name)], text[len(self.name) :]
         drawn = paint(branches, "dim") + paint(name, self.style) + paint(kind, "dim")
         return drawn + paint(self.suffix, self.style or "note") + " " * (room - columns(text))
 
@@ -78,11 +77,9 @@ def grid(
 
 def _label(tree: LayerTree, line: Line) -> _Label:
     row, marks = line.row, tree.marks(line.row)
-    name, kind = printable(row.name), printable(row.type)
-    if "operator" in marks:
-        name, kind = f"{kind}()", ""
+    name, kind = map(printable, tree.title(row))
     suffix = f" × {row.repeats}" if row.repeats > 1 else ""
-    suffix += "".join(f" {MARKS[mark].sign}" for mark in MARKS if mark in marks)
+    suffix += "".join(f" {mark.sign}" for mark in summary.signs(marks))
     style = "error" if "failed" in marks else "warning" if "repaired" in marks else ""
     return _Label(line.branches, name, kind, suffix, style or "bold" * line.is_open)
 
@@ -107,7 +104,7 @@ def _layouts(
 
     def shapes(most: int, tight: bool) -> list[_Column]:
         return [
-            _Column(header, [_shapes(specs, most, tight) for specs in cells], "left")
+            _Column(header, [summary.shapes(specs, most, tight=tight) for specs in cells], "left")
             for header, cells in (("Input", inputs), ("Output", outputs))
         ]
 
@@ -132,10 +129,3 @@ def _with_share(column: _Column, values: Sequence[int]) -> _Column:
         for cell, value in zip(column.cells, values, strict=True)
     ]
     return _Column(column.header, cells)
-
-
-def _shapes(specs: Sequence[TensorSpec], most: int, tight: bool) -> str:
-    shown = [str(spec) for spec in specs[:most]]
-    if tight:  # as an input is typed: 32,3,224,224
-        shown = [shape[1:-1].replace(" ", "").rstrip(",") or "()" for shape in shown]
-    return " ".join(shown) + (f" +{len(specs) - most}" if len(specs) > most else "")

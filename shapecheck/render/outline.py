@@ -17,6 +17,10 @@ class Line(NamedTuple):
     branches: str  # what is drawn before the name: "│ └ "
     is_open: bool
 
+    @property
+    def level(self) -> int:
+        return len(self.branches) // 2
+
 
 def outline(report: Report, tree: LayerTree, depth: int | None) -> list[Line]:
     """The rows down to `depth`, or as deep as fits a screen and down to every fault.
@@ -33,6 +37,11 @@ def outline(report: Report, tree: LayerTree, depth: int | None) -> list[Line]:
             break
         lines = attempt
     return lines
+
+
+def everything(tree: LayerTree) -> list[Line]:
+    """Every row, with repeats folded."""
+    return list(_Walk(tree, len(tree.layers), set()).lines(tree.root))
 
 
 def faults(report: Report) -> list[int]:

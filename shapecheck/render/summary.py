@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shapecheck.render import units
+from shapecheck.render.outline import Line
+from shapecheck.render.tree import LayerTree
 from shapecheck.report.data import Fit, Report, TensorSpec
+
+_CLAUSE_END = re.compile(r"(?<=,) (?=[a-z])")
 
 
 class Mark(NamedTuple):
@@ -46,13 +51,37 @@ def conditions(report: Report) -> list[str]:
     """What was run: the mode, the inputs and the settings."""
     said = ["one training step" if report.mode == "train" else "one forward pass in eval mode"]
     if report.inputs:
-        said.append(f"input {_tensors(report.inputs)}")
+        said.append(f"input {tensors(report.inputs)}")
     return said + [f"{name} {value}" for name, value in report.settings.items()]
 
 
-def _tensors(specs: Sequence[TensorSpec], most: int = 4) -> str:
+def tensors(specs: Sequence[TensorSpec], most: int = 4) -> str:
     shown = ", ".join(f"{spec} {spec.dtype}" for spec in specs[:most])
     return f"{shown} and {len(specs) - most} more" if len(specs) > most else shown
+
+
+def shapes(specs: Sequence[TensorSpec], most: int, *, tight: bool = False) -> str:
+    """The first few shapes, and a count of the rest. `tight` writes them as inputs are typed."""
+    shown = [str(spec) for spec in specs[:most]]
+    if tight:
+        shown = [shape[1:-1].replace(" ", "").rstrip(",") or "()" for shape in shown]
+    return " ".join(shown) + (f" +{len(specs) - most}" if len(specs) > most else "")
+
+
+def signs(marks: Container[str]) -> list[Mark]:
+    return [mark for name, mark in MARKS.items() if name in marks]
+
+
+def legend(tree: LayerTree, lines: Sequence[Line]) -> Iterator[str]:
+    """What the signs in these rows mean."""
+    if any(line.row.repeats > 1 for line in lines):
+        yield "× n: figures, here and beneath, cover all n repeats"
+    yield from map(" ".join, signs({mark for line in lines for mark in tree.marks(line.row)}))
+
+
+def clauses(text: str) -> list[str]:
+    """Where a line is best broken: after commas, so that a figure stays beside its name."""
+    return _CLAUSE_END.split(text) if text else []
 
 
 def caveat(report: Report) -> str:
@@ -88,7 +117,7 @@ def _parameters(report: Report) -> Total:
 
 
 def _compute(report: Report) -> Iterator[Total]:
-    macs = [f"{report.macs:,} multiply-accumulates, for the whole batch"]
+    macs = [f"{report.macs:,} multiply-accumulates, whole batch"]
     flops = [f"2 × MACs, not counting {units.count(report.other_flops)} element-wise"]
     if not report.other_flops:
         flops = ["2 × MACs"]

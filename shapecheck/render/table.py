@@ -52,10 +52,7 @@ def _layers(report: Report, depth: int | None, width: int, paint: Paint) -> list
 def _legend(tree: LayerTree, lines: Sequence[Line], shows_saved: bool) -> Iterator[str]:
     if shows_saved:
         yield "Saved: kept for backward"
-    if any(line.row.repeats > 1 for line in lines):
-        yield "× n: figures cover all n repeats"
-    used = {mark for line in lines for mark in tree.marks(line.row)}
-    yield from (" ".join(mark) for name, mark in summary.MARKS.items() if name in used)
+    yield from summary.legend(tree, lines)
     closed = [line.row for line in lines if not line.is_open and tree.can_open(line.row)]
     if closed:
         level = min(tree.layers[row.members[0]].depth for row in closed)
@@ -84,9 +81,7 @@ def _remarks(remarks: summary.Remarks, width: int, paint: Paint) -> Iterator[str
 
 
 def _wrap(text: str, width: int) -> list[str]:
-    """Break after commas where that is enough, so that a figure stays beside its name."""
-    *clauses, last = text.split(", ")
-    return _fill([*(f"{clause}," for clause in clauses), last], " ", width) if text else []
+    return _fill(summary.clauses(text), " ", width)
 
 
 def _fill(phrases: Iterable[str], separator: str, width: int) -> list[str]:

@@ -43,7 +43,7 @@ class LayerTree:
         for index in range(1, len(layers)):
             self.children[self.parents[index]].append(index)
         self._marks = self._inherit_marks()
-        self._signatures = self._sign()
+        self.signatures = self._sign()
 
     @property
     def root(self) -> Row:
@@ -72,6 +72,12 @@ class LayerTree:
     def sample(self, row: Row) -> Layer | None:
         """The layer whose shapes the row shows, if it has any."""
         return self.layers[row.members[0]] if row.kind == "layer" else None
+
+    def title(self, row: Row) -> tuple[str, str]:
+        """The row's name and its type; an operator has only the one, written as a call."""
+        if "operator" in self.marks(row):
+            return f"{row.type}()", ""
+        return (row.name, row.type) if row.name else (row.type, "")
 
     def marks(self, row: Row) -> tuple[str, ...]:
         return self._marks[row.members[0]] if row.kind == "layer" else ()
@@ -120,10 +126,10 @@ class LayerTree:
         return signatures
 
     def _fold(self, slots: Sequence[_Slot]) -> Iterator[Row]:
-        signatures = [self._signatures[slot[0]] for slot in slots]
+        signatures = [self.signatures[slot[0]] for slot in slots]
         start = 0
         while start < len(slots):
-            period, repeats = _longest_repeat(signatures, start)
+            period, repeats = longest_repeat(signatures, start)
             run = slots[start : start + period * repeats]
             if repeats == 2 and not any(self.children[slot[0]] for slot in run):
                 run, period = run[:1], 1  # two plain layers read better as they are
@@ -132,7 +138,7 @@ class LayerTree:
 
     def _row(self, slots: Sequence[_Slot], repeats: int = 1) -> Row:
         first, last = slots[0][0], slots[-1][0]
-        name = _span(self.local_name(first), self.local_name(last))
+        name = name_span(self.local_name(first), self.local_name(last))
         members = tuple(index for slot in slots for index in slot)
         return Row("layer", name, self.layers[first].type, members, repeats)
 
@@ -153,7 +159,7 @@ def _parents(layers: Sequence[Layer]) -> list[int]:
     return parents
 
 
-def _longest_repeat(items: Sequence[int], start: int) -> tuple[int, int]:
+def longest_repeat(items: Sequence[object], start: int) -> tuple[int, int]:
     """The period and the count of the repetition that covers the most from `start` on."""
     best_period = best_repeats = 1
     for period in range(1, min(_LONGEST_GROUP, (len(items) - start) // 2) + 1):
@@ -168,7 +174,7 @@ def _longest_repeat(items: Sequence[int], start: int) -> tuple[int, int]:
     return best_period, best_repeats
 
 
-def _span(first: str, last: str) -> str:
+def name_span(first: str, last: str) -> str:
     """`layers.0…79` for `layers.0` and `layers.79`."""
     for ours, theirs in zip(_NUMBER.finditer(first), _NUMBER.finditer(last), strict=True):
         if ours[0] != theirs[0]:
