@@ -65,12 +65,13 @@ def _totals(report: Report, width: int, paint: Paint) -> Iterator[str]:
     totals = summary.totals(report)
     label_width = max(len(total.label) for total in totals)
     value_width = max(len(total.value) for total in totals)
-    indent = label_width + value_width + 4
+    beside = label_width + value_width + 4
+    indent = beside if width - beside >= _LEAST_WIDTH else 2  # or else the details go beneath
     for label, value, details in totals:
         lead = f"{label:<{label_width}}  {paint(value.rjust(value_width), 'bold')}"
-        first, *rest = [line for text in details for line in _wrap(text, width - indent)] or [""]
-        yield f"{lead}  {first}".rstrip()
-        yield from (" " * indent + line for line in rest)
+        lines = [line for text in details for line in _wrap(text, width - indent)]
+        yield f"{lead}  {lines.pop(0)}" if lines and indent == beside else lead
+        yield from (" " * indent + line for line in lines)
 
 
 def _remarks(remarks: summary.Remarks, width: int, paint: Paint) -> Iterator[str]:
