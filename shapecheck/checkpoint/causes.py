@@ -17,6 +17,7 @@ State = Mapping[str, Any]
 
 _MOST_KEYS = 4
 _DEEPEST_WRAPPING = 3
+_OTHER_MODEL = "check that the file is for this model, built with the same arguments"
 _WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
 
 
@@ -37,7 +38,10 @@ def find_causes(model: nn.Module, content: object, file: str) -> Iterator[Cause]
             f"load that entry: `model.load_state_dict(checkpoint{index})`",
         )
     refusal = try_loading(model, state)
-    while refusal and (repair := _repair_names(state, refusal, file)):
+    for _ in range(_DEEPEST_WRAPPING):
+        repair = _repair_names(state, refusal, file) if refusal else None
+        if repair is None:
+            break
         cause, state = repair
         yield cause
         refusal = try_loading(model, state)
@@ -134,7 +138,8 @@ def _common_prefix(longer: Sequence[str], shorter: set[str], state: State) -> st
     if prefix in _WRAPPERS:
         return prefix
     good = state.keys() - longer - shorter
-    return "" if any(key.startswith(prefix) for key in good) else prefix
+    spoils = any(key.startswith(prefix) for key in good)
+    return "" if spoils or 2 * votes[prefix] < len(longer) else prefix
 
 
 def _wrong_sizes(resized: Sequence[Resized], file: str) -> Cause:
@@ -144,22 +149,24 @@ def _wrong_sizes(resized: Sequence[Resized], file: str) -> Cause:
     ]
     if len(resized) > _MOST_KEYS:
         lines.append(f"and {len(resized) - _MOST_KEYS} more")
-    widths = Counter(
-        sizes
-        for _, stored, wanted in resized
-        if len(stored) == len(wanted)
-        for sizes in zip(stored, wanted, strict=True)
-        if sizes[0] != sizes[1]
-    )
-    advice = "build the model as it was when the weights were saved"
-    if widths:
-        [((was, now), _)] = widths.most_common(1)
-        advice = f"a width changed from {was} to {now}: build the model with {was}"
+    advice = _width_advice(resized) or "build the model as it was when the weights were saved"
     if len(layers := {_layer(key) for key, _, _ in resized}) == 1:
         advice += f"; or, to train `{layers.pop()}` anew, drop its keys and pass `strict=False`"
     count = "1 tensor has" if len(resized) == 1 else f"{len(resized)} tensors have"
     message = "\n".join([f"{count} the wrong size in {file}:", *lines])
     return Cause(message, advice, _layer(resized[0].key))
+
+
+def _width_advice(resized: Sequence[Resized]) -> str:
+    """Widths are a weight's first two sizes. They explain it all only if they move one way."""
+    if any(len(old) != len(new) or old[2:] != new[2:] for _, old, new in resized):
+        return ""
+    pairs = (pair for _, old, new in resized for pair in zip(old, new, strict=True))
+    widths = Counter((was, now) for was, now in pairs if was != now)
+    if len({was < now for was, now in widths}) != 1:
+        return ""
+    [((was, now), _)] = widths.most_common(1)
+    return f"a width changed from {was} to {now}: build the model with {was}"
 
 
 def _wrong_keys(refusal: Refusal, advice: str, file: str) -> Cause:
@@ -176,6 +183,8 @@ def _key_advice(
     model: nn.Module, state: State, wanted: Mapping[str, tuple[int, ...]], refusal: Refusal
 ) -> str:
     missing, unexpected = refusal.missing, refusal.unexpected
+    if len({_layer(key) for key, _, _ in refusal.resized}) > 1:
+        return _OTHER_MODEL
     if not missing:
         return "the model has lost layers since; `strict=False` skips their weights"
     if not unexpected and set(missing) <= _tied_to(model, state):
@@ -187,7 +196,7 @@ def _key_advice(
     if list(old.values()) == list(new.values()):
         renames = [f"{was}` to `{now}" for was, now in zip(old, new, strict=True)]
         return f"the shapes agree, so layers seem renamed or renumbered: rename {_some(renames)}"
-    return "check that the file is for this model, built with the same arguments"
+    return _OTHER_MODEL
 
 
 def _tied_to(model: nn.Module, state: State) -> set[str]:

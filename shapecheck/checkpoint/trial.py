@@ -69,6 +69,8 @@ def _on_meta(state: Mapping[str, Any]) -> OrderedDict[str, Any]:
 
 
 def _hollow_copy(model: nn.Module) -> nn.Module:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise CannotCheckError("cannot try a checkpoint on TorchScript: give the plain module")
     # A module keeps its children, tensors and hooks in dicts. Its other attributes are shared
     # with the copy, since some, such as a lock or a computed weight, cannot be copied.
     ready: dict[int, object] = {

@@ -67,6 +67,12 @@ def test_a_changed_width(said, save):
     assert "a width changed from 16 to 8" in text
 
 
+def test_no_cause_is_made_up_for_another_models_weights(said):
+    [kernel] = said(nn.Conv1d(2, 2, 3).state_dict(), nn.Conv1d(2, 2, 5))
+    [keys] = said(net().state_dict(), nn.Linear(2, 2))
+    assert "width" not in kernel and "prefix" not in keys
+
+
 def test_causes_are_peeled_one_by_one(said):
     state = {f"module._orig_mod.{key}": value for key, value in net(classes=5).state_dict().items()}
     wrapped, prefixed, resized = said({"args": argparse.Namespace(lr=1), "state_dict": state})
