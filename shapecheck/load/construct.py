@@ -1,0 +1,68 @@
+"""From a class or a factory to a module."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+from torch import nn
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.load.failures import explained
+from shapecheck.load.weights import UnreadWeights, without_weights
+from shapecheck.trace import building
+
+
+def construct_alone(factory: Any) -> nn.Module:
+    """Build a class or a factory that the caller has imported already."""
+    name = getattr(factory, "__name__", "the model")
+    notes: list[str] = []
+    with explained(f"build {name}", notes), without_weights(notes), building():
+        return construct(factory, name, lambda call: f"pass `lambda: {call}`")
+
+
+def construct(found: Any, name: str, how_to_call: Callable[[str], str]) -> nn.Module:
+    if isinstance(found, UnreadWeights):
+        found.refuse()
+    is_other_class = isinstance(found, type) and not issubclass(found, nn.Module)
+    if isinstance(found, nn.Module) or is_other_class or not callable(found):
+        return _as_module(found, name)
+    if missing := required_arguments(found):
+        call = f"{name}({', '.join(f'{argument}=...' for argument in missing)})"
+        raise CannotCheckError(f"{name} needs {', '.join(missing)}; {how_to_call(call)}")
+    return _as_module(found(), f"the result of {name}")
+
+
+def required_arguments(factory: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(factory).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+
+
+def _as_module(value: Any, subject: str) -> nn.Module:
+    if isinstance(value, nn.Module):
+        return value
+    if isinstance(value, UnreadWeights):
+        value.refuse()
+    if isinstance(value, tuple):  # model, optimizer = make()
+        if len(models := [part for part in value if _has_weights(part)]) == 1:
+            return models[0]
+        parts = [f"[{index}]" for index, part in enumerate(value) if isinstance(part, nn.Module)]
+    else:
+        members = getattr(value, "__dict__", {}).items()
+        parts = [f".{name}" for name, part in members if isinstance(part, nn.Module)]
+    kind = "a class" if isinstance(value, type) else f"of type {type(value).__name__}"
+    hint = f"; it holds one at {' and at '.join(parts)}" if parts else ""
+    raise CannotCheckError(f"{subject} is {kind}, not a torch.nn.Module{hint}")
+
+
+def _has_weights(value: object) -> TypeGuard[nn.Module]:
+    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None

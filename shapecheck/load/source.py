@@ -1,0 +1,167 @@
+"""A file of the user's, parsed but not run, and what its names refer to."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from shapecheck.load import footprint, syntax
+from shapecheck.load.notebook import read_notebook
+
+
+class Sources:
+    """The files of one project, each parsed once."""
+
+    def __init__(self, folders: Callable[[], Iterable[Path]]) -> None:
+        self._folders = folders
+        self.parsed: dict[Path, Source] = {}
+
+    def read(self, path: Path) -> Source:
+        if path not in self.parsed:
+            footprint.record(path)
+            self.parsed[path] = Source(path, self)
+        return self.parsed[path]
+
+    def locate(self, module: str, importer: Path) -> Path | None:
+        """The file, or else the folder, that `import module` finds in the project."""
+        name = module.lstrip(".")
+        level = len(module) - len(name)
+        for folder in list(importer.parents)[level - 1 : level] if level else self._folders():
+            stem = folder.joinpath(*name.split("."))
+            for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
+                if path.is_file():
+                    return path
+            if level and stem.is_dir():
+                return stem
+        return None
+
+
+class Defined(NamedTuple):
+    node: syntax.Definition
+    source: Source
+
+
+class Source:
+    def __init__(self, path: Path, project: Sources) -> None:
+        self.path = path
+        self._project = project
+        self.notebook_text: str | None = None
+        if path.suffix == ".ipynb":
+            self.notebook_text, self.tree = read_notebook(path)
+        else:
+            self.tree = ast.parse(path.read_bytes(), str(path))
+        self.statements = list(syntax.statements(self.tree.body))
+        self.definitions = {
+            node.name: node for node in self.statements if isinstance(node, syntax.Definition)
+        }
+        imports = [
+            pair
+            for node in self.statements
+            if isinstance(node, syntax.Import)
+            for pair in imported_by(node)
+        ]
+        self.imports = {name: full for name, full in imports if name != "*"}
+        self._stars = [module_part(full) for name, full in imports if name == "*"]
+
+    def full_name(self, name: str) -> str | None:
+        """`torch.nn.Linear` for `nn.Linear`; None unless the name starts with an import."""
+        first, dot, rest = name.partition(".")
+        return self.imports[first] + dot + rest if first in self.imports else None
+
+    def is_project_module(self, module: str) -> bool:
+        return self._project.locate(module, self.path) is not None
+
+    def is_from_library(self, name: str) -> bool:
+        full = self.full_name(name)
+        return full is not None and not any(map(self.is_project_module, _prefixes(full)))
+
+    def module(self, module: str) -> Source | None:
+        """The project's file of that import name, if there is one and it parses."""
+        path = self._project.locate(module, self.path)
+        try:
+            return self._project.read(path) if path else None
+        except (OSError, SyntaxError, ValueError):
+            return None  # if the model needs it, importing it tells the user
+
+    def resolve(self, name: str, seen: frozenset[Source] = frozenset()) -> Defined | None:
+        """The project's function or class that a dotted name stands for, through any imports."""
+        if name in self.definitions:
+            return Defined(self.definitions[name], self)
+        if self in seen or not name or name.startswith("."):
+            return None
+        if full := self.full_name(name):
+            places = [(module, full[len(module) :].lstrip(".")) for module in _prefixes(full)]
+        else:
+            places = [(module, name) for module in self._stars]
+        for module, rest in places:
+            if (other := self.module(module)) and (found := other.resolve(rest, seen | {self})):
+                return found
+        return None
+
+    def exported(self, seen: frozenset[Source] = frozenset()) -> set[str]:
+        """The names that a star import of this file can give."""
+        outside_guard = [node for node in self.tree.body if not syntax.is_main_guard(node)]
+        names = {name for node in syntax.statements(outside_guard) for name in syntax.bound(node)}
+        for other in map(self.module, self._stars):
+            if other and other not in seen:
+                names |= other.exported(seen | {self})
+        if "__all__" in names:
+            return names & self._strings
+        return {name for name in names if not name.startswith("_")}
+
+    @cached_property
+    def uses(self) -> dict[str, set[str]]:
+        """The global names that each definition mentions."""
+        return {name: syntax.mentioned(node) for name, node in self.definitions.items()}
+
+    @cached_property
+    def neighbourhood(self) -> list[Source]:
+        """This file and those of the project that it imports, directly or not."""
+        found = [self]
+        for source in found:
+            for full in (*source.imports.values(), *source._stars):
+                others = map(source.module, _prefixes(full))
+                found += [other for other in others if other and other not in found]
+        return found
+
+    def methods(self, name: str) -> list[Defined]:
+        """The methods of that name, in any class that this file can reach."""
+        return [
+            Defined(member, source)
+            for source in self.neighbourhood
+            for definition in source.definitions.values()
+            if isinstance(definition, ast.ClassDef)
+            for member in definition.body
+            if isinstance(member, syntax.Function) and member.name == name
+        ]
+
+    @cached_property
+    def _strings(self) -> set[str]:
+        constants = (node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant))
+        return {value for value in constants if isinstance(value, str)}
+
+
+def imported_by(node: syntax.Import) -> list[tuple[str, str]]:
+    """Each name that an import binds, with the full name of what it is bound to."""
+    if isinstance(node, ast.Import):
+        return [
+            (name.asname, name.name) if name.asname else (name.name.partition(".")[0],) * 2
+            for name in node.names
+        ]
+    prefix = "." * node.level + (f"{node.module}." if node.module else "")
+    return [(name.asname or name.name, prefix + name.name) for name in node.names]
+
+
+def module_part(full_name: str) -> str:
+    """`a.b` for `a.b.c`, and `..` for `..c`."""
+    return re.sub(r"((?<=\w)\.)?[\w*]+$", "", full_name)
+
+
+def _prefixes(full_name: str) -> list[str]:
+    """`a.b.c`, `a.b`, `a`."""
+    parent = module_part(full_name)
+    return [full_name, *(_prefixes(parent) if parent and parent != full_name else ())]
