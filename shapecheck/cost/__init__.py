@@ -1,0 +1,1 @@
+"""Parameters, FLOPs and memory, worked out from a trace."""

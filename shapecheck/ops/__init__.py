@@ -1,0 +1,58 @@
+"""What one operator does to shapes, and what it costs. Nothing here knows of modules or runs."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.ops import elementwise, movement, products, spatial  # noqa: F401  (fill the table)
+from shapecheck.ops.fallback import NeedsValuesError, by_meta_kernel
+from shapecheck.ops.spec import RefusalError, Spec, specs_in
+from shapecheck.ops.table import TABLE, Entry, Use
+from shapecheck.torch_private import OpOverload, autocast_off
+
+__all__ = ["NeedsValuesError", "Outcome", "RefusalError", "Spec", "entry_for", "outcome"]
+
+MAX_ELEMENTS = 2**59  # a byte count must fit torch's int64
+
+
+class Outcome(NamedTuple):
+    result: Any  # a Spec, or a tuple or list with Specs in it
+    macs: int = 0
+    other_flops: int = 0
+    scratch: int = 0
+    counted: bool = True
+
+
+@cache
+def entry_for(op: OpOverload) -> Entry | None:
+    if op.namespace != "aten":
+        return None
+    entry = TABLE.get(op.overloadpacket.__name__.removesuffix("_"))
+    return entry or (elementwise.POINTWISE if torch.Tag.pointwise in op.tags else None)
+
+
+@lru_cache(maxsize=16384)
+def outcome(
+    op: OpOverload,
+    args: tuple[Any, ...],
+    kwargs: tuple[tuple[str, Any], ...],
+    device: str,
+    *context: object,
+) -> Outcome:
+    """Raises RefusalError where a real run would raise. `context` only keys the cache."""
+    use = Use(op, args, dict(kwargs), device)
+    entry = entry_for(op)
+    with autocast_off():
+        result = (entry and entry.result or by_meta_kernel)(use)
+    for spec in specs_in(result):
+        if spec.numel > MAX_ELEMENTS:
+            raise CannotCheckError(f"a tensor of shape {spec.shape} is too large to exist")
+    if entry is None:
+        return Outcome(result, counted=False)
+    costs = (entry.macs, entry.other_flops, entry.scratch)
+    macs, other_flops, scratch = (cost(use, result) for cost in costs)
+    return Outcome(result, macs, other_flops, scratch)

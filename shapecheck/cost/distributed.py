@@ -1,0 +1,2 @@
+def spread(trace, strategy, devices):
+    return None

@@ -1,0 +1,144 @@
+"""The report's rows: each call of a module, and the costly operators between them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from shapecheck.report import Layer, TensorSpec
+from shapecheck.torch_private import own_children, own_parameters
+from shapecheck.trace.graph import Call, Scope, Trace, Value, Weight
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
+
+
+class LayerTable:
+    def __init__(
+        self,
+        trace: Trace,
+        saved: Counter[Call],
+        describe: Callable[[Value], TensorSpec] = Value.summary,
+    ) -> None:
+        self.rows: list[Layer] = []
+        self.sources: list[Scope | Call | None] = []  # what each row stands for
+        self._trace = trace
+        self._saved = saved
+        self._describe = describe
+        self._uncounted = {id(w.tensor): w for w in trace.weights if w.is_parameter}
+        self._parameters = dict(self._uncounted)
+        self._called = {scope.module for scope in trace.root.walk()}
+        self._listed: set[nn.Module] = set()
+        self._failed = trace.failure.scope if trace.failure else None
+        self._add_scope(trace.root, depth=0)
+
+    def _specs(self, values: Sequence[Value]) -> tuple[TensorSpec, ...]:
+        return tuple(map(self._describe, values))
+
+    def _add_scope(self, scope: Scope, depth: int) -> Layer:
+        module, position = scope.module, len(self.rows)
+        assert module is not None
+        self.rows.append(None)  # type: ignore[arg-type]  # its totals come from the rows below
+        self.sources.append(scope)
+        again = module in self._listed
+        self._listed.add(module)
+        params, marks = self._claim_parameters(module)
+        below: list[Layer] = []
+        macs = other_flops = saved = 0
+        repaired = scope.repaired
+        is_leaf = _is_leaf(scope)
+        for step in scope.steps:
+            if type(step) is Scope:
+                below.append(self._add_scope(step, depth + 1))
+                continue
+            assert type(step) is Call
+            if step.macs and not is_leaf:
+                below.append(self._add_operator(step, depth + 1))
+                continue
+            macs += step.macs
+            other_flops += step.other_flops
+            saved += self._saved.get(step, 0)
+            repaired |= step.repaired
+        if not again and own_children(module):
+            below += self._add_uncalled(module, depth + 1)
+        marks += ("called-again",) * again + ("unregistered",) * (not scope.registered)
+        marks += ("repaired",) * repaired + ("failed",) * (scope is self._failed)
+        totals = params, macs, saved
+        for row in below:
+            totals = (
+                totals[0] + row.total_params,
+                totals[1] + row.total_macs,
+                totals[2] + row.total_saved_bytes,
+            )
+        inputs, outputs = self._specs(scope.inputs), self._specs(scope.outputs)
+        own = (params, macs, other_flops, saved)
+        self.rows[position] = row = Layer(
+            scope.name, type(module).__name__, depth, inputs, outputs, *own, *totals, marks
+        )
+        return row
+
+    def _add_operator(self, call: Call, depth: int) -> Layer:
+        saved = self._saved.get(call, 0)
+        row = Layer(
+            f"{call.scope.name}.{call.name}".lstrip("."),
+            call.name,
+            depth,
+            self._specs(call.inputs),
+            self._specs(call.outputs),
+            *(0, call.macs, call.other_flops, saved),
+            *(0, call.macs, saved),
+            marks=("operator", "repaired") if call.repaired else ("operator",),
+        )
+        self.rows.append(row)
+        self.sources.append(call)
+        return row
+
+    def _add_uncalled(self, parent: nn.Module, depth: int) -> list[Layer]:
+        """Layers that did not run, and ones such as `out_proj` whose parent uses their weights."""
+        rows = []
+        for module in own_children(parent).values():
+            if module is None or module in self._called or module in self._listed:
+                continue
+            self._listed.add(module)
+            if own_parameters(module) or not (
+                own_children(module) or isinstance(module, _CONTAINERS)
+            ):
+                rows.append(self._add_idle(module, depth))
+            rows += self._add_uncalled(module, depth)
+        return rows
+
+    def _add_idle(self, module: nn.Module, depth: int) -> Layer:
+        params, marks = self._claim_parameters(module)
+        used = any(weight.block.latest is not None for weight in self._weights_of(module))
+        if not used and not self._trace.failure:
+            marks += ("never-called",)
+        name = self._trace.modules.get(module, "")
+        row = Layer(
+            name, type(module).__name__, depth, params=params, total_params=params, marks=marks
+        )
+        self.rows.append(row)
+        self.sources.append(None)
+        return row
+
+    def _weights_of(self, module: nn.Module) -> list[Weight]:
+        known = self._parameters
+        return [known[key] for key in map(id, own_parameters(module).values()) if key in known]
+
+    def _claim_parameters(self, module: nn.Module) -> tuple[int, tuple[str, ...]]:
+        """How many of the module's parameters no earlier row has counted, and their marks."""
+        count, shared, trainable, holds = 0, False, False, False
+        for key in map(id, own_parameters(module).values()):
+            if weight := self._parameters.get(key):
+                count += weight.numel if self._uncounted.pop(key, None) else 0
+                shared |= weight.shared
+                trainable |= weight.trainable
+                holds = True
+        return count, ("shared",) * shared + ("frozen",) * (holds and not trainable)
+
+
+def _is_leaf(scope: Scope) -> bool:
+    """A leaf's row holds all its work. The model's own does only if that is one operator."""
+    if Scope in map(type, scope.steps):
+        return False
+    return scope.parent is not None or sum(bool(getattr(s, "macs", 0)) for s in scope.steps) <= 1

@@ -1,0 +1,128 @@
+"""Ask the real CPU kernel about a miniature of the operands.
+
+Most operators only compare their operands' sizes, and each size of their result is one of those.
+Renumbering the distinct sizes 2, 3, 4, … in order changes no comparison, so a few dozen real
+elements give the verdict, dtype and layout of a full-size run, whatever the full size is.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from shapecheck.ops.spec import RefusalError, Spec, axis_order, map_leaves, spec_of, specs_in
+from shapecheck.ops.table import Use
+from shapecheck.torch_private import OpOverload, schema
+
+_SIZE_ARGUMENTS = {"normalized_shape", "input_sizes", "self_size", "size", "num_weights"}
+_HALVES = (torch.float16, torch.bfloat16)
+_ABOVE_ANY_AXIS = 7  # in a message, sizes from here up cannot be mistaken for axis numbers
+
+
+def by_miniature(use: Use) -> Any:
+    sizes = _renumbering(use, first=2)
+    try:
+        result = _real_result(*_shrunk(use, sizes))
+    except RefusalError:
+        raise RefusalError(_reason_at_full_size(use)) from None
+    full = {small: size for size, small in sizes.items()}
+    return map_leaves(result, Spec, lambda spec: resized(spec, full))
+
+
+def miniature_of(use: Use) -> Use:
+    op, args, kwargs, device, _ = _shrunk(use, _renumbering(use, first=2))
+    return Use(op, args, dict(kwargs), device)
+
+
+def resized(spec: Spec, sizes: Mapping[int, int]) -> Spec:
+    """The same layout (axis order, gaps and broadcast axes) with other sizes."""
+    shape = tuple([sizes[size] for size in spec.shape])
+    strides = [0] * len(shape)
+    step = filled = 1
+    for axis in axis_order(spec):
+        if spec.strides[axis]:
+            if spec.strides[axis] > filled and shape[axis] > 1:
+                step *= 2
+            strides[axis] = step
+            if shape[axis] > 1:
+                step *= shape[axis]
+                filled = spec.strides[axis] * spec.shape[axis]
+    return Spec(shape, tuple(strides), spec.dtype)
+
+
+@cache
+def _size_positions(op: OpOverload) -> tuple[int, ...]:
+    arguments = enumerate(schema(op).arguments)
+    return tuple(position for position, argument in arguments if argument.name in _SIZE_ARGUMENTS)
+
+
+def _renumbering(use: Use, first: int) -> dict[int, int]:
+    sizes = {size for spec in specs_in((use.args, *use.kwargs.values())) for size in spec.shape}
+    for position in _size_positions(use.op):
+        given = use.args[position]
+        sizes.update(given if isinstance(given, tuple) else (given,))
+    kept = {size: size for size in (0, 1, *sizes) if size < 2}
+    return kept | {size: small for small, size in enumerate(sorted(sizes - kept.keys()), first)}
+
+
+def _shrunk(use: Use, sizes: Mapping[int, int]) -> tuple[OpOverload, Any, Any, str, Any]:
+    args, kwargs = map_leaves((use.args, use.kwargs), Spec, lambda spec: resized(spec, sizes))
+    args = list(args)
+    for position in _size_positions(use.op):
+        args[position] = map_leaves(args[position], int, sizes.__getitem__)
+    # The types keep 1, 1.0 and True apart in the cache.
+    types = tuple(map(type, (*args, *kwargs.values())))
+    return use.op, tuple(args), tuple(kwargs.items()), use.device, types
+
+
+@lru_cache(maxsize=4096)
+def _real_result(op: OpOverload, args: Any, kwargs: Any, device: str, types: Any) -> Any:
+    try:
+        return run_for_real(op, args, dict(kwargs))
+    except RefusalError as refusal:
+        half = next((spec.dtype for spec in specs_in(args) if spec.dtype in _HALVES), None)
+        if device == "cpu" or half is None or "not implemented for" not in str(refusal):
+            raise
+    # CUDA has half-precision kernels that the CPU lacks.
+    result = run_for_real(op, _recast(args, half, torch.float32), dict(kwargs))
+    return _recast(result, torch.float32, half)
+
+
+def _recast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return map_leaves(tree, Spec, lambda s: s._replace(dtype=new) if s.dtype == old else s)
+
+
+def run_for_real(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run on harmless values: 0 is a valid index, 1 a valid divisor, and 0.5 a probability."""
+    whole = int(torch.Tag.pointwise in op.tags or "divide" in op.name())
+
+    def filled(spec: Spec) -> torch.Tensor:
+        value = 0.5 if spec.dtype.is_floating_point else whole
+        storage = torch.full((spec.span,), value, dtype=spec.dtype, device="cpu")
+        return storage.as_strided(spec.shape, spec.strides)
+
+    args, kwargs = map_leaves((args, kwargs), Spec, filled)
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("cpu")
+    try:
+        result = op(*args, **kwargs)
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        raise RefusalError(str(error).partition("\n")[0]) from error
+    return map_leaves(result, torch.Tensor, spec_of)
+
+
+def _reason_at_full_size(use: Use) -> str:
+    """Torch's own words for a refusal, with the user's sizes put back in."""
+    sizes = _renumbering(use, first=_ABOVE_ANY_AXIS)
+    full = {str(small): str(size) for size, small in sizes.items()}
+    op, args, kwargs, _, _ = _shrunk(use, sizes)
+    if all(spec.span < 10**7 for spec in specs_in(args)):
+        try:
+            run_for_real(op, args, dict(kwargs))
+        except RefusalError as refusal:
+            return re.sub(r"\b\d+\b", lambda number: full.get(number[0], number[0]), str(refusal))
+    return f"{op.overloadpacket.__name__} does not take {', '.join(map(str, specs_in(use.args)))}"

@@ -1,0 +1,142 @@
+"""Matrix products and convolutions: the operators that count as MACs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from shapecheck.ops.miniature import by_miniature
+from shapecheck.ops.spec import (
+    Spec,
+    dense,
+    feature_map,
+    is_channels_last,
+    require,
+    require_one_dtype,
+)
+from shapecheck.ops.table import Use, enter, on_arguments, per_output
+
+
+def _product_macs(use: Use, result: Spec) -> int:
+    left, right = [arg for arg in use.args if type(arg) is Spec][-2:]
+    return left.numel * (right.shape[-1] if right.ndim > 1 else 1)
+
+
+def _leading_product_macs(use: Use, result: Spec) -> int:
+    return int(use.args[0].numel * use.args[1].shape[-1])
+
+
+def _grouped_product(left: Spec, right: Spec, ends: Spec | None = None, *rest: Any) -> Spec:
+    """The product of a mixture of experts: a 2-D operand is split into groups at `ends`."""
+    require_one_dtype(left, right)
+    require(left.shape[-1] == right.shape[-2], f"cannot multiply {left.shape} by {right.shape}")
+    groups = ends.shape if ends else left.shape[:1]
+    kept = groups if left.ndim == right.ndim else ()
+    return dense((*kept, left.shape[-2], right.shape[-1]), left.dtype)
+
+
+def _grouped_macs(use: Use, result: Spec) -> int:
+    left, right = use.args[:2]
+    groups = left.shape[0] if left.ndim == right.ndim == 3 else 1
+    return int(groups * prod(left.shape[-2:]) * right.shape[-1])
+
+
+def _bilinear_macs(use: Use, result: Spec) -> int:
+    """Of x·W·y, as (x·W)·y; the operands are 2-D, 3-D and 2-D in some order."""
+    if use.args[1].ndim != 3:
+        return 0
+    rows, (outputs, left, right) = use.args[0].shape[0], use.args[1].shape
+    return int(rows * outputs * (left + 1) * right)
+
+
+def _per_axis(numbers: Sequence[int], axes: int) -> Sequence[int]:
+    require(len(numbers) in (1, axes), f"expected {axes} numbers, got {tuple(numbers)}")
+    return numbers if len(numbers) == axes else list(numbers) * axes
+
+
+def _convolution(
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *backend_flags: bool,
+) -> Spec:
+    require(x.ndim == weight.ndim > 2, f"a {weight.shape} weight needs a {weight.ndim}-D input")
+    require(groups > 0 and weight.shape[0] % groups == 0, f"{groups} groups do not divide evenly")
+    takes, gives = weight.shape[1] * groups, weight.shape[0]
+    if transposed:
+        takes, gives = gives, takes
+    require(x.shape[1] == takes, f"expected {takes} input channels, got {x.shape[1]} in {x.shape}")
+    require(bias is None or bias.shape == (gives,), f"the bias must have {gives} elements")
+    require_one_dtype(x, weight, bias)
+    require(x.dtype != torch.bool, "convolution does not take bool")
+    require(0 not in x.shape[2:] or x.shape[0] == 0, f"the input {x.shape} is empty")
+    settings = [_per_axis(s, x.ndim - 2) for s in (stride, padding, dilation, output_padding)]
+    slide = _transposed_size if transposed else _convolved_size
+    sizes = [slide(*axis) for axis in zip(x.shape[2:], weight.shape[2:], *settings, strict=True)]
+    require(min(sizes) > 0, f"the input {x.shape} is too small for a {weight.shape[2:]} kernel")
+    channels_last = is_channels_last(x) or is_channels_last(weight)
+    return feature_map((x.shape[0], gives, *sizes), x.dtype, channels_last)
+
+
+def _convolved_size(size: int, kernel: int, stride: int, pad: int, dilation: int, _: int) -> int:
+    require(stride > 0 and dilation > 0 and pad >= 0, "bad stride, dilation or padding")
+    return (size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def _transposed_size(
+    size: int, kernel: int, stride: int, pad: int, dilation: int, more: int
+) -> int:
+    require(stride > 0 and dilation > 0 and min(pad, more) >= 0, "bad stride, dilation or padding")
+    require(more < max(stride, dilation), "output_padding must be below the stride or the dilation")
+    return (size - 1) * stride - 2 * pad + dilation * (kernel - 1) + more + 1
+
+
+def _sliding_macs(x: Spec, weight: Spec, output: Spec, transposed: bool) -> int:
+    """Every weight is used once at each position of the smaller side."""
+    positions = x if transposed else output
+    return weight.numel * positions.shape[0] * prod(positions.shape[2:])
+
+
+def _convolution_macs(use: Use, result: Spec) -> int:
+    return _sliding_macs(use.args[0], use.args[1], result, transposed=use.args[6])
+
+
+def _convolution_backward(use: Use) -> tuple[Spec | None, ...]:
+    gradient, x, weight = use.args[:3]
+    channels_last = is_channels_last(x) or is_channels_last(weight)
+    gradients = (
+        feature_map(x.shape, x.dtype, channels_last),
+        feature_map(weight.shape, weight.dtype, channels_last),
+        dense(gradient.shape[1:2], weight.dtype),
+    )
+    wanted = use.args[-1]
+    return tuple(spec if needed else None for spec, needed in zip(gradients, wanted, strict=True))
+
+
+def _convolution_backward_macs(use: Use, result: Any) -> int:
+    gradient, x, weight = use.args[:3]
+    return sum(use.args[-1][:2]) * _sliding_macs(x, weight, gradient, transposed=use.args[7])
+
+
+enter("mm bmm mv dot vdot", by_miniature, macs=_product_macs)
+enter(
+    "addmm _addmm_activation baddbmm addbmm addmv",
+    by_miniature,
+    macs=_product_macs,
+    other_flops=per_output(),
+)
+enter("addr", by_miniature, macs=per_output())
+enter("_int_mm _scaled_mm", None, macs=_leading_product_macs)
+enter("_grouped_mm", lambda use: _grouped_product(*use.args), macs=_grouped_macs)
+enter("_trilinear", by_miniature, macs=_bilinear_macs)
+enter("convolution _convolution", on_arguments(_convolution), macs=_convolution_macs)
+enter("convolution_backward", _convolution_backward, macs=_convolution_backward_macs)

@@ -1,0 +1,131 @@
+"""A tensor without its values, and the arithmetic of shapes and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements of storage lie between the first and the last."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum(
+            (size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.shape} {dtype_name(self.dtype)}"
+
+
+class RefusalError(RuntimeError):
+    """What a real run would raise for these operands."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise RefusalError(reason)
+
+
+def require_one_dtype(*operands: Spec | None) -> None:
+    if len({operand.dtype for operand in operands if operand}) > 1:
+        names = " and ".join(dtype_name(operand.dtype) for operand in operands if operand)
+        raise RefusalError(f"the operands must have one dtype, but are {names}")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spec_of(tensor: torch.Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def meta_tensor(spec: Spec) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=META)
+
+
+META = torch.device("meta")
+
+
+def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Spec:
+    """A tensor without gaps; `order` lists its axes from innermost to outermost."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in range(len(shape) - 1, -1, -1) if order is None else order:
+        strides[axis] = step
+        step *= shape[axis] or 1
+    return Spec(tuple(shape), tuple(strides), dtype)
+
+
+def axis_order(spec: Spec) -> list[int]:
+    """The axes from innermost to outermost in memory."""
+    return sorted(range(spec.ndim), key=lambda axis: (spec.strides[axis], spec.shape[axis], -axis))
+
+
+def channels_last_order(ndim: int) -> list[int]:
+    return [1, *range(ndim - 1, 1, -1), 0]
+
+
+def is_channels_last(spec: Spec) -> bool:
+    """Whether torch would take this image or volume to be stored with its channels innermost."""
+    if spec.ndim not in (4, 5) or spec.strides[1] == 0 or 0 in spec.shape:
+        return False
+    reached = spec.strides[1]
+    for axis in channels_last_order(spec.ndim):
+        undecided = axis == 0 and reached == spec.strides[1]  # N×1×1×1 counts as contiguous
+        if spec.strides[axis] < reached or undecided:
+            return False
+        reached = spec.strides[axis] * spec.shape[axis]
+    return True
+
+
+def feature_map(shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Spec:
+    return dense(shape, dtype, channels_last_order(len(shape)) if channels_last else None)
+
+
+def expands_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def specs_in(tree: Any) -> Iterator[Spec]:
+    if type(tree) is Spec:
+        yield tree
+    elif isinstance(tree, (tuple, list)):
+        for item in tree:
+            yield from specs_in(item)
+
+
+def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Change each `kind` within an operator's arguments or results."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(item, kind, change) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(item, kind, change) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple([map_leaves(item, kind, change) for item in tree])
+    if type(tree) is slice:
+        return slice(*map_leaves((tree.start, tree.stop, tree.step), kind, change))
+    return tree

@@ -1,0 +1,40 @@
+"""The one path from a built model to its report, whichever door it came through."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from shapecheck.cost.fit import largest_batch
+from shapecheck.cost.memory import Hardware
+from shapecheck.cost.optimizer import optimizer_name
+from shapecheck.options import Options
+from shapecheck.report import Report
+from shapecheck.request import plan_for
+from shapecheck.rules import find_mistakes
+from shapecheck.summary import summarise
+
+
+def examine(
+    model: nn.Module,
+    inputs: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    *,
+    name: str | None = None,
+    file: str | None = None,
+) -> Report:
+    optimizer_name(options.optimizer)
+    plan = plan_for(model, inputs, kwargs, options)
+    hardware = Hardware(options.device, options.optimizer, options.strategy, options.devices)
+    live_optimizer = None if isinstance(options.optimizer, str) else options.optimizer
+    examined = find_mistakes(plan, file, live_optimizer, options.ignore)
+    report = summarise(name or type(model).__name__, examined, hardware)
+    if options.fit is not None and report.complete:
+        report = replace(
+            report, fit=largest_batch(examined.plan, hardware, options.fit, report.memory)
+        )
+    return report

@@ -1,0 +1,152 @@
+"""Every private torch name that shapecheck uses, so that a torch upgrade touches one file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+TensorBase = torch._C.TensorBase
+UninitializedTensor = torch.nn.parameter.UninitializedTensorMixin
+
+functions_off = _C.DisableTorchFunction
+dispatch_off = _C._DisableTorchDispatch
+autocast_off = _C._DisableAutocast
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_autograd_node = _C._current_autograd_node
+make_subclass = torch.Tensor._make_subclass
+set_grad_enabled = _C._set_grad_enabled
+factories = torch.utils._device._device_constructors
+
+MODULE_CALL = "_call_impl"  # runs a module's hooks and its `forward`
+COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
+COMPILED_FUNCTION = "_torchdynamo_orig_callable"
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes over a second
+
+
+def pop_dispatch_mode() -> None:
+    _C._pop_torch_dispatch_stack(None)
+
+
+def function_mode_count() -> int:
+    return int(_C._len_torch_function_stack())
+
+
+def default_device() -> torch.device | None:
+    """The device of the enclosing `with torch.device(...)` or `torch.set_default_device`."""
+    return torch.utils._device.CURRENT_DEVICE
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def has_autocast_rule(name: str, device: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(
+        _C._dispatch_has_kernel(op.name())
+        and _C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.upper()}")
+        for op in overloads
+    )
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format that `Tensor.to` was asked for."""
+    device, dtype, _, memory_format = _C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
+def run_backward(roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+    """Backward, with function modes left on, so that they see what checkpoints recompute."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.run_backward(
+        tuple(roots),
+        tuple(gradients),
+        False,
+        False,
+        (),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+@cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """What an autograd node keeps for backward, without setting off a checkpoint's recompute."""
+    for name in _saved_names(type(node)):
+        saved = getattr(node, name)
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if isinstance(data := one.data, torch.Tensor):
+                yield name, data
+
+
+def was_overwritten(node: Any, name: str) -> bool:
+    """Whether autograd would refuse a tensor that `saved_tensors` listed under this name."""
+    try:
+        getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[len("_raw") :])
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+@contextmanager
+def modes_on() -> Iterator[None]:
+    """Undo an enclosing `functions_off` and `dispatch_off`."""
+    python = torch.DispatchKey.Python
+    snapshot = torch.DispatchKey.PythonTLSSnapshot
+    exclude = _C._SetExcludeDispatchKeyGuard
+    with _C._EnableTorchFunction(), exclude(python, False), exclude(snapshot, False):
+        yield
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What DataParallel, DistributedDataParallel or `torch.compile` has wrapped."""
+    distributes = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    return module._modules.get("module" if distributes else "_orig_mod")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = wrapped_module(module)
+    return module if inner is None else unwrapped(inner)

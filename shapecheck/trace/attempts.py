@@ -1,0 +1,188 @@
+"""Tell the model's failures from those of our own guesses, by guessing again."""
+
+from __future__ import annotations
+
+import dis
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.ops.spec import RefusalError, dtype_name
+from shapecheck.trace import objective, step
+from shapecheck.trace.feeding import inputs_in
+from shapecheck.trace.graph import Failure, Guess, Trace, Value
+from shapecheck.trace.plan import Input, Plan
+from shapecheck.trace.sites import OURS, OWNERS, PYTHON, Site
+
+MAX_ATTEMPTS = 24
+
+_PHASES = ("forward", "loss", "backward")
+_NO_GPU = re.compile(
+    r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
+)
+_NO_VALUES = re.compile(r"\bmeta\b|\bMeta\b")
+
+
+def follow(plan: Plan) -> tuple[Trace, Plan]:
+    """The furthest run, and its plan. Any failure in it is one that a real run would meet."""
+    trace = step.run(plan)
+    for _ in range(MAX_ATTEMPTS):
+        if trace.failure is None:
+            return trace, plan
+        better = _better_run(trace, plan)
+        if better is None:
+            _refuse_unless_real(trace, plan)
+            return trace, plan
+        trace, plan = better
+    raise _cannot_follow(trace, "it fails on one assumed value after another")
+
+
+def _better_run(trace: Trace, plan: Plan) -> tuple[Trace, Plan] | None:
+    for other in _other_plans(trace, plan):
+        if (attempt := _try(other)) and _progress(attempt) > _progress(trace):
+            return attempt, other
+    return None
+
+
+def _try(plan: Plan) -> Trace | None:
+    try:
+        return step.run(plan)
+    except CannotCheckError:
+        return None
+
+
+def _progress(trace: Trace) -> tuple[int, int]:
+    """Calls that read values are left out: how many there are depends on the guesses."""
+    phase = _PHASES.index(trace.failure.phase) if trace.failure else len(_PHASES)
+    return phase, sum(bool(call.outputs) for call in trace.calls)
+
+
+def _other_plans(trace: Trace, plan: Plan) -> Iterator[Plan]:
+    failure = trace.failure
+    assert failure is not None
+    for given in _untyped_suspects(trace, plan):
+        for dtype in (torch.int64, torch.bool):
+            yield replace(plan, replaced={**plan.replaced, given: replace(given, dtype=dtype)})
+    if failure.phase == "loss" and plan.target is None and not objective.is_torchs_own(plan.loss):
+        yield replace(plan, target_by_class=not plan.target_by_class)
+    if guess := _guess_behind_raise(trace):
+        yield replace(plan, flipped=plan.flipped | {guess.call.site})
+    if _guessed_numbers(trace) and not plan.second_guess:
+        yield replace(plan, second_guess=True)
+
+
+def _untyped_suspects(trace: Trace, plan: Plan) -> list[Input]:
+    """The inputs without a stated dtype that reach the failure before they meet any weight."""
+    failure = trace.failure
+    assert failure is not None
+    stack: list[Value] = list(failure.call.inputs if failure.call else failure.scope.inputs)
+    seen = set(stack)
+    while stack:
+        call = stack.pop().call
+        if call and not any(value.weight for value in call.inputs):
+            stack += [value for value in call.inputs if value not in seen]
+            seen.update(call.inputs)
+    names = {value.name for value in seen}
+    inputs = inputs_in((plan.args, plan.kwargs, plan.target))
+    return [i for i in inputs if i.name in names and plan.replaced.get(i, i).dtype is None]
+
+
+def _guessed_numbers(trace: Trace) -> bool:
+    return any(guess.kind != "branch" for guess in trace.guesses)
+
+
+def _guess_behind_raise(trace: Trace) -> Guess | None:
+    """The guess that a `raise` or `assert` follows directly, with only values read in between."""
+    failure = trace.failure
+    assert failure is not None
+    if failure.call or not trace.guesses or not _is_raise(failure.stack[0]):
+        return None
+    codes = {site.code for site in failure.stack}
+    here = [g for g in trace.guesses if g.call.site is None or g.call.site.code in codes]
+    branches = [guess for guess in here if guess.kind == "branch"]
+    for guess in (branches or here)[-1:]:
+        since = trace.calls[guess.call.index + 1 :]
+        if all(call.scope is guess.call.scope and not call.macs for call in since):
+            return guess
+    return None
+
+
+def _is_raise(site: Site) -> bool:
+    return dis.opname[site.code.co_code[site.offset]] == "RAISE_VARARGS"
+
+
+def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
+    failure = trace.failure
+    assert failure is not None
+    error, message = failure.error, str(failure.error).partition("\n")[0]
+    if _NO_GPU.search(message):
+        raise _cannot_follow(trace, f"its code needs a real GPU ({message})")
+    if isinstance(error, (ImportError, OSError, EOFError, MemoryError)):
+        raise _cannot_follow(trace, f"it needs something that is not here ({message})")
+    if _NO_VALUES.search(message) or _is_our_fault(failure):
+        raise _cannot_follow(trace, f"it does something that meta tensors cannot ({message})")
+    guess = _guess_behind_raise(trace)
+    if guess and guess.kind == "branch":
+        flipped = _try(replace(plan, flipped=plan.flipped ^ {guess.call.site}))
+        same = flipped and flipped.failure and flipped.failure.stack[0] == failure.stack[0]
+        elsewhere = flipped and flipped.failure and _progress(flipped) < _progress(trace)
+        if not same and not elsewhere and not _raised_after_guard(failure, flipped):
+            raise _cannot_follow(trace, f"it fails after {guess.text}")
+    if _guessed_numbers(trace):
+        other = _try(replace(plan, second_guess=not plan.second_guess))
+        if not (other and other.failure and _same_mistake(failure, other.failure)):
+            guess = [guess for guess in trace.guesses if guess.kind != "branch"][-1]
+            where = f" at {guess.call.site}" if guess.call.site else ""
+            raise _cannot_follow(trace, f"it fails ({message}) after{where} {guess.text}")
+
+
+def _raised_after_guard(failure: Failure, flipped: Trace | None) -> bool:
+    """Whether going the other way only trips a guard that lies before the failure."""
+    other = flipped and flipped.failure
+    if not other or other.stack[0].code is not failure.stack[0].code:
+        return False
+    return other.stack[0].offset < failure.stack[0].offset
+
+
+def _is_our_fault(failure: Failure) -> bool:
+    """Torch's compiled code raises in our frames too, but only a few kinds of exception."""
+    error = failure.error
+    if isinstance(error, NotImplementedError) and failure.call:
+        return "not implemented for" not in str(error)
+    innermost = next(site for site in failure.stack if OWNERS[site.file] is not PYTHON)
+    expected = (RefusalError, RuntimeError, IndexError, ValueError, TypeError, OverflowError)
+    return OWNERS[innermost.file] is OURS and not isinstance(error, expected)
+
+
+def _same_mistake(first: Failure, second: Failure) -> bool:
+    """Whether two guesses end in the same failure, but for the number of rows that reach a layer."""
+    if first.stack[-1:] != second.stack[-1:] or first.scope.name != second.scope.name:
+        return False
+    if str(first.error) == str(second.error):
+        return True
+    if not (first.call and second.call and any(value.weight for value in first.call.inputs)):
+        return False
+    shapes = [
+        [value.shape[1:] for value in failure.call.inputs]
+        for failure in (first, second)
+        if failure.call
+    ]
+    return shapes[0] == shapes[1]
+
+
+def _cannot_follow(trace: Trace, reason: str) -> CannotCheckError:
+    assert trace.failure is not None
+    sites = [site for site in trace.failure.stack if OWNERS[site.file] not in (OURS, PYTHON)]
+    site = next((site for site in sites if site.is_users), sites[0] if sites else None)
+    return CannotCheckError(f"cannot follow the model{f' at {site}' if site else ''}: {reason}")
+
+
+def inferred_dtypes(plan: Plan) -> list[str]:
+    return [
+        f"`{given.name}` was taken to be {dtype_name(used.dtype)}, as the model uses it"
+        for given, used in plan.replaced.items()
+        if given.dtype is None and used.dtype is not None
+    ]

@@ -1,0 +1,224 @@
+"""The lower level of a trace: ATen operators, their storages and their costs, backward included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.ops import NeedsValuesError, Outcome, outcome
+from shapecheck.ops.spec import META, Spec, map_leaves, spec_of
+from shapecheck.torch_private import DispatchMode, OpOverload, functions_off, schema
+from shapecheck.trace import reads
+from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived
+
+if TYPE_CHECKING:
+    from shapecheck.trace.state import State
+
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+_FILLS = {"zeros": 0, "zero": 0, "ones": 1}
+_OVERWRITES = {"fill", "zero", "copy", "random", "bernoulli"}
+
+
+class Traits(NamedTuple):
+    name: str
+    is_view: bool
+    written: tuple[
+        tuple[int, str], ...
+    ]  # the position and keyword of each argument that it changes
+    is_random: bool
+    special: Callable[..., Any] | None
+
+
+@cache
+def traits_of(op: OpOverload) -> Traits:
+    name = op.overloadpacket.__name__
+    arguments = enumerate(schema(op).arguments)
+    written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_VIEWS
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    special = reads.OPERATORS.get(name) if op.namespace == "aten" else None
+    return Traits(name.removesuffix("_"), is_view, tuple(written), is_random, special)
+
+
+class Dispatcher(DispatchMode):
+    def __init__(self, state: State) -> None:
+        self.state = state
+        # Records an operator that no torch function led to: TorchScript, or `torch.Tensor(2, 3)`.
+        self.record_stray: Callable[..., Any]
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        state = self.state
+        if state.call is not None and not state.nested:
+            return self.run(op, args, kwargs or {})
+        with functions_off():
+            if state.in_backward:
+                state.find_call_being_differentiated()
+            elif state.call is None:
+                return self.record_stray(op, args, kwargs or {}, self.run)
+            return self.run(op, args, kwargs or {})
+
+    def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(op)
+        if traits.special:
+            result = traits.special(self, op, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if traits.is_view:
+            return self._view(op, traits, args, kwargs)
+        if traits.written and (outs := [name for _, name in traits.written if name in kwargs]):
+            return self._into(op, outs, args, kwargs)
+        try:
+            return self._compute(op, traits, args, kwargs)
+        except NeedsValuesError as error:
+            return reads.on_stand_ins(self.state, op, args, kwargs, str(error))
+
+    def _view(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if traits.written:  # it changed a tensor's shape, and perhaps its storage
+            self.state.repeatable = False
+            self.state.block(result, regrown=True).version += 1
+        return result
+
+    def _into(self, op: OpOverload, outs: list[str], args: Any, kwargs: dict[str, Any]) -> Any:
+        """An `out=` form: compute as usual, then copy."""
+        rest = {key: value for key, value in kwargs.items() if key not in outs}
+        targets = [kwargs[name] for name in outs]
+        if not any(isinstance(arg, (Tensor, list)) for arg in args[:1]) or "self" not in str(
+            schema(op)
+        ):
+            results: Any = op(*args, **kwargs)
+            self.state.uncounted.add(op.overloadpacket.__name__)
+            return results
+        with self:
+            results = op.overloadpacket(*args, **rest)
+            for target, result in zip(
+                targets, [results] if len(outs) == 1 else results, strict=True
+            ):
+                target.resize_(result.shape).copy_(result)
+        return targets[0] if len(outs) == 1 else tuple(targets)
+
+    def _compute(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        state = self.state
+        known = self._outcome(op, args, kwargs)
+        state.macs += known.macs
+        state.other_flops += known.other_flops
+        if not known.counted:
+            state.note_uncounted(op.name().partition(".")[0].removeprefix("aten::"))
+        if traits.written:
+            result = self._write(op, traits, args, kwargs, known)
+        else:
+            made: list[tuple[Tensor, Spec]] = []
+            result = self._allocate(known.result, made)
+            if state.follows_values:
+                for position, (tensor, spec) in enumerate(made):
+                    contents = self._contents(op, traits, args, kwargs, known, spec, position)
+                    state.block(tensor).contents = contents
+        if known.scratch:
+            state.ledger.borrow(known.scratch, state.blamed)
+        return result
+
+    def _outcome(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        options = tuple([(k, _frozen(v)) for k, v in kwargs.items() if k != "generator"])
+        # The types keep 1, 1.0 and True apart in the cache.
+        context = (torch.get_default_dtype(), *map(type, args), *map(type, kwargs.values()))
+        try:
+            return outcome(op, _frozen(list(args)), options, self.state.device, context)
+        except (RuntimeError, NeedsValuesError):
+            raise
+        except CannotCheckError as error:
+            self.state.give_up(str(error))
+        except Exception as error:
+            self.state.give_up(f"shapecheck cannot work out what {op} returns ({error!r})")
+
+    def _allocate(self, result: Any, made: list[tuple[Tensor, Spec]]) -> Any:
+        if type(result) is Spec:
+            tensor = torch.empty_strided(result[0], result[1], dtype=result[2], device=META)
+            state = self.state
+            state.ledger.open(tensor, state.label, state.blamed)
+            made.append((tensor, result))
+            return tensor
+        if isinstance(result, (tuple, list)):
+            return type(result)([self._allocate(item, made) for item in result])
+        return result
+
+    def _write(
+        self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any], known: Outcome
+    ) -> Any:
+        state = self.state
+        changed = [args[position] for position, _ in traits.written if position < len(args)]
+        for tensor in (
+            changed[0] if isinstance(changed[0], list) else filter(torch.is_tensor, changed)
+        ):
+            block = state.block(tensor)
+            if state.follows_values:
+                block.contents = self._contents(
+                    op, traits, args, kwargs, known, spec_of(tensor), tensor
+                )
+            block.version += 1
+        returns = schema(op).returns
+        if returns and returns[0].alias_info:
+            return changed[0]
+        return self._allocate(known.result, []) if returns else None
+
+    def _contents(
+        self,
+        op: OpOverload,
+        traits: Traits,
+        args: Any,
+        kwargs: dict[str, Any],
+        known: Outcome,
+        spec: Spec,
+        result: int | Tensor,
+    ) -> Contents | None:
+        state, name = self.state, traits.name
+        if traits.is_random:
+            state.opaque = True
+            if spec.dtype.is_floating_point:
+                return None
+            state.repeatable = False
+        whole = isinstance(result, int) or state.block(result).nbytes == result.nbytes
+        if whole and (fill := _fill_of(name, args)):
+            return fill
+        operands: list[Operand] = []
+        target: int | Operand = result if isinstance(result, int) else 0
+
+        def capture(tensor: Tensor) -> Operand:
+            nonlocal target
+            operand = state.operand(tensor)
+            if tensor is result and not isinstance(target, Operand):
+                target = operand
+                if whole and name in _OVERWRITES:
+                    operand.contents = UNWRITTEN
+            operands.append(operand)
+            return operand
+
+        held_args, held_kwargs = map_leaves((args, kwargs), Tensor, capture)
+        contents = derived(name, op, held_args, held_kwargs, operands, spec, target)
+        if contents and traits.is_random:
+            contents.exact = False
+        return None if known.macs and contents and not contents.exact else contents
+
+
+def _frozen(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return Spec(tuple(item.shape), item.stride(), item.dtype)
+    if type(item) is list:
+        return tuple([_frozen(element) for element in item])
+    return None if type(item) is torch.Generator else item
+
+
+def _fill_of(name: str, args: Any) -> Contents | None:
+    """The contents left by an operator that writes one number everywhere."""
+    name = name.removeprefix("new_").removesuffix("_like")
+    if name.startswith("empty"):
+        return UNWRITTEN
+    if name in ("full", "fill", "scalar_tensor") and not isinstance(args[-1], (Tensor, list)):
+        return Contents(exact=True, fill=args[-1])
+    return Contents(exact=True, fill=_FILLS[name]) if name in _FILLS else None

@@ -1,0 +1,69 @@
+"""Run a torch call as the chosen device would, where meta tensors would go another way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shapecheck.trace import kernels
+from shapecheck.trace.autocast import Autocast
+from shapecheck.trace.state import State
+
+_OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+@cache
+def _opened(func: FunctionType) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to a function mode."""
+    names = {**func.__globals__, **dict.fromkeys(_OVERRIDE_TESTS, lambda *operands: False)}
+    copy = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def _can_open(func: Any) -> bool:
+    return type(func) is FunctionType and any(
+        name in func.__code__.co_names for name in _OVERRIDE_TESTS
+    )
+
+
+class Lowering:
+    def __init__(self, state: State, mode: TorchFunctionMode) -> None:
+        self.state = state
+        self.mode = mode
+        self.autocast = Autocast(state)
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A session turns autocast for either device into the CPU's switch.
+        autocasting = torch.is_autocast_enabled("cpu")
+        kernel = kernels.KERNELS.get(func)
+        if kernel is None and (
+            func is F.multi_head_attention_forward or (autocasting and _can_open(func))
+        ):
+            return self._run_open(func, args, kwargs)
+        if autocasting:
+            args, kwargs = self.autocast.cast(func, args, kwargs)
+        return kernel(self.state, func, *args, **kwargs) if kernel else func(*args, **kwargs)
+
+    def run_nested(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call within one that is being recorded."""
+        if "device" in kwargs and kwargs["device"] is not None:
+            kwargs = {**kwargs, "device": "meta"}
+        return self.run(func, args, kwargs)
+
+    def _run_open(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Run it so that the calls within it are lowered too."""
+        state = self.state
+        was_nested, state.nested = state.nested, True
+        try:
+            with self.mode:
+                return _opened(func)(*args, **kwargs)  # type: ignore[no-any-return]
+        finally:
+            state.nested = was_nested

@@ -1,0 +1,66 @@
+"""Everything that decides how one run goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from shapecheck.ops.spec import Shape
+from shapecheck.trace.graph import Call, Scope
+from shapecheck.trace.sites import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """A tensor to feed in: a bare shape, or one of the user's own."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype | None = None  # None: the model's floating dtype, unless it wants ids
+    tensor: torch.Tensor | None = None
+    dims: tuple[int | str, ...] = ()  # the shape as typed, if it has named dimensions
+
+
+@dataclass(frozen=True)
+class CallRepair:
+    """Run `instead(func, *args, **kwargs)` for each call that `applies`."""
+
+    applies: Callable[[Call], bool]
+    instead: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class ModuleRepair:
+    """Run `instead(module, run, *args, **kwargs)`, where `run` is the module's own call."""
+
+    applies: Callable[[Scope], bool]
+    instead: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: nn.Module
+    args: Sequence[Any]  # with an Input in place of each tensor
+    kwargs: Mapping[str, Any]
+    mode: str | None = None  # None: the model's own
+    loss: Callable[..., Any] | None = None
+    target: Any = None  # None: inferred from the loss
+    device: str = "cuda"
+    precision: str | None = None
+
+    # What an earlier run has taught.
+    replaced: Mapping[Input, Input] = field(default_factory=dict)
+    target_by_class: bool = False  # a loss of unknown kind wants class indices
+    second_guess: bool = False  # take other stand-ins, and count masks instead of bounding them
+    flipped: frozenset[Site | None] = frozenset()  # guessed conditions that go the other way
+    call_repairs: tuple[CallRepair, ...] = ()
+    module_repairs: tuple[ModuleRepair, ...] = ()
+    tolerate_overwrites: bool = False
+
+    @property
+    def training(self) -> bool:
+        return self.model.training if self.mode is None else self.mode == "train"

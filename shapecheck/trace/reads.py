@@ -1,0 +1,230 @@
+"""ATen operators whose results depend on values: scalars read out, and sizes set by data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shapecheck.ops.spec import dense, map_leaves, meta_tensor, require
+from shapecheck.torch_private import OpOverload
+from shapecheck.trace.contents import MAX_ELEMENTS, Contents
+from shapecheck.trace.evaluate import for_real
+
+if TYPE_CHECKING:
+    from shapecheck.trace.dispatcher import Dispatcher
+    from shapecheck.trace.state import State
+
+aten = torch.ops.aten
+_MASKS = (torch.bool, torch.uint8)
+
+
+def _lift(dispatcher: Dispatcher, op: OpOverload, tensor: Tensor) -> Tensor:
+    """What `torch.tensor` and `torch.from_numpy` have just made."""
+    state = dispatcher.state
+    return tensor if tensor.is_meta else state.lifted(tensor, not state.arrays_are_guesses)
+
+
+def _scalar(dispatcher: Dispatcher, op: OpOverload, tensor: Tensor) -> Any:
+    state = dispatcher.state
+    values, exact = state.read(tensor)
+    value = values.item()
+    if exact:
+        return value
+    if isinstance(value, bool):
+        return _condition(state, value)
+    state.guess("number", f"a value that depends on data was taken to be {value:.4g}")
+    return value
+
+
+def _condition(state: State, value: bool) -> bool:
+    value ^= state.call is not None and state.call.site in state.flipped
+    state.guess("branch", f"a condition that depends on data was taken to be {value}")
+    return value
+
+
+def _comparison(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> bool:
+    """`torch.equal` and `torch.allclose`."""
+    (left, left_exact), (right, right_exact) = map(dispatcher.state.read, args[:2])
+    if max(left.numel(), right.numel()) > MAX_ELEMENTS:
+        return _condition(dispatcher.state, left.shape == right.shape)
+    with for_real():
+        same = bool(op(left, right, *args[2:], **kwargs))
+    return same if left_exact and right_exact else _condition(dispatcher.state, same)
+
+
+def _nonzero(dispatcher: Dispatcher, op: OpOverload, mask: Tensor, **out: Any) -> Tensor:
+    state = dispatcher.state
+    operand = state.operand(mask)
+    routed = operand.contents is not None and operand.contents.routed
+    countable = operand.is_exact or routed or state.second_guess
+    if countable and mask.numel() <= MAX_ELEMENTS:
+        values, exact = state.read(mask)
+        with for_real():
+            found = state.lifted(values.nonzero(), exact)
+        if not exact:
+            state.guess("size", "a selection that depends on data was made from stand-in values")
+            contents = state.block(found).contents
+            assert contents is not None
+            contents.routed = routed
+        return found
+    if not operand.is_exact:
+        state.guess("size", f"a mask that depends on data was taken to select all {mask.numel():,}")
+    everywhere = dense((mask.numel(), mask.ndim), torch.int64)
+    contents = Contents(False, None, _all_positions, (tuple(mask.shape),), spec=everywhere)
+    if operand.is_exact and operand.contents is not None and not operand.contents.fill:
+        everywhere = dense((0, mask.ndim), torch.int64)
+    return state.made(meta_tensor(everywhere), contents)
+
+
+def _all_positions(shape: tuple[int, ...]) -> Tensor:
+    return torch.ones(shape, dtype=torch.bool, device="cpu").nonzero()
+
+
+def _without_masks(dispatcher: Dispatcher, x: Tensor, indices: list[Any], count: bool) -> list[Any]:
+    """Each mask among the indices as the positions that it selects, as torch does it."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            positions.append(index)
+            continue
+        covered = tuple(x.shape[len(positions) : len(positions) + index.ndim])
+        shape = tuple(index.shape)
+        require(shape == covered, f"a {shape} mask does not match the axes {covered} it indexes")
+        found = _nonzero(dispatcher, aten.nonzero.default, index) if count else None
+        one = meta_tensor(dense((1, index.ndim), torch.int64))
+        positions += (one if found is None else found).unbind(1)
+    return positions
+
+
+def _has_mask(indices: list[Any]) -> bool:
+    return any(index is not None and index.dtype in _MASKS for index in indices)
+
+
+def _index(dispatcher: Dispatcher, op: OpOverload, x: Tensor, indices: list[Any]) -> Any:
+    if not _has_mask(indices):
+        return NotImplemented
+    return dispatcher.run(op, (x, _without_masks(dispatcher, x, indices, count=True)), {})
+
+
+def _index_put(
+    dispatcher: Dispatcher,
+    op: OpOverload,
+    x: Tensor,
+    indices: list[Any],
+    values: Tensor,
+    *rest: Any,
+) -> Any:
+    if not _has_mask(indices):
+        return NotImplemented
+    if values.numel() == 1 and len(indices) == 1:
+        _without_masks(dispatcher, x, indices, count=False)
+        mask = indices[0][(..., *[None] * (x.ndim - indices[0].ndim))]
+        require(values.dtype == x.dtype, f"cannot put {values.dtype} values in a {x.dtype} tensor")
+        fill = aten.masked_fill_ if op.overloadpacket.__name__.endswith("_") else aten.masked_fill
+        mask = dispatcher.run(aten._to_copy.default, (mask,), {"dtype": torch.bool})
+        return dispatcher.run(fill.Tensor, (x, mask, values.view(())), {})
+    positions = _without_masks(dispatcher, x, indices, count=True)
+    return dispatcher.run(op, (x, positions, values, *rest), {})
+
+
+def _masked_select(dispatcher: Dispatcher, op: OpOverload, x: Tensor, mask: Tensor) -> Any:
+    require(mask.dtype == torch.bool, f"masked_select needs a bool mask, not {mask.dtype}")
+    x, mask = torch.broadcast_tensors(*torch.atleast_1d(x, mask))
+    return _index(dispatcher, aten.index.Tensor, x, [mask])
+
+
+def _unique(dispatcher: Dispatcher, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Where the values are a guess, they are taken to be all different."""
+    state = dispatcher.state
+    operand = state.operand(x)
+    if operand.is_exact or state.second_guess or (operand.contents and operand.contents.routed):
+        return _by_values(dispatcher, op, x, *args, **kwargs)
+    state.guess("size", "values that depend on data were taken to be all different")
+    options = {argument.name: argument.default_value for argument in op._schema.arguments[1:]}
+    options |= dict(zip(options, args, strict=False)) | kwargs
+    axis = options.get("dim")
+    count = x.numel() if axis is None else x.shape[axis]
+    shape = (count,) if axis is None else tuple(x.shape)
+    inverse = (tuple(x.shape) if axis is None else (count,)) if options["return_inverse"] else (0,)
+    counts = (count if options.get("return_counts") else 0,)
+    specs = (dense(shape, x.dtype), dense(inverse, torch.int64), dense(counts, torch.int64))
+    return tuple(state.made(meta_tensor(spec), None) for spec in specs[: len(op._schema.returns)])
+
+
+def _by_values(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return on_stand_ins(dispatcher.state, op, args, kwargs, "its size depends on its values")
+
+
+def _repeats(dispatcher: Dispatcher, op: OpOverload, repeats: Tensor, **kwargs: Any) -> Any:
+    size = kwargs.get("output_size")
+    if size is None:
+        return _by_values(dispatcher, op, repeats)
+    return dispatcher.state.made(meta_tensor(dense((size,), repeats.dtype)), None)
+
+
+def _bin_counts(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    counts = _by_values(dispatcher, op, *args, **kwargs)
+    dispatcher.state.other_flops += args[0].numel()
+    return counts
+
+
+def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
+    """Run an operator for real, to learn what no meta kernel can tell."""
+    name = op.overloadpacket.__name__
+    guessed = False
+
+    def real(tensor: Tensor) -> Tensor:
+        nonlocal guessed
+        if tensor.numel() > MAX_ELEMENTS:
+            state.give_up(
+                f"`{name}` needs real values ({why}), and {tuple(tensor.shape)} is too many"
+            )
+        values, exact = state.read(tensor)
+        guessed |= not exact
+        with for_real():
+            return values.clone()
+
+    args, kwargs = map_leaves((args, kwargs), Tensor, real)
+    try:
+        with for_real():
+            result = op(*args, **kwargs)
+    except Exception as error:
+        if guessed or isinstance(error, NotImplementedError):
+            reason = str(error).partition("\n")[0]
+            state.give_up(f"`{name}` needs real values, and did not run on stand-ins: {reason}")
+        raise
+    if guessed:
+        state.guess("size", f"`{name}` depends on data, and ran on stand-in values")
+    if name not in OPERATORS:
+        state.note_uncounted(op.name().partition(".")[0].removeprefix("aten::"))
+
+    def lifted(tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            state.give_up(f"`{name}` makes a sparse, nested or quantized tensor")
+        return state.lifted(tensor, not guessed)
+
+    return map_leaves(result, Tensor, lifted)
+
+
+def _nothing(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    """A check on values, taken to pass."""
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "lift_fresh": _lift,
+    "_local_scalar_dense": _scalar,
+    "equal": _comparison,
+    "allclose": _comparison,
+    "nonzero": _nonzero,
+    "index": _index,
+    "masked_select": _masked_select,
+    "repeat_interleave": _repeats,
+    "bincount": _bin_counts,
+    "unique_consecutive": _by_values,
+    **dict.fromkeys(["index_put", "index_put_", "_index_put_impl_"], _index_put),
+    **dict.fromkeys(["_unique", "_unique2", "unique_dim"], _unique),
+    **dict.fromkeys(["_linalg_check_errors", "_assert_async", "record_stream"], _nothing),
+}

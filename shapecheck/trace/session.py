@@ -1,0 +1,179 @@
+"""Turn tracing on for this thread, and follow the calls of modules."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shapecheck import torch_private
+from shapecheck.errors import CannotCheckError
+from shapecheck.patching import patched_all
+from shapecheck.torch_private import dispatch_off, functions_off
+from shapecheck.trace import guards
+from shapecheck.trace.dispatcher import Dispatcher
+from shapecheck.trace.graph import BUILT_AT, Scope
+from shapecheck.trace.plan import ModuleRepair
+from shapecheck.trace.recorder import Recorder
+from shapecheck.trace.sites import building_sites, current_site
+from shapecheck.trace.state import GaveUp, State
+from shapecheck.trace.twin import Twins
+from shapecheck.trace.values import Values
+
+T = TypeVar("T")
+
+FAILED_SCOPE = "_shapecheck_scope"  # the attribute that ties an exception to its module call
+
+_thread = threading.local()
+_import_machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+
+
+class Session:
+    def __init__(
+        self,
+        state: State,
+        *,
+        building: bool = False,
+        has_backward: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.state = state
+        self.building = building
+        self.twins = Twins(state, dtype)
+        self.values = Values(state, self.twin_of, building)
+        self.recorder = Recorder(state, self.values, Scope(None, None, None), has_backward)
+        self.dispatcher = Dispatcher(state)
+        self.dispatcher.record_stray = self.recorder.record
+        self.names: dict[nn.Module, str] = {}
+        self.new_modules: dict[nn.Module, None] = {}  # an ordered set
+        self.module_repairs: Sequence[ModuleRepair] = ()
+        self.randomness = guards.SeededRandomness()
+        self.paused = False
+
+    def twin_of(self, item: T) -> T:
+        with functions_off(), dispatch_off():
+            return self.twins.of(item)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        outer = getattr(_thread, "session", None)
+        with ExitStack() as stack:
+            stack.enter_context(patched_all(self._patches()))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(guards.torch_settings_restored())
+            stack.enter_context(self.randomness)
+            if gc.isenabled():  # when a cycle's tensors die must not depend on chance
+                gc.disable()
+                stack.callback(gc.enable)
+            _thread.session = self
+            stack.callback(setattr, _thread, "session", outer)
+            torch_private.push_dispatch_mode(self.dispatcher)
+            stack.callback(torch_private.pop_dispatch_mode)
+            stack.enter_context(self.recorder)
+            yield
+
+    def _patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
+        self._call_module = getattr(nn.Module, torch_private.MODULE_CALL)
+        autocast = self.recorder.lowering.autocast
+        patches = [
+            (nn.Module, "__init__", partial(self._on_module_built, nn.Module.__init__)),
+            (
+                _import_machinery,
+                "_find_and_load",
+                partial(self._on_import, _import_machinery._find_and_load),
+            ),
+            (torch, "clear_autocast_cache", autocast.weight_copies.clear),
+            *guards.stand_ins(self.state.device),
+        ]
+        if not self.building:
+            patches.append((nn.Module, torch_private.MODULE_CALL, self._on_module_call))
+        return patches
+
+    def _on_import(self, load: Callable[..., Any], *args: Any) -> Any:
+        """A library that is imported late outlives this run, so its tensors must be real."""
+        with self._pausing(True), functions_off(), dispatch_off(), self.randomness.aside():
+            return load(*args)
+
+    @contextmanager
+    def _pausing(self, paused: bool) -> Iterator[None]:
+        before, self.paused = self.paused, paused
+        try:
+            yield
+        finally:
+            self.paused = before
+
+    def _on_module_built(
+        self, init: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> None:
+        init(module, *args, **kwargs)
+        if not self.paused:
+            vars(module)[BUILT_AT] = building_sites(sys._getframe(2), module)
+            self.new_modules[module] = None
+
+    def _on_module_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, run = self.recorder, self._call_module
+        if self.paused or self.state.call is not None:
+            return run(module, *args, **kwargs)
+        name = self.names.get(module)
+        if name is None and module not in self.new_modules:
+            module = self.twin_of(module)  # the model reaches it through a global, say
+            name = self.names.get(module)
+        parent = recorder.scope
+        with functions_off():
+            inputs = self.values.all_in((args, kwargs) if kwargs else args)
+        scope = Scope(module, parent, current_site(sys._getframe(2)), inputs)
+        scope.name = name or ""
+        if not self.state.in_backward:
+            parent.steps.append(scope)
+        recorder.scope = scope
+        try:
+            if self.module_repairs:
+                result = self._repaired(scope, module)(*args, **kwargs)
+            else:
+                result = run(module, *args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault(FAILED_SCOPE, scope)
+            raise
+        finally:
+            recorder.scope = parent
+        with functions_off():
+            scope.outputs = self.values.all_in(result)
+        return result
+
+    def _repaired(self, scope: Scope, module: nn.Module) -> Callable[..., Any]:
+        run = partial(self._call_module, module)
+        for repair in reversed(self.module_repairs):
+            if repair.applies(scope):
+                scope.repaired = True
+                run = partial(repair.instead, module, run)
+        return run
+
+
+def call_as_root(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """The search for the user's line stops at this file, short of shapecheck's own caller."""
+    return function(*args, **kwargs)
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Build modules on meta, keeping the values of small tensors and each module's line."""
+    session: Session | None = getattr(_thread, "session", None)
+    try:
+        if session is None:
+            with Session(State("cpu"), building=True).running():
+                yield
+        else:
+            with session._pausing(False), torch_private.modes_on():
+                yield
+    except GaveUp as reason:
+        raise CannotCheckError(f"cannot build the model on meta: {reason}") from None

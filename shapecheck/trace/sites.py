@@ -1,0 +1,110 @@
+"""Where in the source something happened, and whose source that is."""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path, PurePath
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
+
+import torch
+
+USER, LIBRARY, TORCH, OURS, PYTHON = "user", "library", "torch", "ours", "python"
+
+_PACKAGE = Path(__file__).parent.parent
+_ROOTS = ((OURS, _PACKAGE), (TORCH, Path(torch.__file__).parent))
+_MODULE_BOUNDARY = str(_PACKAGE / "trace" / "session.py")
+
+
+class _Owners(dict[str, str]):
+    def __missing__(self, filename: str) -> str:
+        path = PurePath(filename)
+        owner = next((name for name, root in _ROOTS if path.is_relative_to(root)), None)
+        if owner is None and not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+            owner = LIBRARY
+        standard = filename.startswith("<frozen") or path.is_relative_to(_standard_library())
+        self[filename] = owner = owner or (PYTHON if standard else USER)
+        return owner
+
+
+def _standard_library() -> str:
+    return sysconfig.get_path("stdlib")
+
+
+OWNERS = _Owners()  # by file name
+
+
+class Site(NamedTuple):
+    """One instruction. Its line and columns are worked out only when something is reported."""
+
+    code: CodeType
+    offset: int
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def is_users(self) -> bool:
+        return OWNERS[self.file] == USER
+
+    @property
+    def line(self) -> int:
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
+        return next(lines, None) or self.code.co_firstlineno
+
+    @property
+    def columns(self) -> tuple[int, int | None] | None:
+        """The expression's UTF-8 offsets in its first line; no end if it runs on."""
+        if sys.version_info < (3, 11):
+            return None
+        line, end_line, start, end = next(islice(self.code.co_positions(), self.offset // 2, None))
+        return None if start is None else (start, end if line == end_line else None)
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+
+def current_site(frame: FrameType | None) -> Site | None:
+    """The user's line within the running module's `forward`, or else a library's."""
+    library = None
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        owner = OWNERS[filename]
+        if owner is USER:
+            return Site(frame.f_code, frame.f_lasti)
+        if owner is LIBRARY:
+            library = library or Site(frame.f_code, frame.f_lasti)
+        elif filename == _MODULE_BOUNDARY:
+            break
+        frame = frame.f_back
+    return library
+
+
+def building_sites(frame: FrameType | None, module: object) -> tuple[Site, ...]:
+    """The line that builds a module, and the few that led to it, innermost first."""
+    sites: list[Site] = []
+    while frame is not None and len(sites) < 4:
+        code = frame.f_code
+        if OWNERS[code.co_filename] in (USER, LIBRARY):
+            is_own = (
+                not sites and code.co_name == "__init__" and frame.f_locals.get("self") is module
+            )
+            if not is_own:
+                sites.append(Site(code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(sites)
+
+
+def raising_sites(error: BaseException) -> list[Site]:
+    """An exception's whole stack, innermost first."""
+    return [Site(tb.tb_frame.f_code, tb.tb_lasti) for tb in _entries(error.__traceback__)][::-1]
+
+
+def _entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next

@@ -1,0 +1,124 @@
+"""What both levels of a trace share while it runs."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from shapecheck.ops.spec import dense, meta_tensor, spec_of
+from shapecheck.torch_private import (
+    current_autograd_node,
+    dispatch_off,
+    functions_off,
+    sequence_number,
+)
+from shapecheck.trace.contents import Contents, Operand, copied_from
+from shapecheck.trace.evaluate import Evaluator
+from shapecheck.trace.graph import Call, Guess, Scope
+from shapecheck.trace.sites import Site
+from shapecheck.trace.storage import Block, Ledger
+
+MAX_GUESSES_AT_ONE_LINE = 5_000  # within one call of a module
+
+
+class GaveUp(BaseException):
+    """Shapecheck cannot follow the model. No `except Exception` in the model may swallow this."""
+
+
+class State:
+    def __init__(
+        self,
+        device: str,
+        *,
+        second_guess: bool = False,
+        flipped: frozenset[Site | None] = frozenset(),
+    ) -> None:
+        self.device = device
+        self.second_guess = second_guess
+        self.flipped = flipped
+        self.ledger = Ledger(device)
+        self.evaluator = Evaluator(signed=second_guess)
+        self.macs = self.other_flops = 0  # running totals
+        self.uncounted: set[str] = set()
+        self.guesses: list[Guess] = []
+        self.arrays_are_guesses = False  # once a guess has gone out to numpy
+        self._guess_counts: Counter[tuple[Scope, Site | None]] = Counter()
+
+        self.calls: list[Call] = []
+        self.first_sequence_numbers: list[int] = []  # of each call's autograd nodes
+        self.call: Call | None = None  # the one that is running
+        self.blamed: Call | None = None  # the one that new storages are put down to
+        self.label: torch.device | None = None  # their device
+        self.nested = False  # whether the function mode is on again, within the running call
+        self.in_backward = False
+        self.repeatable = True  # whether equal specs would give the running call an equal result
+        self.opaque = False  # whether replaying the running call would draw random numbers
+
+    @property
+    def follows_values(self) -> bool:
+        """Gradients' values never matter; those that a checkpoint recomputes do."""
+        return self.call is not None
+
+    def block(self, tensor: Tensor, regrown: bool = False) -> Block:
+        storage = tensor.untyped_storage()
+        block: Block | None = getattr(storage, "block", None)
+        if block is None or (regrown and block.nbytes != storage.nbytes()):
+            block = self.ledger.open(tensor, self.label, self.blamed)
+        return block
+
+    def operand(self, tensor: Tensor) -> Operand:
+        if not tensor.is_meta:
+            tensor = self.lifted(tensor)
+        return Operand(spec_of(tensor), int(tensor.storage_offset()), self.block(tensor))
+
+    def lifted(self, real: Tensor, exact: bool = True) -> Tensor:
+        """A meta tensor whose contents are a real tensor's."""
+        with functions_off(), dispatch_off():
+            spec = dense(real.shape, real.dtype)
+            return self.made(meta_tensor(spec), copied_from(real, spec, exact))
+
+    def made(self, tensor: Tensor, contents: Contents | None) -> Tensor:
+        self.block(tensor).contents = contents
+        self.repeatable = False
+        return tensor
+
+    def read(self, tensor: Tensor) -> tuple[Tensor, bool]:
+        """A tensor's values, and whether they are exact."""
+        self.repeatable = False
+        operand = self.operand(tensor)
+        return self.evaluator.values(operand), operand.is_exact
+
+    def guess(self, kind: str, text: str) -> None:
+        call = self.call
+        if call is None or self.in_backward:
+            return
+        self.guesses.append(Guess(kind, text, call))
+        self._guess_counts[call.scope, call.site] += 1
+        if self._guess_counts[call.scope, call.site] > MAX_GUESSES_AT_ONE_LINE:
+            self.give_up(
+                f"a loop has read an assumed value {MAX_GUESSES_AT_ONE_LINE:,} times, and may "
+                "never end: how often it runs depends on the data"
+            )
+
+    def give_up(self, reason: str) -> NoReturn:
+        raise GaveUp(reason)
+
+    def note_uncounted(self, name: str) -> None:
+        self.repeatable = False
+        # The gradient of a known operator may have no entry, but adds no MACs.
+        if not (self.in_backward and "::" not in name):
+            self.uncounted.add(name)
+
+    def call_that_made(self, node: object) -> Call | None:
+        """The call that put this node in the autograd graph."""
+        position = bisect_right(self.first_sequence_numbers, sequence_number(node)) - 1
+        return self.calls[position] if position >= 0 else None
+
+    def find_call_being_differentiated(self) -> None:
+        node = current_autograd_node()
+        if node is not None and not hasattr(node, "variable"):  # else it only stores a gradient
+            self.blamed = self.call_that_made(node)

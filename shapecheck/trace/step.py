@@ -1,0 +1,240 @@
+"""One run of a plan: a forward pass, and in training the loss and backward too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shapecheck import torch_private
+from shapecheck.errors import CannotCheckError
+from shapecheck.torch_private import dispatch_off, functions_off
+from shapecheck.trace import census, guards, objective
+from shapecheck.trace.backward import inspect_saved_tensors
+from shapecheck.trace.feeding import Feeder
+from shapecheck.trace.graph import Failure, Scope, Trace
+from shapecheck.trace.plan import Plan
+from shapecheck.trace.recorder import FAILED_CALL
+from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
+from shapecheck.trace.sites import OWNERS, USER, raising_sites
+from shapecheck.trace.state import GaveUp, State
+from shapecheck.trace.values import tensors_in
+
+WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def run(plan: Plan) -> Trace:
+    """The trace, whole or up to the model's failure."""
+    try:
+        return _Step(plan).run()
+    except (GaveUp, RecursionError) as error:
+        reason = "it recurses without end" if isinstance(error, RecursionError) else error
+        site = next((site for site in raising_sites(error) if site.is_users), None)
+        where = f" at {site}" if site else ""
+        raise CannotCheckError(f"cannot follow the model{where}: {reason}") from None
+
+
+class _Step:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.state = State(plan.device, second_guess=plan.second_guess, flipped=plan.flipped)
+        dtype = WEIGHT_DTYPES.get(plan.precision or "")
+        self.session = session = Session(self.state, has_backward=plan.training, dtype=dtype)
+        session.recorder.repairs = plan.call_repairs
+        session.module_repairs = plan.module_repairs
+        model = session.twin_of(plan.model)
+        self.outside = session.recorder.scope
+        self.trace = Trace(
+            model, plan.training, self.outside, Scope(None, None, None), self.state.ledger
+        )
+        self.phase = "forward"
+
+    def run(self) -> Trace:
+        plan, session, trace = self.plan, self.session, self.trace
+        self._take_census()
+        session.names = trace.modules
+        self.feeder = Feeder(plan, session, trace.weights)
+        args, kwargs = self.feeder.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
+        with guards.globals_restored(self._users_functions()), session.running(), _autograd(plan):
+            try:
+                self._set_mode()
+                self._run_phases(args, kwargs)
+            except RecursionError:
+                raise
+            except (Exception, SystemExit) as error:
+                self._note_failure(error)
+            self.state.ledger.closed = True
+        self._finish()
+        return trace
+
+    def _take_census(self) -> None:
+        trace = self.trace
+        trace.modules = census.module_names(trace.model)
+        trace.weights = census.weights_of(trace.modules, self.state, self.session.twins.originals)
+
+    def _users_functions(self) -> Iterator[FunctionType]:
+        yield from self.session.twins.functions
+        for kind in {type(module) for module in self.trace.modules}:
+            code = getattr(kind.forward, "__code__", None)
+            if code and OWNERS[code.co_filename] is USER:
+                yield from (item for item in vars(kind).values() if type(item) is FunctionType)
+
+    def _set_mode(self) -> None:
+        """A model that is already training keeps any layers that its owner put in eval mode."""
+        model, training = self.trace.model, self.plan.training
+        if self.plan.mode is None or (training and model.training):
+            return
+        modules = self.trace.modules
+        if any(kind.train is not nn.Module.train for kind in {type(module) for module in modules}):
+            model.train(training)
+        else:
+            for module in modules:
+                vars(module)["training"] = training
+
+    def _run_phases(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        with ExitStack() as stack:
+            if dtype := AUTOCAST_DTYPES.get(self.plan.precision or ""):
+                stack.enter_context(torch.autocast("cpu", dtype))
+            self._enter("forward")
+            output = call_as_root(self.trace.model, *args, **kwargs)
+            with functions_off():
+                self.trace.outputs = self.session.values.all_in(output)
+            self._enter("loss")
+            losses = self._losses(output)
+            del output  # as in `loss = criterion(model(x), y)`
+        if self.plan.training:
+            self._enter("backward")
+            self._backward([loss for loss in losses if loss.requires_grad])
+
+    def _enter(self, phase: str) -> None:
+        self.phase = phase
+        self.trace.phase_starts[phase] = len(self.state.ledger.changes)
+        if phase == "loss":
+            self.session.recorder.scope = self.trace.loss_scope
+
+    def _losses(self, output: Any) -> list[Tensor]:
+        trace = self.trace
+        if self.plan.loss is not None:
+            losses = tensors_in(self._given_loss(output))
+        else:
+            losses = objective.own_losses(output) if self.plan.training else []
+        trace.has_loss = bool(losses)
+        if not losses and self.plan.training:
+            losses = [t for t in tensors_in(output) if t.is_floating_point() or t.is_complex()]
+            trace.assumptions.append(
+                "no loss was given, so backward starts from the mean of each output"
+            )
+        with functions_off():
+            trace.objectives = self.session.values.all_in(losses)
+        if not self.plan.training:
+            return []
+        with self._unrecorded():
+            return [
+                (loss.real if loss.is_complex() else loss).mean() if loss.ndim else loss
+                for loss in losses
+            ]
+
+    @contextmanager
+    def _unrecorded(self) -> Iterator[None]:
+        state = self.state
+        state.in_backward, state.blamed = True, None
+        with functions_off():
+            yield
+
+    def _given_loss(self, output: Any) -> Any:
+        plan, trace = self.plan, self.trace
+        loss = self.session.twin_of(plan.loss)
+        assert loss is not None
+        prediction = objective.prediction_in(output)
+        if prediction is None:
+            raise GaveUp("it returns no tensor to give to the loss")
+        if objective.is_torchs_own(plan.loss) and prediction is not output:
+            shape = tuple(prediction.shape)
+            trace.assumptions.append(f"the loss was given the model's {shape} output")
+            output = prediction
+        if plan.target is None and not objective.takes_target(loss):
+            return call_as_root(loss, output)
+        target = plan.target
+        if target is None:
+            target = objective.inferred_target(plan.loss, prediction, plan.target_by_class)
+        target = self.feeder.feed(
+            objective.with_inferred_dtype(target, plan.loss, prediction), trace.targets
+        )
+        self.kept_alive = target  # its owner holds it for the whole step
+        if plan.target is None:
+            trace.assumptions.append(f"the target was taken to be {trace.targets[0].spec}")
+        return call_as_root(loss, output, target)
+
+    def _backward(self, losses: list[Tensor]) -> None:
+        state, trace = self.state, self.trace
+        with functions_off():
+            with dispatch_off():
+                inspect_saved_tensors(losses, state, trace)
+            gradients = [torch.ones_like(loss) for loss in losses]
+        before = state.macs
+        if losses:
+            call_as_root(torch_private.run_backward, losses, gradients)
+        trace.backward_macs = state.macs - before
+
+    def _note_failure(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            raise GaveUp("it exits the process") from error
+        cause = error.__cause__ or error  # a library may restate torch's complaint
+        call = vars(error).get(FAILED_CALL) or vars(cause).get(FAILED_CALL)
+        scope = vars(error).get(FAILED_SCOPE) or self.session.recorder.scope
+        stack = raising_sites(error)
+        self.trace.failure = Failure(error, self.phase, call.scope if call else scope, call, stack)
+
+    def _finish(self) -> None:
+        state, session, trace = self.state, self.session, self.trace
+        called = [step for step in self.outside.steps if isinstance(step, Scope)]
+        trace.root = called[-1] if called else Scope(trace.model, None, None)
+        trace.root.parent = None
+        trace.made_in_forward = list(session.new_modules)
+        if self._model_may_have_changed():
+            self._take_census()
+        census.name_scopes(trace.root, trace.modules)
+        for scope in trace.loss_scope.walk():
+            scope.name = "(loss)"
+        trace.calls, trace.guesses, trace.uncounted = state.calls, state.guesses, state.uncounted
+        trace.drew_random_numbers = session.randomness.was_used
+        if trace.training:
+            for weight in trace.weights:
+                if weight.trainable and (gradient := weight.tensor.grad) is not None:
+                    weight.has_gradient = True
+                    state.block(gradient).kind = "gradients"
+
+    def _model_may_have_changed(self) -> bool:
+        """Lazy layers, late ones and repairs all leave new storages alive after the run."""
+        ledger = self.state.ledger
+        first = self.trace.phase_starts.get("forward", 0)
+        results = {value.block for value in self.trace.outputs}
+        return bool(self.session.new_modules) or any(
+            block.died is None and block.born >= first and block not in results
+            for block in ledger.blocks
+        )
+
+
+@contextmanager
+def _autograd(plan: Plan) -> Iterator[None]:
+    """The step's own settings, whatever the caller's are."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch.is_autocast_enabled("cpu") and plan.precision:
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+        with functions_off():
+            torch.set_grad_enabled(plan.training)
+        if plan.tolerate_overwrites:  # autograd checks no version of what a hook has packed
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_alias, lambda kept: kept))
+        yield
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    with functions_off(), dispatch_off():
+        return tensor.detach()

@@ -1,0 +1,235 @@
+"""A copy of a model with meta tensors for its weights, so that a run can change nothing of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shapecheck import torch_private
+from shapecheck.ops.spec import META, Spec, axis_order, dense
+from shapecheck.trace.contents import MAX_GUESSED_FLOATS, copied_from
+from shapecheck.trace.sites import OWNERS, USER
+from shapecheck.trace.specials import label_of
+from shapecheck.trace.state import State
+from shapecheck.trace.values import VALUE
+
+T = TypeVar("T")
+
+_ATOMS = frozenset([int, float, bool, str, bytes, type(None), type, torch.dtype, torch.device])
+# A model may point at a trainer or a data set. Past these, its neighbours are shared, not copied.
+_OBJECT_DEPTH = 3
+_MAX_ITEMS = 10_000
+
+
+class Twins:
+    """Makes each twin once, so that what is shared stays shared. Call with torch's modes off."""
+
+    def __init__(self, state: State, dtype: torch.dtype | None = None) -> None:
+        self.state = state
+        self.dtype = dtype  # for all floating tensors
+        self.twins: dict[int, Any] = {}
+        self.originals: dict[int, Any] = {}  # by the twin's id
+        self.functions: list[FunctionType] = []  # the user's hooks and callbacks
+
+    def of(self, item: T, depth: int = _OBJECT_DEPTH) -> T:
+        twin: T = self.twins.get(id(item), item)
+        if twin is not item or id(item) in self.originals:
+            return twin
+        kind = type(item)
+        if kind in _ATOMS:
+            return item
+        maker = _MAKERS.get(kind) or _MAKERS.setdefault(kind, _maker_for(kind))
+        return maker(self, item, depth)  # type: ignore[no-any-return]
+
+    def _note(self, original: Any, twin: T) -> T:
+        self.twins[id(original)] = twin
+        self.originals[id(twin)] = original
+        return twin
+
+    def _module(self, module: nn.Module, depth: int) -> nn.Module:
+        kind = type(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            self.state.give_up(
+                "a TorchScript module hides its Python code: check the module that it was made from"
+            )
+        if kind.__module__.startswith("torch.ao.nn.") and ".quantized" in kind.__module__:
+            self.state.give_up(
+                f"the quantized layer {kind.__name__} keeps its weights packed, with no meta form: "
+                "check the model before it is converted"
+            )
+        twin = self._note(module, object.__new__(kind))
+        attributes = vars(twin)
+        for name, item in vars(module).items():
+            item_kind = type(item)
+            if item_kind in _ATOMS:
+                attributes[name] = item
+            elif item_kind is OrderedDict and not item and id(item) not in self.twins:
+                attributes[name] = OrderedDict()  # most of a module is empty tables of hooks
+            else:
+                attributes[name] = self.of(item)
+        attributes.pop(torch_private.COMPILED_CALL, None)
+        if (inner := torch_private.wrapped_module(twin)) is not None:
+            attributes["forward"] = inner
+        return twin
+
+    def _tensor(self, tensor: Tensor, depth: int) -> Tensor:
+        if (known := getattr(tensor, VALUE, None)) and known.block.ledger is self.state.ledger:
+            return tensor  # the run itself made it
+        kind = type(tensor)
+        is_parameter = kind is nn.Parameter
+        if not is_parameter and kind is not Tensor:
+            if isinstance(tensor, torch_private.UninitializedTensor):
+                lazy: Any = kind
+                made = lazy(requires_grad=tensor.requires_grad, device=META, dtype=tensor.dtype)
+                return self._note(tensor, made)  # type: ignore[no-any-return]
+            if torch_private.is_wrapper_subclass(tensor):
+                self.state.give_up(f"a {kind.__name__} has kernels of its own, with no meta form")
+            is_parameter = isinstance(tensor, nn.Parameter)
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            self.state.give_up("sparse, nested and quantized tensors have no meta form")
+        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+        spec = Spec(tuple(tensor.shape), tensor.stride(), dtype)
+        if not tensor.is_contiguous():
+            spec = dense(spec.shape, dtype, axis_order(spec))
+        twin = torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=META)
+        if is_parameter:
+            twin = torch_private.make_subclass(nn.Parameter, twin, tensor.requires_grad)
+        elif tensor.requires_grad:
+            twin.requires_grad_()
+        block = self.state.ledger.open(twin, label_of(tensor), None)
+        if not is_parameter or tensor.numel() <= MAX_GUESSED_FLOATS:
+            block.contents = copied_from(tensor, spec, exact=not is_parameter)
+        self._note(tensor, twin)
+        for name, item in vars(tensor).items():
+            if name != VALUE:
+                vars(twin)[name] = self.of(item, depth - 1)
+        return twin
+
+    def _mapping(self, mapping: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        twin = self._note(mapping, {} if type(mapping) is dict else _bare_copy(mapping))
+        if len(mapping) > _MAX_ITEMS and type(next(iter(mapping.values()))) in _ATOMS:
+            twin.update(mapping)
+            return twin
+        store = OrderedDict.__setitem__ if isinstance(twin, OrderedDict) else dict.__setitem__
+        for key, item in dict.items(mapping) if type(mapping) is dict else mapping.items():
+            store(
+                twin,
+                key if type(key) is str else self.twins.get(id(key), key),
+                self.of(item, depth),
+            )
+        if hasattr(mapping, "__dict__"):
+            own = vars(mapping) is mapping  # attribute dictionaries
+            twin.__dict__ = (
+                twin if own else {k: self.of(v, depth) for k, v in vars(mapping).items()}
+            )
+        return twin
+
+    def _list(self, items: list[Any], depth: int) -> list[Any]:
+        twin = self._note(items, copy(items))
+        if len(items) <= _MAX_ITEMS or isinstance(items[0], nn.Module):
+            for position, item in enumerate(items):
+                twin[position] = self.of(item, depth)
+        return twin
+
+    def _tuple(self, items: tuple[Any, ...], depth: int) -> tuple[Any, ...]:
+        if _ATOMS.issuperset(map(type, items)):
+            return items
+        return tuple.__new__(type(items), [self.of(item, depth) for item in items])
+
+    def _method(self, method: MethodType, depth: int) -> MethodType:
+        return MethodType(self.of(method.__func__, depth), self.of(method.__self__, depth))
+
+    def _partial(self, function: partial[Any], depth: int) -> partial[Any]:
+        inner, args, keywords = self.of((function.func, function.args, function.keywords), depth)
+        return partial(inner, *args, **keywords)
+
+    def _function(self, function: FunctionType, depth: int) -> Any:
+        """A closure may hold the model itself, or a list that a hook fills."""
+        if uncompiled := vars(function).get(torch_private.COMPILED_FUNCTION):
+            return self.of(uncompiled, depth)
+        if OWNERS[function.__code__.co_filename] is USER:
+            self.functions.append(function)
+        if not (function.__closure__ or function.__defaults__):
+            return function
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+        self._note(function, twin)
+        vars(twin).update(vars(function))
+        twin.__defaults__ = self.of(function.__defaults__, depth)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            if original != CellType():
+                cell.cell_contents = self.of(original.cell_contents, depth)
+        return twin
+
+    def _reference(self, reference: weakref.ref[Any], depth: int) -> weakref.ref[Any]:
+        target = reference()
+        return reference if target is None else weakref.ref(self.of(target, depth - 1))
+
+    def _object(self, item: Any, depth: int) -> Any:
+        if depth <= 0:
+            return item
+        twin = self._note(item, object.__new__(type(item)))
+        vars(twin).update({name: self.of(part, depth - 1) for name, part in vars(item).items()})
+        return twin
+
+    def _shallow(self, item: Any, depth: int) -> Any:
+        small = not isinstance(item, np.ndarray) or item.size <= _MAX_ITEMS
+        return self._note(item, copy(item)) if small else item
+
+    def _shared(self, item: Any, depth: int) -> Any:
+        return item
+
+
+def _bare_copy(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    if isinstance(mapping, defaultdict):
+        return defaultdict(mapping.default_factory)
+    return type(mapping).__new__(type(mapping))
+
+
+_Maker = Callable[[Twins, Any, int], Any]
+_MAKERS: dict[type, _Maker] = {}
+_BY_BASE: list[tuple[Any, _Maker]] = [
+    (nn.Module, Twins._module),
+    (Tensor, Twins._tensor),
+    (dict, Twins._mapping),
+    ((list, deque), Twins._list),
+    ((set, np.ndarray, np.random.RandomState, torch.Size), Twins._shallow),
+    (SimpleNamespace, Twins._shallow),
+    (MethodType, Twins._method),
+    (partial, Twins._partial),
+    (FunctionType, Twins._function),
+    ((type, ModuleType, torch.optim.Optimizer), Twins._shared),
+]
+
+
+def _maker_for(kind: type) -> _Maker:
+    for base, maker in _BY_BASE:
+        if issubclass(kind, base):
+            return maker
+    if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+        return Twins._tuple
+    if kind is weakref.ref:
+        return Twins._reference
+    return Twins._object if _is_plain(kind) else Twins._shared
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether all of an object's state is in its `__dict__`, and dropping a copy does nothing."""
+    new: Any = kind.__new__
+    slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return (
+        new is object.__new__
+        and kind.__dictoffset__ != 0
+        and not slotted
+        and not hasattr(kind, "__del__")
+    )
