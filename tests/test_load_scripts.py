@@ -265,6 +265,48 @@ SCRIPTS = {
             return Net(depth)
         model = make(sizes)
     """,
+    "unpacked beside data": """
+        batches, width = data(), 7
+        model = Net(width)
+    """,
+    "saved and read back": """
+        model = Net(7)
+        torch.save(model, "whole.pt")
+        model = torch.load("whole.pt")
+    """,
+    "readied for training by a library": """
+        import absent_launcher
+        model = Net(7)
+        model, batches = absent_launcher.Launcher().prepare(model, data())
+    """,
+    "built inside main": """
+        def main(width):
+            global extra
+            extra = 1
+            batches = data()
+            model = make(width)
+            train(model, batches)
+        def make(width):
+            return Net(width + extra)
+        if __name__ == "__main__":
+            main(6)
+    """,
+    "a settings class that gains fields from data": """
+        class Settings:
+            width = 7
+        Settings.steps = len(data())
+        model = Net(Settings.width)
+    """,
+    "filled with values from data": """
+        model = Net(7)
+        model.body.weight.data.copy_(data())
+        model.body.weight.data[0] = data()
+    """,
+    "kept in a list": """
+        model = Net(7)
+        results = [model]
+        results.append(data())
+    """,
     "deleted after use": """
         width = 7
         model = Net(width)
@@ -317,6 +359,15 @@ PROJECTS = {
         "main.py": HEADER + "try:\n  from fused import make\nexcept ImportError:\n"
         "  def make(): return Net(7)\nmodel = make()",
         "fused.py": "import absent_kernels\ndef make(): return absent_kernels.Net()",
+    },
+    "libraries that come with a star": {
+        "main.py": "from other import *\ntorch.cuda.set_device(len(data()))\n"
+        "model = torch.nn.Linear(4, 7)",
+        "other.py": HEADER,
+    },
+    "a loader imported by name": {
+        "main.py": HEADER + "from torch import load\n"
+        "def make():\n  load('absent.pt')\n  return Net(7)\nmodel = make()",
     },
     "a circular import": {
         "main.py": "from a import make\nmodel = make()",

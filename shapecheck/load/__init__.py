@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from shapecheck.load.failures import explained
 from shapecheck.load.target import parse_target
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from shapecheck.load.lookup import Lookup
+
+T = TypeVar("T")
 
 
 class Loaded(NamedTuple):
@@ -22,24 +27,28 @@ class Loaded(NamedTuple):
 @contextmanager
 def opened(target: str, root: Path | None = None) -> Iterator[Loaded]:
     """Build the model that `target` names. Its project stays importable until the block ends."""
-    root = (root or Path()).resolve()
-    parsed = parse_target(target, root)
-    from shapecheck.load.lookup import Lookup
-
-    with Lookup.opened(parsed, root) as lookup:
-        name = parsed.expression or lookup.only_model()
-        yield Loaded(lookup.model(name), name, lookup.file)
+    with _looked_up(target, root, lambda lookup: Loaded(*lookup.model(), lookup.file)) as loaded:
+        yield loaded
 
 
 @contextmanager
 def opened_object(target: str, root: Path | None = None) -> Iterator[Any]:
     """The same for any object, such as a loss function, which is given as it is found."""
-    root = (root or Path()).resolve()
-    parsed = parse_target(target, root)
-    from shapecheck.load.lookup import Lookup
+    with _looked_up(target, root, lambda lookup: lookup.value()) as value:
+        yield value
 
-    with Lookup.opened(parsed, root) as lookup:
-        yield lookup.value(parsed.expression)
+
+@contextmanager
+def _looked_up(target: str, root: Path | None, take: Callable[[Lookup], T]) -> Iterator[T]:
+    root = (root or Path()).resolve()
+    parsed = parse_target(target, root)  # a mistyped name is refused before torch is imported
+    from shapecheck.load.lookup import Lookup
+    from shapecheck.load.project import Project
+
+    with Project(root, parsed.file) as project:
+        with explained(f"load {target}", project.notes), project.running():
+            found = take(Lookup(parsed, project))
+        yield found
 
 
 def build(model: Any) -> nn.Module:

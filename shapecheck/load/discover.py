@@ -13,74 +13,68 @@ from shapecheck.load.effects import roots
 from shapecheck.load.script import Script
 
 _MODEL_METHODS = {"parameters", "named_parameters", "state_dict", "load_state_dict", "eval"}
-_NOT_MODELS = {"loss", "criterion", "transform", "transforms", "metric", "augment"}
+_ACCESSORIES = {"loss", "criterion", "transform", "transforms", "metric", "augment"}
 
 
 def top_level_models(script: Script) -> list[str]:
     """The instances, factories and classes that are not part of another model in the file."""
     definitions = script.source.definitions
-    classes = {
-        name
-        for name, node in definitions.items()
-        if isinstance(node, ast.ClassDef) and _is_module_class(name, script)
-    }
+    classes = {name for name in definitions if _is_module_class(name, script)}
     factories = {name for name in definitions if _is_factory(name, script)}
     instances = _instances(script, factories)
     uses = script.source.uses | instances
     candidates = {*classes, *factories, *instances}
     candidates = {name for name in candidates if not _is_accessory(name)} or candidates
 
-    # A class that needs no arguments is a better answer than a factory that adds nothing to it.
+    # A class that needs no arguments is a better answer than a wrapper that adds nothing to it.
     for name in classes & candidates:
-        if not required_arguments(script.get(name)):
-            wrappers = {factory for factory in factories if name in uses[factory]}
-            candidates -= {f for f in wrappers if _adds_nothing(definitions[f], name)}
+        users = {user for user in candidates - classes if name in uses[user]}
+        if users and not required_arguments(script.get(name)):
+            candidates -= {user for user in users if _adds_nothing(user, name, script)}
 
     parts = {part for name in candidates for part in syntax.reachable(name, uses) - {name}}
-    order = [*definitions, *instances]
-    return sorted(candidates - parts or candidates, key=order.index)
+    return sorted(candidates - parts or candidates, key=[*definitions, *sorted(instances)].index)
 
 
 def _is_accessory(name: str) -> bool:
-    return bool(syntax.words(name) & _NOT_MODELS)
+    return bool(syntax.words(name) & _ACCESSORIES)
 
 
-def _adds_nothing(factory: syntax.Definition, name: str) -> bool:
-    """Whether a factory is `return Net()`, or cannot be called without arguments."""
-    given = getattr(factory, "args", None)
-    needs_arguments = given is not None and len(given.args) > len(given.defaults)
-    return needs_arguments or [*map(ast.unparse, factory.body)] == [f"return {name}()"]
+def _adds_nothing(wrapper: str, name: str, script: Script) -> bool:
+    """Whether it is `return Net()`, needs arguments itself, or is a local variable of `main`."""
+    function = script.source.definitions.get(wrapper)
+    if not isinstance(function, ast.FunctionDef):
+        return not any(wrapper in syntax.bound(node) for node in script.source.statements)
+    needs_arguments = len(function.args.args) > len(function.args.defaults)
+    return needs_arguments or [*map(ast.unparse, function.body)] == [f"return {name}()"]
 
 
 def _is_module_class(name: str, script: Script) -> bool:
     """Judged from the source where possible, so that a class that fails to load still counts."""
-    source = script.source
-    if (defined := source.resolve(name)) and isinstance(defined.node, ast.ClassDef):
-        members = {
-            member.name for member in defined.node.body if isinstance(member, syntax.Function)
-        }
-        if "backward" in members or not defined.node.bases:
+    if defined := script.source.resolve(name):
+        if not isinstance(defined.node, ast.ClassDef) or not defined.node.bases:
             return False
+        members = {member for node in defined.node.body for member in syntax.bound(node)}
         if "forward" in members:
-            return True
-    elif (
-        not (source.full_name(name) or "").startswith("torch.nn.") and name not in script.namespace
-    ):
+            return "backward" not in members or "__init__" in members
+    elif not (script.source.full_name(name) or "").startswith("torch.nn."):
         return False
     with suppress(Exception):
-        value = eval(name, script.namespace)
-        return isinstance(value, type) and issubclass(value, nn.Module)
+        return issubclass(eval(name, script.namespace), nn.Module)
     return False
 
 
 def _builds_model(value: ast.expr, script: Script, makers: set[str]) -> bool:
-    """Whether an expression is `Net(...)`, `make_net()` or either with `.to(device)` after it."""
-    while isinstance(value, ast.Call):
-        name = syntax.dotted(value.func)
-        if not name.startswith("."):
-            return name in makers or (bool(name) and _is_module_class(name, script))
+    """Whether it is `Net(...)`, `make_net()` or `zoo.create_model(...)`, with any `.to(...)`."""
+    while isinstance(value, ast.Call) and syntax.dotted(value.func).startswith("."):
         value = getattr(value.func, "value", value.func)
-    return False
+    if not isinstance(value, ast.Call) or _is_accessory(name := syntax.dotted(value.func)):
+        return False
+    if name in makers or _is_module_class(name, script):
+        return True
+    said = syntax.words(script.source.full_name(name) or "")
+    is_from_a_zoo = said & {"model", "models"} and not said & {"config", "selection", "weights"}
+    return script.source.is_from_library(name) and bool(is_from_a_zoo)
 
 
 def _is_factory(name: str, script: Script, seen: tuple[str, ...] = ()) -> bool:
@@ -99,11 +93,10 @@ def _is_factory(name: str, script: Script, seen: tuple[str, ...] = ()) -> bool:
         for variable in syntax.bound(node)
     }
     models -= set(syntax.parameters(function))
-    results = [node.value for node in body if isinstance(node, ast.Return) and node.value]
     return any(
-        _builds_model(result, script, makers) or bool(roots(result) & models)
-        for result in results
-        if not isinstance(result, ast.Tuple | ast.Attribute | ast.Subscript)
+        _builds_model(node.value, script, makers) or roots(node.value) & models
+        for node in body
+        if isinstance(node, ast.Return) and isinstance(node.value, ast.Name | ast.Call)
     )
 
 
@@ -112,34 +105,19 @@ def _instances(script: Script, factories: set[str]) -> dict[str, set[str]]:
     models = _used_as_models(script.source.tree)
     found: dict[str, set[str]] = {}
     for step in script.steps:
-        if not isinstance(step.node, ast.Assign | ast.AnnAssign) or not step.node.value:
-            continue
-        for name in step.writes:
-            is_built = (
-                name in step.binds
-                and len(step.binds) == 1
-                and not step.is_work
-                and (
-                    _builds_model(step.node.value, script, factories)
-                    or (name in models and isinstance(step.node.value, ast.Call))
-                )
-            )
-            if (is_built and not _is_accessory(_callee(step.node.value))) or name in found:
-                found.setdefault(name, set()).update(step.reads - {name})
+        value = step.node.value if isinstance(step.node, ast.Assign | ast.AnnAssign) else None
+        if isinstance(value, ast.Call) and len(step.binds) == 1 and not step.is_work:
+            is_alias = bool(roots(value) & found.keys())  # m = model.to(device)
+            if not is_alias and (step.binds <= models or _builds_model(value, script, factories)):
+                found = {name: set() for name in step.binds} | found
+        for name in step.writes & found.keys():
+            found[name] |= step.reads - {name}
     return found
-
-
-def _callee(value: ast.expr) -> str:
-    return syntax.called_name(value) if isinstance(value, ast.Call) else ""
 
 
 def _used_as_models(tree: ast.AST) -> set[str]:
     """Names on which the code calls `.parameters()` or the like; `model` counts on sight."""
-    methods = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    used = {syntax.dotted(node.value) for node in methods if node.attr in _MODEL_METHODS}
-    optimizers = {
-        syntax.dotted(node.value)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and node.attr == "step"
-    }
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    used = {syntax.dotted(node.value) for node in attributes if node.attr in _MODEL_METHODS}
+    optimizers = {syntax.dotted(node.value) for node in attributes if node.attr == "step"}
     return used - optimizers | {"model", "net"}

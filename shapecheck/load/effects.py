@@ -6,6 +6,7 @@ A call of the project's own code is judged by that code. A library's is judged b
 from __future__ import annotations
 
 import ast
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -46,13 +47,13 @@ _CHANGING_PACKAGES = ("torch.nn.init.", "torch.nn.utils.")
 class Effects:
     changes: set[str] = field(default_factory=set)  # names of the objects changed in place
     rebinds: set[str] = field(default_factory=set)  # by a `global` in a function that it calls
-    calls: set[str] = field(default_factory=set)  # names that it calls, as in `model(x)`
+    rebuilds: set[str] = field(default_factory=set)  # those of `changes` that get a new layer
     trains: bool = False
 
     def add(self, other: Effects) -> None:
         self.changes |= other.changes
         self.rebinds |= other.rebinds
-        self.calls |= other.calls
+        self.rebuilds |= other.rebuilds
         self.trains |= other.trains
 
 
@@ -71,6 +72,7 @@ class Scope:
         self._locals = local_names or set()
         self._shares: dict[str, set[str]] = defaultdict(set)  # changing one changes those too
         self._objects: set[str] = set()  # names that may hold a layer
+        self._lists: set[str] = set()
 
     def effects_of(self, statement: ast.stmt) -> Effects:
         effects = Effects()
@@ -82,29 +84,40 @@ class Scope:
             elif isinstance(node, ast.Call):
                 effects.add(self._call(node, for_effect=node in discarded))
             elif isinstance(node, ast.Attribute | ast.Subscript) and _is_target(node):
-                effects.changes |= roots(node)
+                if not (isinstance(node, ast.Subscript) and _is_weight(node.value)):
+                    effects.changes |= roots(node)
             elif isinstance(node, ast.AugAssign):
                 effects.changes |= roots(node.target)
         for decorator in getattr(statement, "decorator_list", ()):
             called = decorator.func if isinstance(decorator, ast.Call) else decorator
             effects.add(self._call(ast.Call(called, [], []), for_effect=True))
-        effects.changes = self._with_sharers(effects.changes)
-        effects.calls = self._with_sharers(effects.calls)
+        if isinstance(statement, ast.Assign) and self._makes_layer(statement.value):
+            effects.rebuilds |= effects.changes
+        # `models.append(other)` changes the list, and not the model that is already in it.
+        lists = {
+            syntax.dotted(getattr(call, "func", call)).rpartition(".")[0] for call in discarded
+        }
+        shallow = effects.changes & lists & self._lists
+        effects.changes = shallow | self._with_sharers(effects.changes - shallow)
         self._note_aliases(statement)
         return effects
+
+    def _makes_layer(self, value: ast.expr) -> bool:
+        names = (self._source.full_name(syntax.dotted(c.func)) or "" for c in syntax.calls(value))
+        return any(re.fullmatch(r"torch\.nn\.[A-Z]\w+(?<!Loss)", name) for name in names)
 
     def _call(self, call: ast.Call, for_effect: bool) -> Effects:
         path, name = syntax.dotted(call.func), syntax.called_name(call)
         is_local = path.partition(".")[0] in self._locals
         if not is_local and (defined := self._source.resolve(path)):
             return self._project_call(call, defined)
-        if name in _LOADING_WEIGHTS:
+        if name in _LOADING_WEIGHTS or (name == "copy_" and _is_weight(call.func)):
             return Effects()
         if isinstance(call.func, ast.Attribute) and (
             is_local or not self._source.is_from_library(path)
         ):
             return self._method_call(call, call.func.value, for_effect)
-        effects = Effects(calls={path}, trains=name in _TRAINING)
+        effects = Effects(trains=name in _TRAINING)
         in_package = (self._source.full_name(path) or "").startswith(_CHANGING_PACKAGES)
         if for_effect and (in_package or _sounds_changing(name)):
             effects.changes = {root for value in syntax.arguments(call) for root in roots(value)}
@@ -149,7 +162,8 @@ class Scope:
             return {outer for name in inner for outer in passed.get(name, {name})}
 
         rebinds = inside.rebinds if source is self._source else set()
-        return Effects(outside(inside.changes), set(rebinds), outside(inside.calls), inside.trains)
+        changed, rebuilt = outside(inside.changes), outside(inside.rebuilds)
+        return Effects(changed, set(rebinds), rebuilt, inside.trains)
 
     def _summary(self, function: syntax.Function, source: Source) -> Effects:
         """The effects of a function on its parameters and on global names."""
@@ -163,11 +177,11 @@ class Scope:
                     summary.changes |= self._summary(statement, source).changes
             private = local_names - set(syntax.parameters(function))
             summary.rebinds |= syntax.declared_global(function)
-            summary.calls -= private
+            summary.rebuilds -= private
             # A helper that runs the model over data is using it, whatever it sets on the way.
             has_loop = any(isinstance(node, syntax.Loop) for node in ast.walk(function))
             used = _called_directly(function) if has_loop else set()
-            summary.changes -= private | used
+            summary.changes -= private | (used - summary.rebuilds)
         return self._summaries[function]
 
     def _with_sharers(self, names: set[str]) -> set[str]:
@@ -193,6 +207,7 @@ class Scope:
             self._shares[name] |= origins
         for part in parts | (origins & self._objects):
             self._shares[part] |= names
+        self._lists = self._lists | names if isinstance(value, ast.List) else self._lists - names
         is_object = isinstance(value, ast.Call) and not makes_settings(value)
         self._objects = self._objects | names if is_object else self._objects - names
 
@@ -204,7 +219,7 @@ def roots(node: ast.AST) -> set[str]:
             return {node.id}
         case ast.Attribute() | ast.Subscript() | ast.Starred():
             return roots(node.value)
-        case ast.Call(func=ast.Attribute(attr=method)) if method in _VIEWS:
+        case ast.Call(func=ast.Attribute(attr=method)) if method in _VIEWS or "hook" in method:
             return roots(node.func)
         case ast.Call() if syntax.called_name(node) in _CONTAINERS:
             parts: list[ast.expr] = node.args
@@ -231,6 +246,10 @@ def makes_settings(value: ast.expr) -> bool:
 def _sounds_changing(name: str) -> bool:
     found = syntax.words(name)
     return (name.endswith("_") or bool(found & _CHANGING)) and not found & _REPORTING
+
+
+def _is_weight(node: ast.expr) -> bool:
+    return not {"weight", "bias"}.isdisjoint(syntax.dotted(node).split(".")[1:])
 
 
 def _is_target(node: ast.Attribute | ast.Subscript) -> bool:

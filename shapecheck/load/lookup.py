@@ -7,8 +7,7 @@ import builtins
 import dis
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,36 +18,41 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.load import syntax
 from shapecheck.load.construct import construct
 from shapecheck.load.discover import top_level_models
-from shapecheck.load.failures import explained, is_library
+from shapecheck.load.failures import is_library
 from shapecheck.load.project import Project
 from shapecheck.load.target import Target, suggestion
 
+# For arguments such as `act=nn.GELU`, whatever the file itself imports.
 _CONVENIENCES = SimpleNamespace(torch=torch, nn=nn)
 
 
 class Lookup:
-    def __init__(self, target: Target, project: Project, module: ModuleType) -> None:
+    def __init__(self, target: Target, project: Project) -> None:
         self._target = target
-        self._project = project
-        self._module = module
-        self._script = project.script_of(vars(module))
+        wanted = _names_in(target.tree)
+        if target.file:
+            self._module = project.import_file(target.file, wanted)
+        else:
+            self._module = _import(target.where, project, wanted)
+        self._script = project.script_of(vars(self._module))
         self.file = str(self._script.source.path) if self._script else None
 
-    @classmethod
-    @contextmanager
-    def opened(cls, target: Target, root: Path) -> Iterator[Lookup]:
-        with Project(root, target.file) as project:
-            wanted = _names_in(target.tree)
-            with explained(f"load {target.where}", project.notes), project.running():
-                if target.file:
-                    module = project.import_file(target.file, wanted)
-                else:
-                    module = _import(target.where, project, wanted)
-            yield cls(target, project, module)
+    def model(self) -> tuple[nn.Module, str]:
+        """The model, and the expression that gave it."""
+        expression = self._target.expression or self._only_model()
+        model = construct(self._evaluate(expression), expression, self._how_to_call)
+        _prepare_forward(model)
+        return model, expression
 
-    def only_model(self) -> str:
-        where = self._target.where
-        names = self._models()
+    def value(self) -> Any:
+        if not self._target.expression:
+            raise CannotCheckError(f"name what to take from {self._target.where}, after a colon")
+        value = self._evaluate(self._target.expression)
+        _prepare_forward(value)
+        return value
+
+    def _only_model(self) -> str:
+        where, names = self._target.where, self._models()
         if len(names) == 1:
             return names[0]
         if not names:
@@ -56,29 +60,8 @@ class Lookup:
         choices = "".join(f"\n  {where}:{name}" for name in names)
         raise CannotCheckError(f"{where} has {len(names)} models; name one of them:{choices}")
 
-    def model(self, expression: str) -> nn.Module:
-        with self._loading(expression):
-            model = construct(self._evaluate(expression), expression, self._how_to_call)
-            self._prepare_forward(model)
-        return model
-
-    def value(self, expression: str) -> Any:
-        if not expression:
-            raise CannotCheckError(f"name what to take from {self._target.where}, after a colon")
-        with self._loading(expression):
-            value = self._evaluate(expression)
-            self._prepare_forward(value)
-        return value
-
-    @contextmanager
-    def _loading(self, what: str) -> Iterator[None]:
-        doing = f"load {what} from {self._target.where}"
-        with explained(doing, self._project.notes), self._project.running():
-            yield
-
     def _models(self) -> list[str]:
-        with self._loading("a model"):
-            return top_level_models(self._script) if self._script else []
+        return top_level_models(self._script) if self._script else []
 
     def _evaluate(self, expression: str) -> Any:
         tree = self._target._replace(expression=expression).tree
@@ -88,10 +71,9 @@ class Lookup:
         return eval(compile(tree, "<MODEL>", "eval"), names)
 
     def _named(self, name: str) -> Any:
-        # `torch` and `nn` are there for arguments such as `act=nn.GELU`, whatever the file imports.
+        if self._script and name in self._script.names:
+            return eval(name, vars(self._module))
         for owner in (self._module, builtins, _CONVENIENCES):
-            if name in getattr(self._script, "names", ()) and owner is self._module:
-                return eval(name, vars(self._module))
             if hasattr(owner, name):
                 return getattr(owner, name)
         known = self._script.names if self._script else dir(self._module)
@@ -108,25 +90,23 @@ class Lookup:
                 return f"{advice}\n  note: line {node.lineno} builds it as {ast.unparse(node)}"
         return advice
 
-    def _prepare_forward(self, found: object) -> None:
-        """Make the globals that `forward` mentions now, so that none is made as it is traced."""
-        parts = found.modules() if isinstance(found, nn.Module) else ()
-        classes = {type(part) for part in parts}
-        pending = [(found, type(None)), *((getattr(cls, "forward", None), cls) for cls in classes)]
-        seen = set()
-        for candidate, owner in pending:
-            function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None
-            if not isinstance(function, FunctionType) or function in seen:
+
+def _prepare_forward(found: object) -> None:
+    """Make the globals that `forward` mentions now, so that none is made while it is traced."""
+    classes = dict.fromkeys(map(type, found.modules())) if isinstance(found, nn.Module) else {}
+    pending = [(found, type(None)), *((cls.forward, cls) for cls in classes)]
+    seen = set()
+    for candidate, owner in pending:
+        function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None
+        if not isinstance(function, FunctionType) or is_library(function.__code__.co_filename):
+            continue
+        for kind, name in _lookups(function.__code__) if function not in seen else ():
+            if kind != "LOAD_GLOBAL":
+                pending.append((inspect.getattr_static(owner, name, None), owner))
                 continue
-            seen.add(function)
-            if is_library(function.__code__.co_filename):
-                continue
-            for kind, name in _lookups(function.__code__):
-                if kind != "LOAD_GLOBAL":
-                    pending.append((inspect.getattr_static(owner, name, None), owner))
-                    continue
-                with suppress(Exception, SystemExit):  # it may be on a branch that is never taken
-                    pending.append((eval(name, function.__globals__), type(None)))
+            with suppress(Exception, SystemExit):  # it may be on a branch that is never taken
+                pending.append((eval(name, function.__globals__), type(None)))
+        seen.add(function)
 
 
 def _import(name: str, project: Project, wanted: set[str]) -> ModuleType:

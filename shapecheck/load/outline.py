@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from shapecheck.load import syntax
-from shapecheck.load.effects import Effects, Scope, makes_settings
+from shapecheck.load.effects import Effects, Scope
 from shapecheck.load.source import Source, imported_by, module_part
 
 
@@ -26,6 +26,7 @@ class Step:
     changes: set[str]
     inner: list[Step] = field(default_factory=list)  # at any depth
     is_work: bool = False  # it trains, or is a loop that does
+    refusal: str | None = None  # why it must not run, even if it is needed
 
     @property
     def writes(self) -> set[str]:
@@ -49,13 +50,8 @@ def outline(source: Source, wanted: set[str] | None) -> list[Step]:
         block[:] = [part for node in block for part in _one_name_each(node, source)]
         for node in block:
             effects = scope.effects_of(node)
-            # A call on a library (`torch.save`, `plt.plot`) does not make the library's name.
-            changes = {name for name in effects.changes if not source.is_from_library(name)}
-            changes |= effects.rebinds
-            binds = syntax.bound(node)
-            if isinstance(node, ast.Import) and "." in node.names[0].name:
-                changes = set() if node.names[0].asname else set(binds)  # adds to the package
-            reads = syntax.read(node)
+            reads, binds = syntax.read(node), syntax.bound(node)
+            changes = _changed(node, effects, source)
             step = Step(len(steps), node, block, parents, effects, reads, binds, changes)
             steps.append(step)
             for inner in syntax.blocks(node):
@@ -63,16 +59,20 @@ def outline(source: Source, wanted: set[str] | None) -> list[Step]:
             step.inner = steps[step.index + 1 :]
 
     add(_top_level(source, wanted), ())
-    _discount_work(steps, source)
-    if wanted is not None:
-        _set_aside_unread_fields(steps, source)
     return steps
+
+
+def _changed(node: ast.stmt, effects: Effects, source: Source) -> set[str]:
+    match node:
+        case ast.Import(names=[ast.alias(name=name, asname=None)]) if "." in name:
+            return syntax.bound(node)  # `import torch.nn` adds to `torch`
+    # A call on a library (`torch.save`, `plt.plot`) does not make the library's name.
+    return {name for name in effects.changes if not source.is_from_library(name)} | effects.rebinds
 
 
 def _top_level(source: Source, wanted: set[str] | None) -> list[ast.stmt]:
     """The file's statements, with as much of its `__main__` block as counts."""
-    outside = [node for node in source.tree.body if not syntax.is_main_guard(node)]
-    known = {name for node in syntax.statements(outside) for name in syntax.bound(node)}
+    known = source.importable_names
     # What an import would give is left as an import would give it.
     settled = known if wanted and wanted <= known else set()
     body = []
@@ -82,8 +82,26 @@ def _top_level(source: Source, wanted: set[str] | None) -> list[ast.stmt]:
         elif wanted is None:
             body += node.orelse
         else:
-            body += [inner for inner in node.body if not _touched(inner, source) & settled]
+            main = (part for inner in node.body for part in _inlined(inner, source))
+            body += [inner for inner in main if not _touched(inner, source) & settled]
     return body
+
+
+def _inlined(node: ast.stmt, source: Source) -> list[ast.stmt]:
+    """The body of `main` in place of `main(args)`, unless its locals would hide globals."""
+    if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
+        return [node]
+    main = source.definitions.get(syntax.dotted(call.func))
+    if not isinstance(main, ast.FunctionDef) or main.decorator_list or main.name != "main":
+        return [node]
+    names = syntax.parameters(main)
+    if len(names) != len(call.args) or syntax.local_names(main) & source.importable_names:
+        return [node]
+    passing = [
+        ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), node)
+        for name, value in zip(names, call.args, strict=True)
+    ]
+    return [*map(ast.fix_missing_locations, passing), *copy.deepcopy(main.body)]
 
 
 def _touched(node: ast.stmt, source: Source) -> set[str]:
@@ -94,110 +112,30 @@ def _touched(node: ast.stmt, source: Source) -> set[str]:
 
 
 def _one_name_each(node: ast.stmt, source: Source) -> Iterator[ast.stmt]:
-    """Split an import, so that one missing or costly name does not hold up the others."""
-    if not isinstance(node, syntax.Import):
-        yield node
-        return
-    for alias in node.names:
+    """Split a statement, so that one missing or costly name does not hold up the others."""
+    match node:
+        case ast.Import() | ast.ImportFrom():
+            for alias in node.names:
+                yield from _single_imports(node, alias, source)
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)) if (
+            len(names) == len(values)
+            and all(isinstance(name, ast.Name) for name in names)
+            and not any(isinstance(value, ast.Starred) for value in values)
+            and not syntax.bound(node) & syntax.read(node)
+        ):
+            for name, value in zip(names, values, strict=True):
+                yield ast.copy_location(ast.Assign([name], value), node)
+        case _:
+            yield node
+
+
+def _single_imports(node: syntax.Import, alias: ast.alias, source: Source) -> Iterator[ast.stmt]:
+    def importing(name: ast.alias) -> syntax.Import:
         single = copy.copy(node)
-        single.names = [alias]
-        yield single
-        if alias.name == "*" and (other := source.module(module_part(imported_by(single)[0][1]))):
-            # The star gives what that file has made so far; these ask for the rest, if needed.
-            for name in sorted(other.exported()):
-                explicit = copy.copy(single)
-                explicit.names = [ast.copy_location(ast.alias(name), alias)]
-                yield explicit
+        single.names = [ast.copy_location(name, alias)]
+        return single
 
-
-def _discount_work(steps: list[Step], source: Source) -> None:
-    """Training changes a model's weights, not the model: take its writes off the books."""
-    for step in steps:
-        looped = step.inner if isinstance(step.node, syntax.Loop) else []
-        step.is_work = any(part.effects.trains for part in (step, *looped))
-    for step in steps:
-        if step.effects.trains and not _fits_an_estimator(step, source):
-            step.changes = set()
-            step.binds -= step.reads  # model = train(model)
-        for loop in step.loops:
-            if loop.is_work:
-                # Only what the loop alone makes is taken from it, as in one model for each fold.
-                made = {name for other in steps[: loop.index] for name in other.binds}
-                step.binds -= made
-                step.changes -= made
-            elif any(isinstance(inner.node, ast.Assign) for inner in loop.inner):
-                step.changes -= _models_run_by(loop)
-
-
-def _models_run_by(loop: Step) -> set[str]:
-    """The names that a loop calls on its data, as an evaluation loop calls `model`."""
-    called = {syntax.dotted(call.func) for step in loop.inner for call in syntax.calls(step.node)}
-    return called - {name for step in (loop, *loop.inner) for name in step.binds}
-
-
-def _fits_an_estimator(step: Step, source: Source) -> bool:
-    """`encoder.fit(labels)` is no training run if the file goes on to read `encoder.classes_`."""
-    fitted = {syntax.dotted(call.func).removesuffix(".fit") for call in syntax.calls(step.node)}
-    return any(
-        isinstance(node, ast.Attribute)
-        and syntax.dotted(node.value) in fitted
-        and node.attr.endswith("_")
-        and not hasattr(object, node.attr)
-        and node.attr != "requires_grad_"
-        for node in ast.walk(source.tree)
-    )
-
-
-def _set_aside_unread_fields(steps: list[Step], source: Source) -> None:
-    """Keep `args.steps = len(loader)` from making the model wait for data that it never sees.
-
-    Where no definition mentions the field, the statement writes `args.steps` rather than `args`.
-    """
-    bags = {
-        name
-        for step in steps
-        if isinstance(step.node, ast.Assign) and makes_settings(step.node.value)
-        for name in step.binds
-    }
-    computed = [
-        (step, target)
-        for step in steps
-        if isinstance(step.node, ast.Assign) and syntax.calls(step.node)
-        for target in map(syntax.field_of, step.node.targets)
-        if target and step.changes == {target.partition(".")[0]} <= bags
-    ]
-    if not computed:
-        return
-    used = _fields_in_definitions(source)
-    attributes = [node for node in ast.walk(source.tree) if isinstance(node, ast.Attribute)]
-    for step, target in computed:
-        bag, _, name = target.partition(".")
-        readers = {syntax.dotted(n.value) for n in attributes if n.attr == name}
-        if name not in used and readers <= {bag} and not _is_handed_to_a_library(bag, source):
-            step.changes = {target}
-
-
-def _fields_in_definitions(source: Source) -> set[object]:
-    scope = Scope(source)
-    return {
-        getattr(node, "attr", None) or getattr(node, "value", None)
-        for other in source.neighbourhood
-        for name, definition in other.definitions.items()
-        if not scope.effects_of(ast.Expr(ast.Call(ast.Name(name, ast.Load()), [], []))).trains
-        for node in ast.walk(definition)
-        if isinstance(node, ast.Attribute | ast.Constant)
-    }
-
-
-def _is_handed_to_a_library(bag: str, source: Source) -> bool:
-    """Whether all of a bag's fields may be read: `Net(**vars(args))`, `library.Net(args)`."""
-    for node in ast.walk(source.tree):
-        if isinstance(node, ast.keyword) and node.arg is None and bag in syntax.read(node):
-            return True
-    return any(
-        source.is_from_library(syntax.dotted(call.func))
-        and bag in map(syntax.dotted, syntax.arguments(call))
-        for statement in source.statements
-        if syntax.bound(statement)
-        for call in syntax.calls(statement)
-    )
+    yield (single := importing(alias))
+    if alias.name == "*" and (other := source.module(module_part(imported_by(single)[0][1]))):
+        # The star gives what that file has made so far; these ask for the rest, if needed.
+        yield from (importing(ast.alias(name)) for name in sorted(other.exported()))

@@ -23,6 +23,7 @@ from shapecheck.load.failures import explain, is_library
 from shapecheck.load.restraints import restrained
 from shapecheck.load.script import Script
 from shapecheck.load.source import Source, Sources
+from shapecheck.trace import building
 
 
 class Project(MetaPathFinder, Loader):
@@ -61,14 +62,16 @@ class Project(MetaPathFinder, Loader):
             if not self._depth:
                 stack.enter_context(self._as_a_script())
                 stack.enter_context(restrained(self.notes, [self.root, *self._own_folders[:1]]))
-            from shapecheck.trace import building
-
+            # `building` puts torch's settings back, but the default dtype must hold in `forward`.
+            stack.callback(lambda: torch.set_default_dtype(default_dtype))
+            default_dtype = torch.get_default_dtype()
             stack.enter_context(building())
             self._depth += 1
             try:
                 yield
             finally:
                 self._depth -= 1
+                default_dtype = torch.get_default_dtype()
 
     def import_file(self, path: Path, wanted: set[str]) -> ModuleType:
         """Import the file that the user named, as a member of its package if it has one."""
@@ -168,7 +171,6 @@ class Project(MetaPathFinder, Loader):
             if name != "__main__" and not _is_library_module(sys.modules[name]):
                 for inner in [key for key in sys.modules if f"{key}.".startswith(f"{name}.")]:
                     del sys.modules[inner]
-        importlib.invalidate_caches()
 
     def _restore_modules(self, before: dict[str, ModuleType]) -> None:
         new = {name: module for name, module in sys.modules.items() if name not in before}

@@ -24,6 +24,7 @@ from shapecheck.load.weights import without_weights
 from shapecheck.patching import patched
 
 _FILE_OPERATIONS = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "symlink", "chmod")
+_CLEANS_UP_AFTER_ITSELF = ("tempfile", "importlib._bootstrap_external")
 
 
 @contextmanager
@@ -94,7 +95,7 @@ def _called_by_the_user() -> bool:
     frame = sys._getframe(1)
     while frame.f_back:
         file = frame.f_code.co_filename
-        if is_installed(file) or "importlib" in file:
+        if is_installed(file) or frame.f_globals.get("__name__") in _CLEANS_UP_AFTER_ITSELF:
             return False
         if not is_library(file):
             return True

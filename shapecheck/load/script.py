@@ -15,7 +15,8 @@ from shapecheck.load import syntax
 from shapecheck.load.failures import explain
 from shapecheck.load.journal import Journal
 from shapecheck.load.outline import Step
-from shapecheck.load.slicing import Slicer, pruned
+from shapecheck.load.pruning import pruned
+from shapecheck.load.slicing import Slicer
 from shapecheck.load.source import Source
 
 if TYPE_CHECKING:

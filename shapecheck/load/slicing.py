@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ast
-import copy
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import Any
 
 from shapecheck.load import syntax
 from shapecheck.load.effects import roots
+from shapecheck.load.fields import set_aside_unread_fields
 from shapecheck.load.outline import Step, outline
 from shapecheck.load.source import Source, imported_by, module_part
+from shapecheck.load.work import discount_work
 
 # Library state that decides how a model is found or built.
 _SEARCH_SETTINGS = ("sys.path", "os.chdir", "site.addsitedir")
@@ -32,6 +32,9 @@ class Slicer:
     def __init__(self, source: Source, wanted: set[str] | None) -> None:
         self._source = source
         self.steps = outline(source, wanted)
+        discount_work(self.steps, source)
+        if wanted is not None:
+            set_aside_unread_fields(self.steps, source)
         self._writers: dict[str, list[Step]] = defaultdict(list)
         for step in self.steps:
             for name in step.writes:
@@ -85,7 +88,20 @@ class Slicer:
                 need in free or isinstance(need.node, syntax.Import) for need in self._needs(step)
             ):
                 free.add(step)
-        return [step for step in self.steps if step in free or self._acts_elsewhere(step)]
+        unasked = [step for step in self.steps if step in free or self._acts_elsewhere(step)]
+        return unasked + self._operator_definitions()
+
+    def _operator_definitions(self) -> list[Step]:
+        """The steps behind `torch.ops.mine.op`, which the model reaches without a name of ours."""
+        steps = [
+            step
+            for step in self.steps
+            for name in _called(step.node)
+            if (self._source.full_name(name) or "").startswith(("torch.library.", "torch.ops.load"))
+        ]
+        return steps + [
+            s for step in steps for name in step.binds for s in self.writers(name, None)
+        ]
 
     def _needs(self, step: Step) -> Iterator[Step]:
         yield from step.parents
@@ -132,8 +148,7 @@ class Slicer:
             return is_star or (is_unused and self._is_plugin(step.node))
         if not step.loops and (self._sets(step, _SETTINGS) or self.patched_attributes(step)):
             return True
-        called = {syntax.dotted(call.func) for call in syntax.calls(step.node)}
-        called |= set(map(syntax.dotted, getattr(step.node, "decorator_list", ())))
+        called = _called(step.node)
         return bool(
             any(name in self._source.imports for name in step.changes)
             or any(
@@ -182,37 +197,10 @@ class Slicer:
         return {node.id for node in ast.walk(self._source.tree) if isinstance(node, ast.Name)}
 
 
-def pruned(top: Step, chosen: Collection[Step]) -> ast.stmt:
-    """A top-level statement with only the chosen steps left in it."""
-    kept = {step.node: step for step in (top, *top.inner) if step in chosen}
-
-    def prune_block(block: list[ast.stmt], owner: ast.AST) -> list[ast.stmt]:
-        body = [prune(node) for node in block if node in kept]
-        if not body and isinstance(owner, ast.ExceptHandler) and _gives_up(block):
-            body = [ast.Raise()]
-        if (step := kept.get(owner)) and step.is_work and block is getattr(owner, "body", None):  # type: ignore[call-overload]
-            body += [ast.Break()] if isinstance(owner, syntax.Loop) else []
-        return body or [ast.Pass()]
-
-    def prune(node: ast.AST) -> Any:
-        if not syntax.blocks(node):
-            return node
-        trimmed = copy.copy(node)
-        for name, value in ast.iter_fields(node):
-            if name in ("handlers", "cases"):
-                setattr(trimmed, name, [prune(clause) for clause in value])
-            elif name in ("body", "orelse", "finalbody") and value:
-                setattr(trimmed, name, prune_block(value, node))
-        return trimmed
-
-    result: ast.stmt = prune(top.node)
-    return ast.fix_missing_locations(result) if top.inner else result
-
-
-def _gives_up(block: list[ast.stmt]) -> bool:
-    last = block[-1]
-    exits = any(syntax.called_name(call) in ("exit", "quit") for call in syntax.calls(last))
-    return exits or isinstance(last, ast.Raise)
+def _called(node: ast.stmt) -> set[str]:
+    """The dotted names that a statement calls, as decorators too."""
+    decorators = getattr(node, "decorator_list", ())
+    return set(map(syntax.dotted, [*decorators, *(call.func for call in syntax.calls(node))]))
 
 
 def _imported(node: syntax.Import) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -18,16 +19,23 @@ class Sources:
 
     def __init__(self, folders: Callable[[], Iterable[Path]]) -> None:
         self._folders = folders
-        self.parsed: dict[Path, Source] = {}
+        self._parsed: dict[Path, Source] = {}
+        self._located: dict[tuple[object, ...], Path | None] = {}
 
     def read(self, path: Path) -> Source:
-        if path not in self.parsed:
+        if path not in self._parsed:
             footprint.record(path)
-            self.parsed[path] = Source(path, self)
-        return self.parsed[path]
+            self._parsed[path] = Source(path, self)
+        return self._parsed[path]
 
     def locate(self, module: str, importer: Path) -> Path | None:
         """The file, or else the folder, that `import module` finds in the project."""
+        key = (module, importer, *sys.path)
+        if key not in self._located:
+            self._located[key] = self._search(module, importer)
+        return self._located[key]
+
+    def _search(self, module: str, importer: Path) -> Path | None:
         name = module.lstrip(".")
         level = len(module) - len(name)
         for folder in list(importer.parents)[level - 1 : level] if level else self._folders():
@@ -70,7 +78,8 @@ class Source:
     def full_name(self, name: str) -> str | None:
         """`torch.nn.Linear` for `nn.Linear`; None unless the name starts with an import."""
         first, dot, rest = name.partition(".")
-        return self.imports[first] + dot + rest if first in self.imports else None
+        origin = self.imports.get(first) or self._starred_libraries.get(first)
+        return origin + dot + rest if origin else None
 
     def is_project_module(self, module: str) -> bool:
         return self._project.locate(module, self.path) is not None
@@ -104,14 +113,22 @@ class Source:
 
     def exported(self, seen: frozenset[Source] = frozenset()) -> set[str]:
         """The names that a star import of this file can give."""
-        outside_guard = [node for node in self.tree.body if not syntax.is_main_guard(node)]
-        names = {name for node in syntax.statements(outside_guard) for name in syntax.bound(node)}
+        names = set(self.importable_names)
         for other in map(self.module, self._stars):
             if other and other not in seen:
                 names |= other.exported(seen | {self})
         if "__all__" in names:
             return names & self._strings
         return {name for name in names if not name.startswith("_")}
+
+    @cached_property
+    def importable_names(self) -> set[str]:
+        outside_guard = [node for node in self.tree.body if not syntax.is_main_guard(node)]
+        return {name for node in syntax.statements(outside_guard) for name in syntax.bound(node)}
+
+    @cached_property
+    def attributes(self) -> list[ast.Attribute]:
+        return [node for node in ast.walk(self.tree) if isinstance(node, ast.Attribute)]
 
     @cached_property
     def uses(self) -> dict[str, set[str]]:
@@ -138,6 +155,16 @@ class Source:
             for member in definition.body
             if isinstance(member, syntax.Function) and member.name == name
         ]
+
+    @cached_property
+    def _starred_libraries(self) -> dict[str, str]:
+        """The `torch` and `nn` that come with `from common import *`."""
+        return {
+            name: full
+            for other in filter(None, map(self.module, self._stars))
+            for name, full in other.imports.items()
+            if other.is_from_library(name) and name not in self.importable_names
+        }
 
     @cached_property
     def _strings(self) -> set[str]:

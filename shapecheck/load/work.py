@@ -1,0 +1,94 @@
+"""Take a script's own work off the books: it mentions the model, but does not make it."""
+
+from __future__ import annotations
+
+import ast
+
+from shapecheck.load import syntax
+from shapecheck.load.outline import Step
+from shapecheck.load.source import Source
+
+
+def discount_work(steps: list[Step], source: Source) -> None:
+    """Trim what each step is taken to write, so that no name leads to training or evaluation."""
+    for step in steps:
+        looped = step.inner if isinstance(step.node, syntax.Loop) else []
+        step.is_work = any(part.effects.trains for part in (step, *looped))
+    for step in steps:
+        if step.effects.trains and not _fits_an_estimator(step, source):
+            step.binds -= step.reads  # model = train(model)
+            step.changes &= step.effects.rebuilds
+            if step.changes:
+                step.refusal = "this call changes the model's layers, but also trains it"
+                step.reads = set()
+        elif _hands_back_its_arguments(step, source) or _reloads_what_was_saved(step, steps):
+            step.binds = set()
+        elif _sizes_lazy_layers(step, steps, source):
+            step.changes |= _called_names(step) & _made_before(step, steps)
+        for loop in step.loops:
+            if loop.is_work:
+                # Only what the loop alone makes is taken from it, as in one model for each fold.
+                step.binds -= _made_before(loop, steps)
+                step.changes -= _made_before(loop, steps)
+            elif step.changes:
+                step.changes -= _models_run_by(loop)
+
+
+def _made_before(step: Step, steps: list[Step]) -> set[str]:
+    return {name for other in steps[: step.index] for name in other.binds}
+
+
+def _called_names(step: Step) -> set[str]:
+    return {syntax.dotted(call.func) for call in syntax.calls(step.node)}
+
+
+def _models_run_by(loop: Step) -> set[str]:
+    """The names that a loop calls on its data, as an evaluation loop calls `model`."""
+    called = {name for step in loop.inner for name in _called_names(step)}
+    return called - {name for step in (loop, *loop.inner) for name in step.binds}
+
+
+def _fits_an_estimator(step: Step, source: Source) -> bool:
+    """`encoder.fit(labels)` is no training run if the file goes on to read `encoder.classes_`."""
+    fitted = {name.removesuffix(".fit") for name in _called_names(step) if name.endswith(".fit")}
+    return bool(fitted) and any(
+        syntax.dotted(node.value) in fitted
+        and node.attr.endswith("_")
+        and not node.attr.startswith(("_", "requires_grad"))
+        for node in source.attributes
+    )
+
+
+def _hands_back_its_arguments(step: Step, source: Source) -> bool:
+    """`model, loader = library.prepare(model, loader)`, which readies them for training."""
+    match step.node:
+        case ast.Assign(targets=[ast.Tuple()], value=ast.Call(args=given) as call):
+            is_own = source.resolve(syntax.dotted(call.func)) is not None
+            return not is_own and step.binds <= set(map(syntax.dotted, given))
+    return False
+
+
+def _reloads_what_was_saved(step: Step, steps: list[Step]) -> bool:
+    """`model = torch.load(path)` after `torch.save(model, path)` or a training loop."""
+    if "torch.load" not in _called_names(step):
+        return False
+    earlier = steps[: step.index]
+    saved = {
+        syntax.dotted(call.args[0])
+        for other in earlier
+        for call in syntax.calls(other.node)
+        if syntax.dotted(call.func) == "torch.save" and call.args
+    }
+    trained = {
+        name for other in earlier if other.top.is_work or other.is_work for name in other.reads
+    }
+    return step.binds <= (saved | trained) & _made_before(step, steps)
+
+
+def _sizes_lazy_layers(step: Step, steps: list[Step], source: Source) -> bool:
+    """`model(torch.zeros(1, 3, 32, 32))`, the dry run that gives lazy layers their sizes."""
+    if step.loops or not any(node.attr.startswith("Lazy") for node in source.attributes):
+        return False
+    feeding = [step, *(other for other in steps[: step.index] if other.binds & step.reads)]
+    dummies = {f"torch.{name}" for name in ("zeros", "ones", "rand", "randn", "randint", "empty")}
+    return any(_called_names(other) & dummies for other in feeding if not other.inner)
