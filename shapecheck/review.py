@@ -11,6 +11,7 @@ from torch import nn
 from shapecheck.options import Options
 from shapecheck.report import CheckpointTrial, Diff, Finding, Report
 from shapecheck.rules.errors import checkpoint_mismatch, over_budget
+from shapecheck.trace.sites import OWNERS, USER
 
 
 def review(
@@ -47,7 +48,7 @@ def _definition(model: nn.Module, file: str | None) -> tuple[str | None, int | N
     """The line of the model's class, if the user wrote it; or else just the file they named."""
     try:
         source = inspect.getfile(type(model))
-        if not {"site-packages", "dist-packages"} & {*Path(source).parts}:
+        if OWNERS[source] == USER:
             return source, inspect.getsourcelines(type(model))[1]
     except (OSError, TypeError, SyntaxError):  # a class from a notebook or a prompt
         pass

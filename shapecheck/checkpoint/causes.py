@@ -139,7 +139,7 @@ def _common_prefix(longer: Sequence[str], shorter: set[str], state: State) -> st
         return prefix
     good = state.keys() - longer - shorter
     spoils = any(key.startswith(prefix) for key in good)
-    return "" if spoils or 2 * votes[prefix] < len(longer) else prefix
+    return "" if spoils or 2 * votes[prefix] <= len(longer) else prefix
 
 
 def _wrong_sizes(resized: Sequence[Resized], file: str) -> Cause:

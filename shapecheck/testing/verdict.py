@@ -30,7 +30,7 @@ def judge(
     row = standing.row(Outcome(item.name))
     try:
         report = analyse()
-        row = standing.row(Outcome(f"{item.name} ({report.model})", report))
+        row = standing.row(Outcome(f"{item.name} ({report.model.partition('(')[0]})", report))
         if not report.problems:
             row["Result"] = expect(report) or row["Result"]
             return report

@@ -45,7 +45,7 @@ RULE = "over-budget"
 
 _HEAVIEST = 3
 _MANY_BLOCKS = 4  # a layer that is in this many numbered blocks is named once, for all of them
-_BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
+_BLOCK_NUMBER = re.compile(r"\d+(?=\.)")
 
 
 def measure(report: Report, limits: Mapping[str, int]) -> tuple[Budget, ...]:
