@@ -30,9 +30,10 @@ def outline(report: Report, tree: LayerTree, depth: int | None) -> list[Line]:
     if depth is not None:
         return list(_Walk(tree, depth, set(), unfold=True).lines(tree.root))
     wanted = {ancestor for fault in faults(report) for ancestor in tree.ancestors(fault)}
-    lines = list(_Walk(tree, 1, wanted).lines(tree.root))
+    walk = _Walk(tree, 1, wanted, opens_idle=False)
+    lines = list(walk.lines(tree.root))
     for deeper in range(2, max(layer.depth for layer in report.layers) + 1):
-        attempt = list(islice(_Walk(tree, deeper, wanted).lines(tree.root), SCREEN_ROWS + 1))
+        attempt = list(islice(walk._replace(depth=deeper).lines(tree.root), SCREEN_ROWS + 1))
         if len(attempt) > SCREEN_ROWS:
             break
         lines = attempt
@@ -73,10 +74,12 @@ class _Walk(NamedTuple):
     depth: int
     wanted: set[int]  # layers to open at any depth
     unfold: bool = False
+    opens_idle: bool = True
 
     def lines(self, row: Row, level: int = 0, branches: str = "", stem: str = "") -> Iterator[Line]:
         is_group = row.kind == "group"  # it has no name of its own, so it is never left closed
         is_wanted = level < self.depth or not self.wanted.isdisjoint(row.members)
+        is_wanted &= self.opens_idle or row.kind != "idle"
         is_open = is_group or (is_wanted and self.tree.can_open(row))
         yield Line(row, branches, is_open)
         if not is_open:

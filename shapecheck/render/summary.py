@@ -12,6 +12,7 @@ from shapecheck.render.outline import Line
 from shapecheck.render.tree import LayerTree
 from shapecheck.report.data import Fit, Report, TensorSpec
 
+_NOTABLY = 1.02  # a figure this many times another is worth stating beside it
 _CLAUSE_END = re.compile(r"(?<=,) (?=[a-z])")
 
 
@@ -76,6 +77,8 @@ def legend(tree: LayerTree, lines: Sequence[Line]) -> Iterator[str]:
     """What the signs in these rows mean."""
     if any(line.row.repeats > 1 for line in lines):
         yield "× n: figures, here and beneath, cover all n repeats"
+    if any(line.row.kind == "own" for line in lines):
+        yield "(its own): outside its child layers"
     yield from map(" ".join, signs({mark for line in lines for mark in tree.marks(line.row)}))
 
 
@@ -88,12 +91,13 @@ def caveat(report: Report) -> str:
     """Why the totals are not simply those of the model as written, if they are not."""
     reasons = []
     if not report.complete:
-        reasons.append("only as far as the run got")
+        reasons.append("Compute and memory go only as far as the run got.")
     if report.repaired:
-        reasons.append("of the model with its errors repaired, not as written")
+        reasons.append("Totals are those of the model with its errors repaired, not as written.")
     if report.named:
-        reasons.append("at " + ", ".join(f"{n}={size}" for n, size in report.named.sizes.items()))
-    return f"Totals {'; '.join(reasons)}" if reasons else ""
+        sizes = ", ".join(f"{name}={size}" for name, size in report.named.sizes.items())
+        reasons.append(f"Numbers are given at {sizes}.")
+    return " ".join(reasons)
 
 
 def totals(report: Report) -> list[Total]:
@@ -147,11 +151,12 @@ def _memory(report: Report) -> Iterator[Total]:
     details = [f"on {report.device}, {peak_place(report)}"]
     if memory.at_peak:
         details.append(f"at the peak: {_sizes(memory.at_peak)}")
-    if any(nbytes > memory.at_peak.get(kind, 0) for kind, nbytes in kinds.items()):
-        details.append(f"each at its largest: {_sizes(kinds)}")
+    larger = {kind: n for kind, n in kinds.items() if n > memory.at_peak.get(kind, 0) * _NOTABLY}
+    if larger:
+        details.append(f"at their largest: {_sizes(larger)}")
     yield Total("Peak memory", units.size(memory.peak), details)
     if memory.required > memory.peak:
-        detail = f"an estimate: the peak, plus {_sizes(memory.overhead)}"
+        detail = f"an estimate; beyond the peak: {_sizes(memory.overhead)}"
         yield Total("GPU must have", units.size(memory.required), [detail])
 
 

@@ -14,6 +14,7 @@ from shapecheck.report.data import Layer
 
 _NUMBER = re.compile(r"\d+")
 _LONGEST_GROUP = 32  # siblings in one round of a loop
+_MOST_IDLE = 5  # more siblings than this that did not run share one row
 _INHERITED_MARKS = ("failed", "repaired")  # a parent's figures rest on whatever its children's do
 
 _Slot = tuple[int, ...]  # the layers at one position in each of several identical parents
@@ -21,12 +22,13 @@ _Slot = tuple[int, ...]  # the layers at one position in each of several identic
 
 class Row(NamedTuple):
     # "group": siblings that repeat together. "own": a parent's share, beside its children's.
-    kind: Literal["layer", "group", "own"]
+    # "idle": siblings that did not run.
+    kind: Literal["layer", "group", "own", "idle"]
     name: str  # within its parent: "conv1", "layers.0…79"
     type: str
     members: _Slot  # indices into the report's layers
     repeats: int = 1
-    parts: tuple[Row, ...] = ()  # of a group
+    parts: tuple[Row, ...] = ()  # of a group, or the idle siblings
 
 
 class Figures(NamedTuple):
@@ -50,14 +52,15 @@ class LayerTree:
         return Row("layer", "", self.layers[0].type, (0,))
 
     def can_open(self, row: Row) -> bool:
-        return row.kind == "group" or (row.kind == "layer" and bool(self.children[row.members[0]]))
+        return bool(row.parts) or (row.kind == "layer" and bool(self.children[row.members[0]]))
 
     def open(self, row: Row, *, fold: bool = True) -> Sequence[Row]:
         """The rows beneath this one."""
-        if row.kind == "group" or not self.can_open(row):
+        if row.kind != "layer" or not self.can_open(row):
             return row.parts
         slots = list(zip(*(self.children[member] for member in row.members), strict=True))
         rows = list(self._fold(slots)) if fold else [self._row([slot]) for slot in slots]
+        rows = self._gather_idle(rows, failed="failed" in self.marks(row))
         own = Row("own", "(its own)", "", row.members)
         return [own, *rows] if any(self.figures(own)) else rows
 
@@ -135,6 +138,25 @@ class LayerTree:
                 run, period = run[:1], 1  # two plain layers read better as they are
             yield self._row(run, len(run)) if period == 1 else self._group(run, period)
             start += len(run)
+
+    def _gather_idle(self, rows: list[Row], failed: bool) -> list[Row]:
+        """Layers that did not run come last, and many of them would bury those that did."""
+
+        def is_idle(index: int) -> bool:
+            layer = self.layers[index]
+            if failed:
+                return not (layer.inputs or layer.outputs or "failed" in layer.marks)
+            return "never-called" in layer.marks
+
+        busy = len(rows)
+        while busy and all(map(is_idle, rows[busy - 1].members)):
+            busy -= 1
+        idle = tuple(rows[busy:])
+        if len(idle) <= _MOST_IDLE:
+            return rows
+        members = tuple(index for row in idle for index in row.members)
+        name = f"({len(members)} layers {'not reached' if failed else 'never called'})"
+        return [*rows[:busy], Row("idle", name, "", members, parts=idle)]
 
     def _row(self, slots: Sequence[_Slot], repeats: int = 1) -> Row:
         first, last = slots[0][0], slots[-1][0]

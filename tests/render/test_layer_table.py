@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -91,6 +92,15 @@ def test_a_large_model_is_opened_only_along_the_path_to_a_fault(mark, sign, fiel
         f"  └ deep Block {sign}",
         f"    └ fc Linear {sign}",
     ]
+
+
+def test_layers_that_a_failed_run_never_reached_share_a_row():
+    later = (linear(f"fc{n}", n) for n in range(1, 500))
+    report = report_of(linear("stem", marks=("failed",)), *later, complete=False)
+    unreached = [layer._replace(inputs=(), outputs=()) for layer in report.layers[2:]]
+    report = replace(report, layers=(*report.layers[:2], *unreached))
+    assert names(report) == ["Net ✗", "├ stem Linear ✗", "└ (499 layers not reached)"]
+    assert len(names(report, depth=2)) == 3 + 499
 
 
 def test_the_legend_explains_only_the_marks_in_use():

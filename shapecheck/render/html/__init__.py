@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from importlib.resources import files
 
-from shapecheck.render import findings, summary
+from shapecheck.render import changes, findings, standing, summary
 from shapecheck.render.html.boxes import Flow
 from shapecheck.render.html.chart import chart, makeup
 from shapecheck.render.html.graph import graph
 from shapecheck.render.html.layers import layer_table
 from shapecheck.render.html.markup import Content, Markup, prose, tag
 from shapecheck.render.tree import LayerTree
-from shapecheck.report.data import Finding, Report
+from shapecheck.report import FIGURES, Finding, Report
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -60,8 +60,18 @@ def _sections(report: Report, is_page: bool) -> Iterator[Content]:
         yield tag("p.caveat" + ".warning" * (report.repaired or not report.complete), caveat)
     yield tag("dl.totals", map(_total, summary.totals(report)))
     yield tag("div.panels", _panels(report, is_page))
-    for title, lines in summary.remarks(report):
+    for title, lines in (*summary.remarks(report), *_review(report)):
         yield _panel(title, tag("ul.remarks", [tag("li", prose(line)) for line in lines]))
+
+
+def _review(report: Report) -> Iterator[summary.Remarks]:
+    if report.budgets:
+        usages = [f"{FIGURES[each.figure]}: {standing.usage(each)}" for each in report.budgets]
+        yield summary.Remarks("Budgets", usages)
+    if report.checkpoint and report.checkpoint.loads:
+        yield summary.Remarks("Checkpoint", [f"`{report.checkpoint.file}` loads into this model"])
+    if report.diff:
+        yield summary.Remarks("Changes since the baseline", changes.lines(report.diff))
 
 
 def _panels(report: Report, is_page: bool) -> Iterator[Markup]:
@@ -90,7 +100,8 @@ def _total(total: summary.Total) -> Markup:
         tag("dd", [[tag("span", prose(clause)), " "] for clause in summary.clauses(line)])
         for line in total.details
     ]
-    return tag("div", tag("dt", total.label), tag("dd.value", total.value), details)
+    style = f"flex-grow:{sum(map(len, total.details))}"  # so that all are about equally tall
+    return tag("div", tag("dt", total.label), tag("dd.value", total.value), details, style=style)
 
 
 def _finding(finding: Finding) -> Markup:

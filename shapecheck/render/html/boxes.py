@@ -8,7 +8,7 @@ blocks, only the first is ever looked into.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -18,6 +18,7 @@ from shapecheck.report.data import Finding, FlowNode, TensorSpec
 _FEWEST_PLAIN_REPEATS = 4  # three alike are usually q, k and v, which read better side by side
 _MOST_BOXES = 120  # side by side; more than this are bundled
 _BUNDLE = 40
+_MOST_PORTS = 6
 
 
 class Box(NamedTuple):
@@ -85,12 +86,8 @@ class Flow:
                 yield Box(node.kind, node.label, range(index, index + 1), layers)
 
     def _child_holding(self, index: int, parent: int) -> int | None:
-        layer = self.nodes[index].layer
-        while layer and layer != parent:
-            if self.tree.parents[layer] == parent:
-                return layer
-            layer = self.tree.parents[layer]
-        return None
+        around = self._modules_around(index)
+        return around[around.index(parent) - 1] if parent in around[1:] else None
 
     def _arrange(self, boxes: Sequence[Box]) -> list[Box]:
         return self._bundle(list(self._fold(boxes)))
@@ -133,7 +130,7 @@ class Flow:
         """Join the boxes, with a port for each tensor from outside and one for all that leave."""
         nodes = range(boxes[0].nodes.start, boxes[-1].nodes.stop)
         uses = [(s, index, spec) for index in nodes for s, spec in self.nodes[index].sources]
-        entrances = {s: self._entrance(s) for s, _, _ in uses if s < nodes.start}
+        entrances = self._entrances((s for s, _, _ in uses if s < nodes.start), nodes.start)
         ports = list(dict.fromkeys(entrances.values()))
         scene = Scene([*ports, *boxes], {})
         starts = [box.nodes.start for box in boxes]
@@ -162,12 +159,27 @@ class Flow:
             scene.boxes.append(Box("port", "out", range(0)))
         return scene
 
-    def _entrance(self, source: int) -> Box:
-        """The port for a tensor from outside. All that one leaf layer sends share a port."""
-        _, label, layer, _ = self.nodes[source]
-        if layer and not self.tree.children[layer]:
-            return Box("port", f"from {self.tree.local_name(layer)}", range(0), (layer,))
-        return Box("port", f"from {label}", range(source, source + 1))
+    def _entrances(self, sources: Iterable[int], first: int) -> dict[int, Box]:
+        """A port for each source, named for the largest module around it but not around `first`."""
+        enclosing = set(self._modules_around(first))
+        ports = {}
+        for source in sources:
+            apart = [layer for layer in self._modules_around(source) if layer not in enclosing]
+            if apart:
+                name = self.tree.layers[apart[-1]].name.split(".")
+                brief = ".".join(name[-2:]) if name[-1].isdigit() else name[-1]
+                ports[source] = Box("port", f"from {brief}", range(0), (apart[-1],))
+            else:
+                label = self.nodes[source].label
+                ports[source] = Box("port", f"from {label}", range(source, source + 1))
+        if len(ports) > _MOST_PORTS:  # a dense block's layer reads all those before it
+            return dict.fromkeys(ports, Box("port", f"from {len(ports)} operators", range(0)))
+        return ports
+
+    def _modules_around(self, index: int) -> list[int]:
+        """From the innermost out."""
+        layer = self.nodes[index].layer or 0
+        return [layer, *self.tree.ancestors(layer)]
 
 
 def _together(name: str, run: Sequence[Box]) -> Box:

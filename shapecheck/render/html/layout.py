@@ -58,7 +58,8 @@ def _cells(sources: _Links, ranks: Sequence[int], is_main: Sequence[bool]) -> li
     cells = [Cell(rank, 0) for rank in ranks]
 
     def preference(node: int) -> tuple[bool, int]:
-        nearest = min(((-ranks[s], cells[s].column) for s in sources[node]), default=(0, 0))
+        alike = [source for source in sources[node] if is_main[source] == is_main[node]]
+        nearest = min(((-ranks[source], cells[source].column) for source in alike), default=(0, 0))
         return not is_main[node], nearest[1] if is_main[node] else max(nearest[1], 1)
 
     for rank, nodes in enumerate(by_rank):
@@ -80,10 +81,13 @@ def _lanes(cells: Sequence[Cell], readers: _Links) -> dict[int, int]:
     lanes = {}
     for node, ranks in sorted(passed.items(), key=lambda item: len(item[1])):
         if ranks:
+            # A lane that began beneath another box would look like that box's edge.
+            neighbours = {column for rank, column in cells if rank == cells[node].rank}
+            neighbours.remove(cells[node].column)
             lanes[node] = next(
                 column
                 for column in count(cells[node].column)
-                if not any((rank, column) in taken for rank in ranks)
+                if column not in neighbours and not any((rank, column) in taken for rank in ranks)
             )
             taken.update(Cell(rank, lanes[node]) for rank in ranks)
     return lanes
