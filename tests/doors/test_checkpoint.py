@@ -82,11 +82,8 @@ def test_causes_are_peeled_one_by_one(said):
 
 
 def test_the_weights_are_found_among_the_optimizers_tensors(said):
-    model = net()
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    model(torch.ones(2, 4)).sum().backward()
-    optimizer.step()
-    [text] = said({"optimizer": optimizer.state_dict(), "net": model.state_dict()})
+    moments = {f"moment{i}": torch.ones(1) for i in range(20)}
+    [text] = said({"optimizer": {"state": {0: moments}}, "net": net().state_dict()})
     assert "checkpoint['net']" in text
 
 

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from torch import nn
 
 import shapecheck
+from shapecheck import catalog
 from shapecheck.options import Options
 from shapecheck.review import review
 
@@ -78,3 +80,12 @@ def test_a_checkpoints_verdict_is_in_the_report(tmp_path):
     report = shapecheck.analyze(nn.Linear(8, 4), (2, 8), checkpoint=path)
     assert report.to_dict()["checkpoint"] == {"file": "weights.pt", "loads": False}
     assert [finding.rule for finding in report.problems] == ["checkpoint-mismatch"]
+
+
+@pytest.mark.parametrize("rule", ["over-budget", "checkpoint-mismatch"])
+def test_the_examples_on_a_rules_page(rule, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wrong, right = re.findall(r"```python\n(.*?)```", catalog.find(rule).page, re.DOTALL)
+    with pytest.raises(shapecheck.ShapeCheckError, match=rule):
+        exec(wrong, {})
+    exec(right, {})
