@@ -29,7 +29,7 @@ def outline(report: Report, tree: LayerTree, depth: int | None) -> list[Line]:
     """
     if depth is not None:
         return list(_Walk(tree, depth, set(), unfold=True).lines(tree.root))
-    wanted = {ancestor for fault in faults(report) for ancestor in tree.ancestors(fault)}
+    wanted = {ancestor for fault in _faults(report, tree) for ancestor in tree.ancestors(fault)}
     walk = _Walk(tree, 1, wanted, opens_idle=False)
     lines = list(walk.lines(tree.root))
     for deeper in range(2, max(layer.depth for layer in report.layers) + 1):
@@ -45,28 +45,16 @@ def everything(tree: LayerTree) -> list[Line]:
     return list(_Walk(tree, len(tree.layers), set()).lines(tree.root))
 
 
-def faults(report: Report) -> list[int]:
+def _faults(report: Report, tree: LayerTree) -> Iterator[int]:
     """The layers where the run failed, that an error names, or where repairs begin."""
-    if report.complete and not report.repaired:
-        return []
-    named = {finding.module for finding in report.problems if finding.severity == "error"}
-    layers = list(enumerate(report.layers))
-    repaired = [index for index, layer in layers if "repaired" in layer.marks]
-    first_leaf = next((i for i in repaired if not _has_repaired_child(report, i)), None)
-    return [
-        index
-        for index, layer in layers
-        if "failed" in layer.marks or layer.name in named or index == first_leaf
-    ]
-
-
-def _has_repaired_child(report: Report, index: int) -> bool:
-    for layer in islice(report.layers, index + 1, None):
-        if layer.depth <= report.layers[index].depth:
-            break
-        if "repaired" in layer.marks:
-            return True
-    return False
+    named = {finding.module for finding in report.findings if finding.severity == "error"}
+    first_repaired = None  # all that follows it may be marked too, and would not fit
+    for index, layer in enumerate(report.layers):
+        if "failed" in layer.marks or layer.name in named:
+            yield index
+        if "repaired" in layer.marks and first_repaired in (None, *tree.ancestors(index)):
+            first_repaired = index
+            yield index
 
 
 class _Walk(NamedTuple):

@@ -156,8 +156,8 @@ def _memory(report: Report) -> Iterator[Total]:
         details.append(f"at their largest: {_sizes(larger)}")
     yield Total("Peak memory", units.size(memory.peak), details)
     if memory.required > memory.peak:
-        detail = f"an estimate; beyond the peak: {_sizes(memory.overhead)}"
-        yield Total("GPU must have", units.size(memory.required), [detail])
+        details = ["an estimate: the peak plus overhead", f"overhead: {_sizes(memory.overhead)}"]
+        yield Total("GPU must have", units.size(memory.required), details)
 
 
 def peak_place(report: Report) -> str:

@@ -69,7 +69,9 @@ def _totals(report: Report, width: int, paint: Paint) -> Iterator[str]:
     indent = beside if width - beside >= _LEAST_WIDTH else 2  # or else the details go beneath
     for label, value, details in totals:
         lead = f"{label:<{label_width}}  {paint(value.rjust(value_width), 'bold')}"
-        lines = [line for text in details for line in _wrap(text, width - indent)]
+        lines = [
+            line for text in details for line in _fill(summary.clauses(text), " ", width - indent)
+        ]
         yield f"{lead}  {lines.pop(0)}" if lines and indent == beside else lead
         yield from (" " * indent + line for line in lines)
 
@@ -82,7 +84,7 @@ def _remarks(remarks: summary.Remarks, width: int, paint: Paint) -> Iterator[str
 
 
 def _wrap(text: str, width: int) -> list[str]:
-    return _fill(summary.clauses(text), " ", width)
+    return _fill(text.split(), " ", width)
 
 
 def _fill(phrases: Iterable[str], separator: str, width: int) -> list[str]:
@@ -92,7 +94,7 @@ def _fill(phrases: Iterable[str], separator: str, width: int) -> list[str]:
         if lines and columns(lines[-1] + separator + phrase) <= width:
             lines[-1] += separator + phrase
         elif columns(phrase) > width and " " in phrase:
-            lines += _fill(phrase.split(" "), " ", width)
+            lines += _wrap(phrase, width)
         else:
             lines.append(phrase)
     return lines

@@ -100,7 +100,7 @@ def _total(total: summary.Total) -> Markup:
         tag("dd", [[tag("span", prose(clause)), " "] for clause in summary.clauses(line)])
         for line in total.details
     ]
-    style = f"flex-grow:{sum(map(len, total.details))}"  # so that all are about equally tall
+    style = f"--length:{sum(map(len, total.details))}"  # so that all are about equally tall
     return tag("div", tag("dt", total.label), tag("dd.value", total.value), details, style=style)
 
 
@@ -124,5 +124,5 @@ def _quote(where: str, code: findings.Excerpt, label: str, kind: str) -> Markup 
         "code", code.before.lstrip(), tag("mark", code.fault) if code.fault else None, code.after
     )
     return tag(
-        f"div.quote.{kind}", tag("cite", where), tag("p", line, " ", tag("em", prose(label)))
+        f"div.quote.{kind}", tag("cite", prose(where)), tag("p", line, " ", tag("em", prose(label)))
     )

@@ -88,5 +88,5 @@ def _cells(tree: LayerTree, line: Line, totals: Sequence[int]) -> Iterator[Marku
 
 
 def _shapes(specs: Sequence[TensorSpec]) -> Markup:
-    text = summary.shapes(specs, _MOST_SHAPES)
+    text = summary.shapes(specs, _MOST_SHAPES).replace(", ", ",\N{NO-BREAK SPACE}")
     return tag("td.shapes", text, title=summary.tensors(specs) or None)
