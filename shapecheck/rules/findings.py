@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from torch import nn
 
 from shapecheck import catalog
 from shapecheck.cost.details import flow_index
 from shapecheck.report import Finding, Severity
+from shapecheck.rules import source
+from shapecheck.rules.building import building_site
 from shapecheck.trace.graph import Call, Scope, Trace
 from shapecheck.trace.sites import Site
+
+__all__ = ["best_site", "building_site", "finding", "scope_of", "site_of"]
 
 
 def best_site(sites: Iterable[Site | None]) -> Site | None:
     """The first that is the user's own, or else the first."""
-    known = [site for site in sites if site]
-    return next((site for site in known if site.is_users), known[0] if known else None)
+    first = None
+    for site in filter(None, sites):
+        if site.is_users:
+            return site
+        first = first or site
+    return first
+
+
+def scope_of(place: Call | Scope) -> Scope:
+    return place.scope if isinstance(place, Call) else place
 
 
 def site_of(place: Call | Scope) -> Site | None:
     """The statement that runs a call or a module."""
-    scope = place.scope if isinstance(place, Call) else place
-    return best_site([place.site, *(outer.site for outer in scope.lineage())])
+    return best_site(_sites_around(place))
 
 
-def building_site(scope: Scope) -> Site | None:
-    """The statement that builds a module."""
-    return best_site(scope.built_at)
+def _sites_around(place: Call | Scope) -> Iterator[Site | None]:
+    yield place.site
+    for scope in scope_of(place).lineage():
+        yield scope.site
+        if scope.parent and isinstance(scope.parent.module, nn.Sequential):
+            yield building_site(scope)  # no line runs just this layer, but one lists it
+    if scope.name != "(loss)":
+        yield building_site(scope_of(place))
+    elif place.inputs and place.inputs[0].call:  # the line that makes the model's output
+        yield from _sites_around(place.inputs[0].call)
 
 
 def finding(
@@ -39,29 +58,25 @@ def finding(
     fix: Site | None = None,
     label: str = "",
     severity: Severity | None = None,
+    site: Site | None = None,
 ) -> Finding:
-    scope = at.scope if isinstance(at, Call) else at
-    site = (at and site_of(at)) or fix
-    source = _text(site)
-    start, end = (site and site.columns) or (None, None)
+    """`site` is for a fault that lies between calls; the default is the statement that runs `at`."""
+    site = site or (at and site_of(at)) or fix
+    start, end = source.span_at(site) if site else (None, None)
     return Finding(
         rule,
         severity or catalog.rules()[rule].severity,
         message,
         help,
-        module=scope.name if scope else None,
+        module=scope_of(at).name if at else None,
         file=site and site.file,
         line=site and site.line,
-        source=source,
+        source=(site and source.text_at(site)) or None,
         column=start,
         end_column=end,
         label=label,
         fix_file=fix and fix.file,
         fix_line=fix and fix.line,
-        fix_source=_text(fix),
+        fix_source=(fix and source.text_at(fix)) or None,
         node=flow_index(trace, at) if isinstance(at, Call) else None,
     )
-
-
-def _text(site: Site | None) -> str | None:
-    return site and linecache.getline(site.file, site.line).rstrip() or None

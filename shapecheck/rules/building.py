@@ -1,0 +1,165 @@
+"""Find the line that builds a layer: from its record, or else by reading its owner's class."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from types import CodeType, FunctionType
+
+from torch import nn
+
+from shapecheck.rules import source
+from shapecheck.trace.graph import BUILT_AT, Scope
+from shapecheck.trace.sites import OWNERS, USER, Site
+
+
+def building_site(scope: Scope) -> Site | None:
+    """The statement that builds a module."""
+    return next(iter(_sites_of(scope)), None)
+
+
+def sizing_site(scope: Scope) -> Site | None:
+    """The statement that chooses a module's input size, which a helper may only pass on."""
+    return _chooser(_sites_of(scope))
+
+
+def sizing_site_in(model: nn.Module, path: str) -> Site | None:
+    """The same, for a module that may not have run."""
+    return _chooser(_sites(model, path, model.get_submodule(path)))
+
+
+def assigning_site(owner: nn.Module, attribute: str) -> Site | None:
+    """The statement `self.attribute = …` in the user's class."""
+    return _written_site(type(owner), (attribute,), "")
+
+
+def _sites_of(scope: Scope) -> Sequence[Site]:
+    modules = [outer.module for outer in scope.lineage() if outer.module is not None]
+    return _sites(modules[-1], scope.name, modules[0]) if modules else ()
+
+
+def _sites(model: nn.Module, path: str, module: nn.Module) -> Sequence[Site]:
+    """Innermost first, and only the user's own if there are any."""
+    if recorded := vars(module).get(BUILT_AT):
+        readable = [site for site in recorded if source.text_at(site)]
+        return [site for site in readable if site.is_users] or readable
+    steps = tuple(path.split("."))
+    owners = [model]
+    for step in steps[:-1]:
+        if not isinstance(child := getattr(owners[-1], step, None), nn.Module):
+            break
+        owners.append(child)
+    kind = type(module).__name__
+    written = (
+        _written_site(type(owner), steps[depth:], kind) for depth, owner in enumerate(owners)
+    )
+    return [site for site in written if site][::-1]
+
+
+def _chooser(sites: Sequence[Site]) -> Site | None:
+    if not sites:
+        return None
+    site, call = sites[0], source.call_at(sites[0])
+    given = call and next(iter([*call.args, *(keyword.value for keyword in call.keywords)]), None)
+    for outer in sites[1:]:
+        given = _argument_behind(given, site, outer)
+        if given is None:
+            break
+        site = outer
+    return site
+
+
+def _argument_behind(given: ast.expr | None, site: Site, outer: Site) -> ast.expr | None:
+    """What the caller passes for a parameter, if this is the parameter's first use."""
+    function, call = source.function_of(site.code), source.call_at(outer)
+    if not (isinstance(given, ast.Name) and function and call):
+        return None
+    uses = (n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == given.id)
+    if given is not min(uses, key=lambda use: (use.lineno, use.col_offset), default=None):
+        return None
+    names = [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
+    passed = dict(zip(names, call.args, strict=False))
+    return (passed | {keyword.arg: keyword.value for keyword in call.keywords}).get(given.id)
+
+
+@lru_cache(maxsize=256)
+def _written_site(owner: type, steps: tuple[str, ...], kind: str) -> Site | None:
+    """Of several assignments, as in the arms of an `if`, prefer one that names the right class."""
+    found = [
+        (code, _item(value, steps[1:]))
+        for code in _methods(owner)
+        for value in _assigned(code, steps[0])
+    ]
+    found.sort(key=lambda pair: f"{kind}(" not in ast.unparse(pair[1]))
+    return source.site_for(*found[0]) if found else None
+
+
+def _methods(owner: type) -> Iterator[CodeType]:
+    for base in owner.__mro__:
+        for item in vars(base).values():
+            if isinstance(item, FunctionType) and OWNERS[item.__code__.co_filename] is USER:
+                yield item.__code__
+
+
+def _assigned(code: CodeType, attribute: str) -> Iterator[ast.expr]:
+    function = source.function_of(code)
+    for node in ast.walk(function) if function else ():
+        match node:
+            case ast.Assign([*targets], value):
+                pass
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                targets = [target]
+            case ast.Call(ast.Attribute(), [ast.Constant(name), value, *_]) if name == attribute:
+                yield value  # register_buffer, add_module and their like
+                continue
+            case _:
+                continue
+        for target in targets:
+            pairs = [(target, value)]
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                pairs = list(zip(target.elts, value.elts, strict=False))
+            yield from (part for name, part in pairs if ast.unparse(name) == f"self.{attribute}")
+
+
+def _item(node: ast.expr, steps: Sequence[str]) -> ast.expr:
+    """Follow a path into written-out containers, as far as it can be read."""
+    for step in steps:
+        item = _items(node).get(step)
+        if item is None:
+            break
+        node = item
+    return node
+
+
+def _items(node: ast.expr) -> dict[str, ast.expr]:
+    match node:
+        case ast.Dict(keys, values):
+            named = zip(keys, values, strict=True)
+            return {str(key.value): item for key, item in named if isinstance(key, ast.Constant)}
+        case ast.Call(func, args, keywords) if ast.unparse(func).endswith(_CONTAINERS):
+            within = _items(args[0]) if len(args) == 1 and not _is_sequential(args[0]) else {}
+            return within or _listed(args) | {str(word.arg): word.value for word in keywords}
+        case ast.List(items) | ast.Tuple(items):
+            return _listed(items)
+    return {}
+
+
+_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "OrderedDict", "dict")
+
+
+def _is_sequential(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Sequential")
+
+
+def _listed(items: Sequence[ast.expr]) -> dict[str, ast.expr]:
+    found = {}
+    for position, item in enumerate(items):
+        match item:
+            case ast.Starred():
+                break  # the positions after it are unknown
+            case ast.Tuple([ast.Constant(name), value]):
+                found[str(name)] = value
+            case _:
+                found[str(position)] = item
+    return found
