@@ -104,7 +104,7 @@ def test_encodings(write, data):
     ("rest", "name"),
     [
         ("class FocalLoss(nn.Module):\n  def forward(self, a): ...", "Net"),
-        ("class Wide(Net): ...", "Wide"),
+        ("class Base(nn.Module): ...\nclass Whole(Base):\n  part = Net", "Whole"),
         ("clf = Net(5).to('cpu')\ncriterion = nn.MSELoss()\nout = clf(absent)", "clf"),
         ("if __name__ == '__main__':\n  net = Net(5)", "net"),
         ("def main():\n  net = Net(5)\n  net(1).backward()\nmain()", "Net"),
@@ -125,6 +125,7 @@ def test_the_one_top_level_model(write, rest, name):
     [
         ("class Other(nn.Sequential): ...", "net.py", "\n  net.py:Net\n  net.py:Other"),
         ("def a(): return Net(1)\ndef b(): return Net(2)", "net.py", "\n  net.py:a\n  net.py:b"),
+        ("class Wide(Net): ...", "net.py", "\n  net.py:Net\n  net.py:Wide"),
         ("", "net.py:net", "did you mean Net?"),
         ("", "net.py:Transformer", "its models are Net"),
         ("", "nets.py:Net", "no file nets.py; did you mean net.py?"),

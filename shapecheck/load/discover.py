@@ -32,12 +32,30 @@ def top_level_models(script: Script) -> list[str]:
         if users and not required_arguments(script.get(name)):
             candidates -= {user for user in users if _adds_nothing(user, name, script)}
 
+    # A complete model is still one when another model refines it.
+    refined = {name for name in classes & candidates if _is_complete_base(name, script)}
+    uses = {user: used - (_bases(user, script) & refined) for user, used in uses.items()}
     parts = {part for name in candidates for part in syntax.reachable(name, uses) - {name}}
     return sorted(candidates - parts or candidates, key=[*definitions, *sorted(instances)].index)
 
 
 def _is_accessory(name: str) -> bool:
     return bool(syntax.words(name) & _ACCESSORIES)
+
+
+def _bases(name: str, script: Script) -> set[str]:
+    return set(map(syntax.dotted, getattr(script.source.definitions.get(name), "bases", ())))
+
+
+def _is_complete_base(name: str, script: Script) -> bool:
+    definitions = script.source.definitions
+    members = {member for node in definitions[name].body for member in syntax.bound(node)}
+    return (
+        any(name in _bases(other, script) for other in definitions)
+        and {"__init__", "forward"} <= members
+        and not syntax.words(name) & {"base", "abstract", "mixin"}
+        and not required_arguments(script.get(name))
+    )
 
 
 def _adds_nothing(wrapper: str, name: str, script: Script) -> bool:

@@ -60,14 +60,8 @@ class Effects:
 class Scope:
     """Reads the statements of a file or a function in order, keeping track of aliases."""
 
-    def __init__(
-        self,
-        source: Source,
-        summaries: dict[ast.AST, Effects] | None = None,
-        local_names: set[str] | None = None,
-    ) -> None:
+    def __init__(self, source: Source, local_names: set[str] | None = None) -> None:
         self._source = source
-        self._summaries = {} if summaries is None else summaries
         self._in_function = local_names is not None
         self._locals = local_names or set()
         self._shares: dict[str, set[str]] = defaultdict(set)  # changing one changes those too
@@ -146,7 +140,7 @@ class Scope:
                 if isinstance(member, ast.FunctionDef) and member.name == "__init__":
                     return self._project_call(call, Defined(member, source), ast.Constant(None))
             return Effects()
-        inside = self._summary(function, source)
+        inside = _summary(function, source)
         names = syntax.parameters(function)
         is_bound = receiver and "staticmethod" not in map(syntax.dotted, function.decorator_list)
         given = [receiver, *call.args] if receiver and is_bound else call.args
@@ -164,25 +158,6 @@ class Scope:
         rebinds = inside.rebinds if source is self._source else set()
         changed, rebuilt = outside(inside.changes), outside(inside.rebuilds)
         return Effects(changed, set(rebinds), rebuilt, inside.trains)
-
-    def _summary(self, function: syntax.Function, source: Source) -> Effects:
-        """The effects of a function on its parameters and on global names."""
-        if function not in self._summaries:
-            summary = self._summaries[function] = Effects()  # a recursive call sees it half made
-            local_names = syntax.local_names(function)
-            scope = Scope(source, self._summaries, local_names)
-            for statement in syntax.statements(function.body):
-                summary.add(scope.effects_of(statement))
-                if isinstance(statement, syntax.Function):  # as in a decorator that takes arguments
-                    summary.changes |= self._summary(statement, source).changes
-            private = local_names - set(syntax.parameters(function))
-            summary.rebinds |= syntax.declared_global(function)
-            summary.rebuilds -= private
-            # A helper that runs the model over data is using it, whatever it sets on the way.
-            has_loop = any(isinstance(node, syntax.Loop) for node in ast.walk(function))
-            used = _called_directly(function) if has_loop else set()
-            summary.changes -= private | (used - summary.rebuilds)
-        return self._summaries[function]
 
     def _with_sharers(self, names: set[str]) -> set[str]:
         return {sharer for name in names for sharer in syntax.reachable(name, self._shares)}
@@ -210,6 +185,29 @@ class Scope:
         self._lists = self._lists | names if isinstance(value, ast.List) else self._lists - names
         is_object = isinstance(value, ast.Call) and not makes_settings(value)
         self._objects = self._objects | names if is_object else self._objects - names
+
+
+def _summary(function: syntax.Function, source: Source) -> Effects:
+    """The effects of a function on its parameters and on global names."""
+    if function in source.summaries:
+        return source.summaries[function]
+    summary = source.summaries[function] = Effects()  # a recursive call sees it half made
+    local_names = syntax.local_names(function)
+    scope = Scope(source, local_names)
+    body = list(syntax.statements(function.body))
+    for statement in body:
+        summary.add(scope.effects_of(statement))
+        if isinstance(statement, syntax.Function):  # as in a decorator that takes arguments
+            summary.changes |= _summary(statement, source).changes
+    private = local_names - set(syntax.parameters(function))
+    summary.rebinds |= syntax.declared_global(function)
+    summary.rebuilds -= private
+    summary.changes -= private
+    if any(isinstance(statement, syntax.Loop) for statement in body):
+        # A helper that runs the model over data is using it, whatever it sets on the way.
+        run = {syntax.dotted(call.func) for statement in body for call in syntax.calls(statement)}
+        summary.changes -= run - summary.rebuilds
+    return summary
 
 
 def roots(node: ast.AST) -> set[str]:
@@ -258,10 +256,6 @@ def _is_target(node: ast.Attribute | ast.Subscript) -> bool:
 
 def _has_variable_arguments(call: ast.Call) -> bool:
     return not all(isinstance(value, ast.Constant) for value in syntax.arguments(call))
-
-
-def _called_directly(function: syntax.Function) -> set[str]:
-    return {syntax.dotted(node.func) for node in ast.walk(function) if isinstance(node, ast.Call)}
 
 
 def _chain(value: ast.expr) -> list[ast.expr]:

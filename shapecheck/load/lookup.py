@@ -93,8 +93,12 @@ class Lookup:
 
 def _prepare_forward(found: object) -> None:
     """Make the globals that `forward` mentions now, so that none is made while it is traced."""
-    classes = dict.fromkeys(map(type, found.modules())) if isinstance(found, nn.Module) else {}
-    pending = [(found, type(None)), *((cls.forward, cls) for cls in classes)]
+    parts = found.modules() if isinstance(found, nn.Module) else ()
+    classes = dict.fromkeys(type(part) for part in parts)
+    pending: list[tuple[object, type]] = [
+        (found, type(None)),
+        *((cls.forward, cls) for cls in classes),
+    ]
     seen = set()
     for candidate, owner in pending:
         function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None

@@ -111,7 +111,7 @@ class Project(MetaPathFinder, Loader):
         if name in vars(owner):
             self._undo.callback(setattr, owner, name, vars(owner)[name])
         else:
-            self._undo.callback(lambda: name in vars(owner) and delattr(owner, name))
+            self._undo.callback(_forget, owner, name)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -183,6 +183,11 @@ class Project(MetaPathFinder, Loader):
         for name in ours:
             del sys.modules[name]
         sys.modules.update(before)
+
+
+def _forget(owner: object, name: str) -> None:
+    if name in vars(owner):
+        delattr(owner, name)
 
 
 def _restore_process(path: list[str], entries: list[str], environment: dict[str, str]) -> None:

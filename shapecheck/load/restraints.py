@@ -126,7 +126,7 @@ class RequiredArgument(str):
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
     __bool__ = __int__ = __index__ = __float__ = __mul__ = __rmul__ = __iter__ = _refuse
-    lower = upper = split = _refuse
+    lower = upper = _refuse
     __hash__ = str.__hash__
 
     def startswith(self, prefix: Any, *args: Any) -> bool:
@@ -138,8 +138,10 @@ def _lenient_parser(notes: list[str]) -> Callable[..., Any]:
 
     def parse(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
         required = [action for action in parser._actions if action.required]
-        for demand in (*required, *parser._mutually_exclusive_groups):
-            demand.required = False
+        for action in required:
+            action.required = False
+        for group in parser._mutually_exclusive_groups:
+            group.required = False
         values, rest = real(parser, args, namespace)
         for action in required:
             action.required = True

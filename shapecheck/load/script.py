@@ -195,7 +195,10 @@ class Script:
 
     def _compiled(self, top: Step, steps: set[Step]) -> CodeType:
         tree = ast.Module([pruned(top, steps)], type_ignores=[])
-        return compile(tree, str(self.source.path), "exec", self._flags, dont_inherit=True)
+        code: CodeType = compile(
+            tree, str(self.source.path), "exec", self._flags, dont_inherit=True
+        )
+        return code
 
     def _show(self, values: dict[str, Any], running: Step | None) -> None:
         self.namespace.clear()

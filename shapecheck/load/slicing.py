@@ -144,8 +144,9 @@ class Slicer:
             return False
         if isinstance(step.node, syntax.Import):
             is_star = not step.binds
-            is_unused = not step.binds & self._mentioned
-            return is_star or (is_unused and self._is_plugin(step.node))
+            return is_star or (
+                self._may_be_a_plugin(step.node) and not step.binds & self._mentioned
+            )
         if not step.loops and (self._sets(step, _SETTINGS) or self.patched_attributes(step)):
             return True
         called = _called(step.node)
@@ -157,12 +158,11 @@ class Slicer:
             or (called & {"globals", "exec"} and not step.binds)
         )
 
-    def _is_plugin(self, node: syntax.Import) -> bool:
-        """Whether an import that nothing mentions could be there for what it registers."""
-        if isinstance(node, ast.ImportFrom):
-            return False
-        package = node.names[0].name.partition(".")[0]
-        return not node.names[0].asname and not package.startswith("torch")
+    def _may_be_a_plugin(self, node: syntax.Import) -> bool:
+        """Whether an import, if nothing mentions it, could be there for what it registers."""
+        (alias,) = node.names
+        is_plain = isinstance(node, ast.Import) and not alias.asname
+        return is_plain and not alias.name.startswith("torch") and alias.name not in sys.modules
 
     def patched_attributes(self, step: Step) -> list[ast.Attribute]:
         """The attributes of a library that a step replaces: `library.Block.forward = mine`."""

@@ -5,13 +5,17 @@ from __future__ import annotations
 import ast
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shapecheck.load import footprint, syntax
 from shapecheck.load.notebook import read_notebook
+
+if TYPE_CHECKING:
+    from shapecheck.load.effects import Effects
 
 
 class Sources:
@@ -73,6 +77,7 @@ class Source:
             for pair in imported_by(node)
         ]
         self.imports = {name: full for name, full in imports if name != "*"}
+        self.summaries: dict[ast.AST, Effects] = {}  # of its functions, as they are worked out
         self._stars = [module_part(full) for name, full in imports if name == "*"]
 
     def full_name(self, name: str) -> str | None:
@@ -117,8 +122,8 @@ class Source:
         for other in map(self.module, self._stars):
             if other and other not in seen:
                 names |= other.exported(seen | {self})
-        if "__all__" in names:
-            return names & self._strings
+        if "__all__" in self.importable_names:
+            return names & self._listed
         return {name for name in names if not name.startswith("_")}
 
     @cached_property
@@ -138,23 +143,31 @@ class Source:
     @cached_property
     def neighbourhood(self) -> list[Source]:
         """This file and those of the project that it imports, directly or not."""
-        found = [self]
+        found, seen = [self], {self}
         for source in found:
-            for full in (*source.imports.values(), *source._stars):
-                others = map(source.module, _prefixes(full))
-                found += [other for other in others if other and other not in found]
+            found += [other for other in source._imported_sources if other not in seen]
+            seen.update(source._imported_sources)
         return found
+
+    @cached_property
+    def _imported_sources(self) -> list[Source]:
+        names = (
+            name for full in (*self.imports.values(), *self._stars) for name in _prefixes(full)
+        )
+        return list(filter(None, dict.fromkeys(map(self.module, dict.fromkeys(names)))))
 
     def methods(self, name: str) -> list[Defined]:
         """The methods of that name, in any class that this file can reach."""
-        return [
-            Defined(member, source)
-            for source in self.neighbourhood
-            for definition in source.definitions.values()
-            if isinstance(definition, ast.ClassDef)
-            for member in definition.body
-            if isinstance(member, syntax.Function) and member.name == name
-        ]
+        return [method for source in self.neighbourhood for method in source._methods.get(name, ())]
+
+    @cached_property
+    def _methods(self) -> dict[str, list[Defined]]:
+        found = defaultdict(list)
+        for definition in self.definitions.values():
+            for member in definition.body if isinstance(definition, ast.ClassDef) else ():
+                if isinstance(member, syntax.Function):
+                    found[member.name].append(Defined(member, self))
+        return found
 
     @cached_property
     def _starred_libraries(self) -> dict[str, str]:
@@ -167,9 +180,14 @@ class Source:
         }
 
     @cached_property
-    def _strings(self) -> set[str]:
-        constants = (node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant))
-        return {value for value in constants if isinstance(value, str)}
+    def _listed(self) -> set[str]:
+        """The names in `__all__`; every name, if it is computed."""
+        simple = (node for node in self.statements if not isinstance(node, syntax.Definition))
+        lists = [node for node in simple if "__all__" in syntax.bound(node) | syntax.read(node)]
+        if any(syntax.calls(node) for node in lists):
+            return set(self.importable_names)
+        parts = (part for node in lists for part in syntax.evaluated(node))
+        return {str(part.value) for part in parts if isinstance(part, ast.Constant)}
 
 
 def imported_by(node: syntax.Import) -> list[tuple[str, str]]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 Loop = ast.For | ast.AsyncFor | ast.While
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_LEAVES = (ast.Name, ast.Constant, ast.Lambda)
 
 
 def dotted(node: ast.AST) -> str:
@@ -31,7 +33,7 @@ def words(name: str) -> set[str]:
 
 def blocks(node: ast.AST) -> list[list[ast.stmt]]:
     """The blocks of an `if`, `for`, `while`, `with`, `try` or `match`; none for the rest."""
-    if isinstance(node, Definition):
+    if isinstance(node, Definition) or not (hasattr(node, "body") or isinstance(node, ast.Match)):
         return []
     clauses = [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]
     own = (getattr(node, field, None) for field in ("body", "orelse", "finalbody"))
@@ -47,14 +49,16 @@ def statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from statements(block)
 
 
-def evaluated(node: ast.AST) -> Iterator[ast.AST]:
+@lru_cache(maxsize=512)  # each statement is asked several questions in a row
+def evaluated(statement: ast.AST) -> Sequence[ast.AST]:
     """The nodes that one statement evaluates, leaving out its blocks and function bodies."""
-    yield node
-    if isinstance(node, ast.Lambda):
-        return
-    for child in ast.iter_child_nodes(node):
-        if isinstance(node, ast.ClassDef) or not isinstance(child, ast.stmt):
-            yield from evaluated(child)
+    nodes = [statement]
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            nodes += ast.iter_child_nodes(node)
+        elif not isinstance(node, _LEAVES):
+            nodes += (part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt))
+    return nodes
 
 
 def calls(node: ast.AST) -> list[ast.Call]:
@@ -73,7 +77,8 @@ def bound(statement: ast.AST) -> set[str]:
         return {(name.asname or name.name).partition(".")[0] for name in statement.names} - {"*"}
     if isinstance(statement, ast.AnnAssign) and statement.value is None:
         return set()
-    return _stored(statement) - _comprehension_variables(statement)
+    stored = _stored(statement)
+    return stored and stored - _comprehension_variables(statement)
 
 
 def read(statement: ast.AST) -> set[str]:

@@ -142,7 +142,7 @@ class _Libraries:
         for module_name, module in list(sys.modules.items()):
             names = getattr(module, "__dict__", {})
             stand_ins = _SAFETENSORS if module_name == "safetensors.torch" else _STAND_INS
-            for name in stand_ins.keys() & names.keys():
+            for name in filter(names.__contains__, stand_ins):
                 is_function = inspect.isfunction(names[name])
                 if (
                     is_function

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 
 from shapecheck.load import syntax
 from shapecheck.load.outline import Step
@@ -21,7 +22,9 @@ def discount_work(steps: list[Step], source: Source) -> None:
             if step.changes:
                 step.refusal = "this call changes the model's layers, but also trains it"
                 step.reads = set()
-        elif _hands_back_its_arguments(step, source) or _reloads_what_was_saved(step, steps):
+        elif handed_back := _handed_back(step, source):
+            step.binds -= handed_back
+        elif _reloads_what_was_saved(step, steps):
             step.binds = set()
         elif _sizes_lazy_layers(step, steps, source):
             step.changes |= _called_names(step) & _made_before(step, steps)
@@ -59,13 +62,13 @@ def _fits_an_estimator(step: Step, source: Source) -> bool:
     )
 
 
-def _hands_back_its_arguments(step: Step, source: Source) -> bool:
-    """`model, loader = library.prepare(model, loader)`, which readies them for training."""
+def _handed_back(step: Step, source: Source) -> set[str]:
+    """`model, loader = library.prepare(model, loader)` only readies them for training."""
     match step.node:
-        case ast.Assign(targets=[ast.Tuple()], value=ast.Call(args=given) as call):
-            is_own = source.resolve(syntax.dotted(call.func)) is not None
-            return not is_own and step.binds <= set(map(syntax.dotted, given))
-    return False
+        case ast.Assign(targets=[ast.Tuple()], value=ast.Call(func=function, args=given)):
+            if not source.resolve(syntax.dotted(function)):
+                return step.binds & set(map(syntax.dotted, given))
+    return set()
 
 
 def _reloads_what_was_saved(step: Step, steps: list[Step]) -> bool:
@@ -87,7 +90,10 @@ def _reloads_what_was_saved(step: Step, steps: list[Step]) -> bool:
 
 def _sizes_lazy_layers(step: Step, steps: list[Step], source: Source) -> bool:
     """`model(torch.zeros(1, 3, 32, 32))`, the dry run that gives lazy layers their sizes."""
-    if step.loops or not any(node.attr.startswith("Lazy") for node in source.attributes):
+    called = _called_names(step) - source.definitions.keys() - source.imports.keys()
+    if step.loops or not any(name.isidentifier() and name not in vars(builtins) for name in called):
+        return False
+    if not any(node.attr.startswith("Lazy") for node in source.attributes):
         return False
     feeding = [step, *(other for other in steps[: step.index] if other.binds & step.reads)]
     dummies = {f"torch.{name}" for name in ("zeros", "ones", "rand", "randn", "randint", "empty")}
