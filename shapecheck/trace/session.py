@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from math import prod
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +18,12 @@ from torch import nn
 
 from shapecheck import torch_private
 from shapecheck.errors import CannotCheckError
+from shapecheck.ops.spec import Shape
 from shapecheck.patching import patched_all
 from shapecheck.torch_private import dispatch_off, functions_off
 from shapecheck.trace import guards
 from shapecheck.trace.dispatcher import Dispatcher
-from shapecheck.trace.graph import BUILT_AT, Scope
+from shapecheck.trace.graph import BUILT_AT, Scope, Weight
 from shapecheck.trace.plan import ModuleRepair
 from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.sites import building_sites, current_site
@@ -162,6 +164,22 @@ class Session:
 def call_as_root(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """The search for the user's line stops at this file, short of shapecheck's own caller."""
     return function(*args, **kwargs)
+
+
+def resize_weight(weight: Weight, shape: Shape) -> torch.Tensor:
+    """For repairs: give one of the running twin's weights another shape, under all its names."""
+    session: Session = _thread.session
+    old = weight.tensor
+    with functions_off(), dispatch_off():
+        new = session.twins.resized(old, shape)
+        block = session.state.block(new)
+    block.weight, block.kind, block.device = weight, weight.block.kind, weight.block.device
+    weight.tensor, weight.block, weight.numel = new, block, prod(shape)
+    for module in session.names if weight.shared else [weight.module]:
+        held = {**torch_private.own_parameters(module), **torch_private.own_buffers(module)}
+        for name in [name for name, tensor in held.items() if tensor is old]:
+            setattr(module, name, new)
+    return new
 
 
 @contextmanager

@@ -50,6 +50,14 @@ class Twins:
         maker = _MAKERS.get(kind) or _MAKERS.setdefault(kind, _maker_for(kind))
         return maker(self, item, depth)  # type: ignore[no-any-return]
 
+    def resized(self, twin: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A twin of another shape, which takes over as that of the same original."""
+        new = torch.empty(shape, dtype=twin.dtype, device=META)
+        if isinstance(twin, nn.Parameter):
+            new = torch_private.make_subclass(nn.Parameter, new, twin.requires_grad)
+        original = self.originals.pop(id(twin), None)
+        return new if original is None else self._note(original, new)
+
     def _note(self, original: Any, twin: T) -> T:
         self.twins[id(original)] = twin
         self.originals[id(twin)] = original
