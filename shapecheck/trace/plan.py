@@ -13,6 +13,8 @@ from shapecheck.ops.spec import Shape
 from shapecheck.trace.graph import Call, Scope
 from shapecheck.trace.sites import Site
 
+MAX_CALLS = 500_000
+
 
 @dataclass(frozen=True, eq=False)
 class Input:
@@ -60,6 +62,10 @@ class Plan:
     call_repairs: tuple[CallRepair, ...] = ()
     module_repairs: tuple[ModuleRepair, ...] = ()
     tolerate_overwrites: bool = False
+
+    # For a run that only asks about shapes.
+    forward_only: bool = False  # stop after the loss, even in training
+    max_calls: int = MAX_CALLS
 
     @property
     def training(self) -> bool:

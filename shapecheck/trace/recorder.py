@@ -19,13 +19,12 @@ from shapecheck.trace.contents import derived
 from shapecheck.trace.devices import CPU, common_label, label_for
 from shapecheck.trace.graph import Call, Scope, Value
 from shapecheck.trace.lowering import Lowering
-from shapecheck.trace.plan import CallRepair
+from shapecheck.trace.plan import MAX_CALLS, CallRepair
 from shapecheck.trace.recipes import RECIPES, Recipe
 from shapecheck.trace.sites import current_site
 from shapecheck.trace.state import State
 from shapecheck.trace.values import VALUE, ForeignTensorError, Values
 
-MAX_CALLS = 500_000
 FAILED_CALL = "_shapecheck_call"  # the attribute that ties an exception to its call
 
 Runner = Callable[[Any, Any, dict[str, Any]], Any]
@@ -47,6 +46,7 @@ class Recorder(TorchFunctionMode):
         self.scope = scope
         self.has_backward = has_backward
         self.repairs: Sequence[CallRepair] = ()
+        self.max_calls = MAX_CALLS
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in specials.QUERIES:
@@ -101,8 +101,8 @@ class Recorder(TorchFunctionMode):
             state.calls.append(call)
             if self.has_backward:
                 state.first_sequence_numbers.append(first_node)
-            if index >= MAX_CALLS:
-                state.give_up(f"the model makes more than {MAX_CALLS:,} torch calls in one run")
+            if index >= self.max_calls:
+                state.give_up(f"the model makes more than {index:,} torch calls in one run")
         return result
 
     def _place(self, call: Call, kwargs: dict[str, Any]) -> dict[str, Any]:

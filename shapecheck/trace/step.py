@@ -46,6 +46,7 @@ class _Step:
         dtype = WEIGHT_DTYPES.get(plan.precision or "")
         self.session = session = Session(self.state, has_backward=plan.training, dtype=dtype)
         session.recorder.repairs = plan.call_repairs
+        session.recorder.max_calls = plan.max_calls
         session.module_repairs = plan.module_repairs
         model = session.twin_of(plan.model)
         self.outside = session.recorder.scope
@@ -107,7 +108,7 @@ class _Step:
             self._enter("loss")
             losses = self._losses(output)
             del output  # as in `loss = criterion(model(x), y)`
-        if self.plan.training:
+        if self.plan.training and not self.plan.forward_only:
             self._enter("backward")
             self._backward([loss for loss in losses if loss.requires_grad])
 
