@@ -26,6 +26,7 @@ import watchfiles
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
+from shapecheck.load.failures import is_library
 
 _QUIET_MS = 10  # an editor's save is several events; this long a pause ends it
 _RECHECK_MS = 250  # catches a save made before the watcher had started
@@ -34,7 +35,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _Version = tuple[int, int, int] | None
 
 
-def watch(run_once: Callable[[], int], paths: Iterable[Path] = ()) -> None:
+def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
     """Call `run_once` now and after each save, until Ctrl-C.
 
     `run_once` prints its own report or error. The files that it loads models from are watched
@@ -56,8 +57,9 @@ def watch(run_once: Callable[[], int], paths: Iterable[Path] = ()) -> None:
             versions |= _versions(read - files, not_after=started)
             files |= read
             _preload(libraries)
-            count = f"{len(files)} file{'s' * (len(files) != 1)}"
-            print(f"\nWatching {count}. Press Ctrl-C to stop.", file=sys.stderr, flush=True)
+            count = sum(map(Path.is_file, files))
+            status = f"Watching {count} file{'s' * (count != 1)}. Press Ctrl-C to stop."
+            print(f"\n{status}", file=sys.stderr, flush=True)
             _wait_for_save(versions)
     except KeyboardInterrupt:
         pass
@@ -66,7 +68,7 @@ def watch(run_once: Callable[[], int], paths: Iterable[Path] = ()) -> None:
         gc.unfreeze()
 
 
-def _run_forked(run_once: Callable[[], int]) -> tuple[set[Path], list[str]]:
+def _run_forked(run_once: Callable[[], object]) -> tuple[set[Path], list[str]]:
     """Run one check in a child; return the files that it read and the libraries it imported."""
     sys.stdout.flush()
     sys.stderr.flush()
@@ -94,11 +96,10 @@ def _run_forked(run_once: Callable[[], int]) -> tuple[set[Path], list[str]]:
     return files, [name for kind, name in entries if kind == "library"]
 
 
-def _be_the_child(run_once: Callable[[], int], log: IO[str]) -> NoReturn:
+def _be_the_child(run_once: Callable[[], object], log: IO[str]) -> NoReturn:
     def note(kind: str, name: object) -> None:
         print(json.dumps([kind, str(name)]), file=log)
 
-    status = 2
     try:
         os.setsid()  # a group of its own, so that all of it can be ended at once
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
@@ -106,18 +107,20 @@ def _be_the_child(run_once: Callable[[], int], log: IO[str]) -> NoReturn:
         # Files are noted as they are read, so that a crash does not lose them.
         with footprint.listening(lambda path: note("file", path)):
             try:
-                status = run_once()
+                run_once()
             except CannotCheckError as error:
                 print(f"error: {error}", file=sys.stderr)
             except Exception:
                 traceback.print_exc()
-        for name in [name for name in sys.modules if name not in inherited]:
-            note("library", name)
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if name not in inherited and isinstance(file, str) and is_library(file):
+                note("library", name)
     finally:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
             sys.stderr.flush()
-        os._exit(status)
+        os._exit(0)
 
 
 def _end_with_parent(parent: int) -> None:

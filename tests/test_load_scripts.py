@@ -307,6 +307,20 @@ SCRIPTS = {
         results = [model]
         results.append(data())
     """,
+    "trained by a library's functions": """
+        from absent_engine import train_model, run_epoch
+        model = Net(7)
+        for epoch in range(10**9):
+            model.train()
+            run_epoch(model, data())
+            model.eval()
+        model = train_model(model, data())
+    """,
+    "grown while it is tried out": """
+        model = nn.Sequential()
+        for width in (7, 2):
+            model.append(nn.Linear(model(torch.zeros(1, 4)).shape[1], width))
+    """,
     "deleted after use": """
         width = 7
         model = Net(width)
@@ -338,7 +352,7 @@ PROJECTS = {
         "zoo/__init__.py": "from .registry import MODELS\nfrom . import wide",
         "zoo/registry.py": "class R(dict):\n  def add(self, f): self[f.__name__] = f\nMODELS = R()",
         "zoo/wide.py": HEADER
-        + "from zoo.registry import MODELS\n@MODELS.add\ndef wide(): return Net(7)",  # noqa: E501
+        + "from zoo.registry import MODELS\n@MODELS.add\ndef wide(): return Net(7)",
     },
     "a package's dict": {
         "main.py": "import zoo\nmodel = zoo.__dict__['Net'](7)",
@@ -368,6 +382,15 @@ PROJECTS = {
     "a loader imported by name": {
         "main.py": HEADER + "from torch import load\n"
         "def make():\n  load('absent.pt')\n  return Net(7)\nmodel = make()",
+    },
+    "shared settings that gain fields from data": {
+        "main.py": HEADER + "import settings\nsettings.steps = len(data())\n"
+        "model = Net(settings.WIDTH)",
+        "settings.py": "WIDTH = 7",
+    },
+    "a sibling's data that is only measured": {
+        "main.py": "from other import Net, batches\nSTEPS = len(batches)\nmodel = Net(7)",
+        "other.py": HEADER + "batches = data()",
     },
     "a circular import": {
         "main.py": "from a import make\nmodel = make()",
@@ -481,3 +504,12 @@ def test_a_scripted_function_finds_its_globals(tmp_path):
     )
     with load.opened_object("main.py:act", tmp_path) as act:
         assert act(torch.zeros(1)) == 0
+
+
+def test_custom_operators_are_defined(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import torch\nlibrary = torch.library.Library('loading', 'DEF')\n"
+        "library.define('twice(Tensor x) -> Tensor')\nfound = torch.ops.loading.twice"
+    )
+    with load.opened_object("main.py:found", tmp_path) as found:
+        assert found.overloads() == ["default"]

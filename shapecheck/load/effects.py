@@ -36,7 +36,8 @@ _CHANGING = _set(
 )
 _REPORTING = _set(
     "close describe display dump evaluate export flush forward generate head hist info log plot "
-    "predict print push run sample save savefig show summary test validate write csv"
+    "predict print push run sample save savefig show summary test validate write csv "
+    "debug warning error"
 )
 # These fill in values, which a model on meta does not have.
 _LOADING_WEIGHTS = _set("load_state_dict load_checkpoint load_weights share_memory compile")
@@ -85,7 +86,7 @@ class Scope:
         for decorator in getattr(statement, "decorator_list", ()):
             called = decorator.func if isinstance(decorator, ast.Call) else decorator
             effects.add(self._call(ast.Call(called, [], []), for_effect=True))
-        if isinstance(statement, ast.Assign) and self._makes_layer(statement.value):
+        if effects.changes and any(map(self._makes_layer, syntax.calls(statement))):
             effects.rebuilds |= effects.changes
         # `models.append(other)` changes the list, and not the model that is already in it.
         lists = {
@@ -96,9 +97,15 @@ class Scope:
         self._note_aliases(statement)
         return effects
 
-    def _makes_layer(self, value: ast.expr) -> bool:
-        names = (self._source.full_name(syntax.dotted(c.func)) or "" for c in syntax.calls(value))
-        return any(re.fullmatch(r"torch\.nn\.[A-Z]\w+(?<!Loss)", name) for name in names)
+    def _makes_layer(self, call: ast.Call) -> bool:
+        path = syntax.dotted(call.func)
+        if (defined := self._source.resolve(path)) and isinstance(defined.node, ast.ClassDef):
+            is_layer = any("forward" in syntax.bound(member) for member in defined.node.body)
+        else:
+            is_layer = bool(
+                re.fullmatch(r"torch\.nn\.[A-Z]\w+", self._source.full_name(path) or "")
+            )
+        return is_layer and not path.endswith("Loss")
 
     def _call(self, call: ast.Call, for_effect: bool) -> Effects:
         path, name = syntax.dotted(call.func), syntax.called_name(call)
@@ -111,7 +118,7 @@ class Scope:
             is_local or not self._source.is_from_library(path)
         ):
             return self._method_call(call, call.func.value, for_effect)
-        effects = Effects(trains=name in _TRAINING)
+        effects = Effects(trains=name in _TRAINING or _sounds_like_training(name))
         in_package = (self._source.full_name(path) or "").startswith(_CHANGING_PACKAGES)
         if for_effect and (in_package or _sounds_changing(name)):
             effects.changes = {root for value in syntax.arguments(call) for root in roots(value)}
@@ -119,12 +126,17 @@ class Scope:
 
     def _method_call(self, call: ast.Call, receiver: ast.expr, for_effect: bool) -> Effects:
         name = syntax.called_name(call)
-        if name in _SWITCHES and not (name == "train" and _has_variable_arguments(call)):
+        if name in _SWITCHES and not (name == "train" and _is_given_data(call)):
             return Effects(roots(receiver) if for_effect and not self._in_function else set())
-        effects = Effects(trains=name in _TRAINING or name == "train")
-        methods = self._source.methods(name)
+        # The receiver's class is not known, so any of the project's methods of that name may run.
+        methods = [self._project_call(call, each, receiver) for each in self._source.methods(name)]
+        effects = Effects()
         for method in methods:
-            effects.add(self._project_call(call, method, receiver))
+            effects.add(method)
+        by_name = name in _TRAINING or name == "train"
+        effects.trains = name == "backward" or (
+            all(m.trains for m in methods) if methods else by_name
+        )
         # A call whose result is thrown away is there either to change something or to report.
         is_quiet = for_effect and not methods and not syntax.words(name) & _REPORTING
         if is_quiet or _sounds_changing(name):
@@ -241,6 +253,19 @@ def makes_settings(value: ast.expr) -> bool:
     return isinstance(value, ast.Dict)
 
 
+def _sounds_like_training(name: str) -> bool:
+    found = syntax.words(name)
+    return "train" in found and found <= {
+        "train",
+        "model",
+        "one",
+        "epoch",
+        "loop",
+        "and",
+        "evaluate",
+    }
+
+
 def _sounds_changing(name: str) -> bool:
     found = syntax.words(name)
     return (name.endswith("_") or bool(found & _CHANGING)) and not found & _REPORTING
@@ -254,8 +279,10 @@ def _is_target(node: ast.Attribute | ast.Subscript) -> bool:
     return not isinstance(node.ctx, ast.Load)
 
 
-def _has_variable_arguments(call: ast.Call) -> bool:
-    return not all(isinstance(value, ast.Constant) for value in syntax.arguments(call))
+def _is_given_data(call: ast.Call) -> bool:
+    """Tells `model.train(loader)` from `model.train(False)` and `model.train(was_training)`."""
+    flags = r"True|False|train|.*(mode|training|is_train)"
+    return not all(re.fullmatch(flags, ast.unparse(value)) for value in syntax.arguments(call))
 
 
 def _chain(value: ast.expr) -> list[ast.expr]:

@@ -9,10 +9,13 @@ from shapecheck.load.effects import Scope, makes_settings
 from shapecheck.load.outline import Step
 from shapecheck.load.source import Source
 
+_USUAL_NAMES = {"args", "cfg", "config", "hparams", "opt", "options", "params", "settings"}
+
 
 def set_aside_unread_fields(steps: list[Step], source: Source) -> None:
     """Where no definition can read the field, let its step write `args.steps` and not `args`."""
     bags = {name for step in steps if _makes_a_bag(step.node, source) for name in step.binds}
+    bags |= {name for name in source.imports if name.lower() in _USUAL_NAMES}
     computed = [
         (step, target)
         for step in steps

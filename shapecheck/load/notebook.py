@@ -20,6 +20,10 @@ _IPYTHON_LINE = re.compile(
 _DEFINED_NAME = re.compile(r"^(?:(?:class|def) +(\w+)|(\w+) *=)", re.MULTILINE)
 
 
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
 def read_notebook(path: Path) -> tuple[str, ast.Module]:
     """The code cells, each under a `# %% cell N` line, and their syntax with those line numbers."""
     text, body = "", []

@@ -20,6 +20,7 @@ import torch
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
 from shapecheck.load.failures import explain, is_library
+from shapecheck.load.notebook import is_notebook
 from shapecheck.load.restraints import restrained
 from shapecheck.load.script import Script
 from shapecheck.load.source import Source, Sources
@@ -36,7 +37,7 @@ class Project(MetaPathFinder, Loader):
         self._wanted: dict[Path, set[str]] = {}
         self._scripts: dict[int, Script] = {}
         self._sources = Sources(self._folders)
-        self._cwd = file.parent if file and file.suffix == ".ipynb" else root
+        self._cwd = file.parent if file and is_notebook(file) else root
         self._depth = 0
         self._undo = ExitStack()
 
@@ -86,7 +87,8 @@ class Project(MetaPathFinder, Loader):
             if getattr(module, "__file__", None) == str(path):
                 return module
         name = "".join(character if character.isalnum() else "_" for character in path.stem)
-        if name in sys.stdlib_module_names or _is_library_module(sys.modules.get(name)):
+        is_taken = name in sys.stdlib_module_names or _is_library_module(sys.modules.get(name))
+        if is_taken or (path.parent / name / "__init__.py").is_file():
             name += "_"
         spec = spec_from_file_location(name, path, loader=self, submodule_search_locations=None)
         assert spec is not None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from shapecheck.load import syntax
 from shapecheck.load.failures import explain
+from shapecheck.load.groundwork import groundwork, patched_attributes, search_settings
 from shapecheck.load.journal import Journal
 from shapecheck.load.outline import Step
 from shapecheck.load.pruning import pruned
@@ -81,12 +82,12 @@ class Script:
 
     def start(self) -> None:
         """Do what importing the file must do, whichever names are asked for later."""
-        if settings := self._slicer.search_settings():
+        if settings := search_settings(self._slicer):
             self._run(settings)
             # More of the project is in sight now, which changes what the statements mean.
             self._slicer = Slicer(self.source, self._wanted)
             self._done, self._outcomes = set(), {}
-        goals = self._slicer.groundwork() + self._slicer.writers("__all__", None)
+        goals = groundwork(self._slicer) + self._slicer.writers("__all__", None)
         values = self._run(goals).values
         if "__all__" in values:  # a star import takes what is there, and asks for the rest by name
             values["__all__"] = [name for name in values["__all__"] if self._can_give(name, values)]
@@ -207,7 +208,7 @@ class Script:
 
     def _remember_patched(self, steps: Iterable[Step]) -> None:
         for step in steps:
-            for target in self._slicer.patched_attributes(step):
+            for target in patched_attributes(step, self.source):
                 with suppress(NameError, AttributeError):  # the statement itself will say so
                     owner = eval(syntax.dotted(target.value), self.namespace)
                     self._project.restore_later(owner, target.attr)

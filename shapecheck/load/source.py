@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from shapecheck.load import footprint, syntax
-from shapecheck.load.notebook import read_notebook
+from shapecheck.load.notebook import is_notebook, read_notebook
 
 if TYPE_CHECKING:
     from shapecheck.load.effects import Effects
@@ -62,7 +62,7 @@ class Source:
         self.path = path
         self._project = project
         self.notebook_text: str | None = None
-        if path.suffix == ".ipynb":
+        if is_notebook(path):
             self.notebook_text, self.tree = read_notebook(path)
         else:
             self.tree = ast.parse(path.read_bytes(), str(path))

@@ -43,7 +43,7 @@ def parse_target(text: str, root: Path) -> Target:
             "and give the weights with --checkpoint"
         )
     is_import_path = all(part.isidentifier() for part in where.split("."))
-    if is_import_path and not where.endswith(_SUFFIXES):
+    if is_import_path and not where.lower().endswith(_SUFFIXES):
         return Target(where, None, expression)
     for candidate in (path, path / "__init__.py", Path(f"{path}.py")):
         if where and candidate.is_file():

@@ -17,8 +17,10 @@ def discount_work(steps: list[Step], source: Source) -> None:
         step.is_work = any(part.effects.trains for part in (step, *looped))
     for step in steps:
         if step.effects.trains and not _fits_an_estimator(step, source):
-            step.binds -= step.reads  # model = train(model)
+            rebound = step.binds & step.reads  # model = train(model)
+            step.binds -= rebound
             step.changes &= step.effects.rebuilds
+            step.changes |= rebound if _returns_a_new_object(step, source) else set()
             if step.changes:
                 step.refusal = "this call changes the model's layers, but also trains it"
                 step.reads = set()
@@ -33,7 +35,7 @@ def discount_work(steps: list[Step], source: Source) -> None:
                 # Only what the loop alone makes is taken from it, as in one model for each fold.
                 step.binds -= _made_before(loop, steps)
                 step.changes -= _made_before(loop, steps)
-            elif step.changes:
+            elif step.changes and not step.effects.rebuilds:
                 step.changes -= _models_run_by(loop)
 
 
@@ -46,9 +48,21 @@ def _called_names(step: Step) -> set[str]:
 
 
 def _models_run_by(loop: Step) -> set[str]:
-    """The names that a loop calls on its data, as an evaluation loop calls `model`."""
-    called = {name for step in loop.inner for name in _called_names(step)}
-    return called - {name for step in (loop, *loop.inner) for name in step.binds}
+    """The names on which a loop calls `model(x)` or `model.eval()`, as an evaluation loop does."""
+    called = (name for step in loop.inner for name in _called_names(step))
+    run = {name.removesuffix(".train").removesuffix(".eval") for name in called}
+    return run - {name for step in (loop, *loop.inner) for name in step.binds}
+
+
+def _returns_a_new_object(step: Step, source: Source) -> bool:
+    """Whether a function that the step calls ends in `return Wrapper(model)` or the like."""
+    return any(
+        isinstance(node, ast.Return)
+        and isinstance(node.value, ast.Call)
+        and syntax.called_name(node.value)[:1].isupper()
+        for defined in filter(None, map(source.resolve, _called_names(step)))
+        for node in syntax.statements(defined.node.body)
+    )
 
 
 def _fits_an_estimator(step: Step, source: Source) -> bool:
@@ -65,9 +79,10 @@ def _fits_an_estimator(step: Step, source: Source) -> bool:
 def _handed_back(step: Step, source: Source) -> set[str]:
     """`model, loader = library.prepare(model, loader)` only readies them for training."""
     match step.node:
-        case ast.Assign(targets=[ast.Tuple()], value=ast.Call(func=function, args=given)):
-            if not source.resolve(syntax.dotted(function)):
-                return step.binds & set(map(syntax.dotted, given))
+        case ast.Assign(targets=[ast.Tuple()], value=ast.Call() as call):
+            is_own = source.resolve(syntax.dotted(call.func)) is not None
+            if not is_own and syntax.called_name(call) in ("prepare", "setup", "initialize"):
+                return step.binds & set(map(syntax.dotted, call.args))
     return set()
 
 
