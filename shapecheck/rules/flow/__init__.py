@@ -1,0 +1,1 @@
+"""Data-flow analyses that several warnings and notes share."""

@@ -1,0 +1,83 @@
+"""Whose code a part of the model is, and how a finding refers to it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from torch import nn
+
+from shapecheck.rules import source
+from shapecheck.rules.findings import building_site, site_of
+from shapecheck.trace.graph import Call, Scope
+from shapecheck.trace.sites import OWNERS, TORCH, USER, Site
+
+T = TypeVar("T")
+
+_MOST_LISTED = 3
+
+
+def author_of(module: nn.Module | None) -> str:
+    """Who wrote a module's `forward`."""
+    code = getattr(getattr(type(module), "forward", None), "__code__", None)
+    return OWNERS[code.co_filename] if code else USER
+
+
+def is_users_choice(call: Call) -> bool:
+    """Whether the user put this call here, and not a library whose model they only use."""
+    if call.site:
+        return call.site.is_users
+    authors = (author_of(scope.module) for scope in call.scope.lineage())
+    return next((author for author in authors if author is not TORCH), USER) is USER
+
+
+def is_layer(call: Call) -> bool:
+    """Whether one of torch's own modules makes this call."""
+    return call.site is None and call.scope.name not in ("", "(loss)")
+
+
+def called(call: Call) -> str:
+    """The layer that makes a call, or else the function."""
+    if is_layer(call):
+        return module_called(call.scope)
+    if call.site is None and call.scope.module is not None:
+        return f"`{type(call.scope.module).__name__}`"
+    return f"`{call.name}`"
+
+
+def module_called(scope: Scope) -> str:
+    """A position in a Sequential means little without the layer's type."""
+    numbered = scope.name.rpartition(".")[2].isdigit()
+    return f"`{scope.name}`" + (f" ({type(scope.module).__name__})" if numbered else "")
+
+
+def layer_site(call: Call) -> Site | None:
+    """The statement that builds the layer behind a call, if that is another than runs it."""
+    site = building_site(call.scope) if is_layer(call) else None
+    return site if site != site_of(call) else None
+
+
+def arguments_at(site: Site) -> list[ast.expr | ast.keyword]:
+    """The arguments of a call, as they are written."""
+    node = source.call_at(site)
+    return [*node.args, *node.keywords] if node else []
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [f"`{name}`" for name in names[:_MOST_LISTED]]
+    if len(names) > _MOST_LISTED:
+        shown.append(f"{len(names) - _MOST_LISTED} more")
+    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def one_per_line(calls: Iterable[Call]) -> list[Call]:
+    """A line that runs for each of many blocks or steps holds one mistake."""
+    return [group[0] for group in grouped(calls, site_of)]

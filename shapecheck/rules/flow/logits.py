@@ -1,0 +1,61 @@
+"""Find the activation that stands between a model's scores and a loss that wants them raw."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.flow.authors import called, grouped, layer_site
+from shapecheck.rules.flow.families import LOG_SOFTMAXES
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, makers, operand
+from shapecheck.trace.graph import Call, Trace, Value, ancestors
+
+BINARY_LOSSES = frozenset(["binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"])
+
+# Clamped or resized probabilities are still probabilities.
+_KEEPS_RANGE = PASSIVE | {"clamp", "clip", "clamp_min", "interpolate", "expand", "gather"}
+
+
+def class_losses(trace: Trace) -> list[Call]:
+    """Each cross-entropy, whether it is one call or a `log_softmax` on the way to a loss."""
+    found = calls_in(trace, ("cross_entropy",))
+    return found + [call for call in calls_in(trace, LOG_SOFTMAXES) if _is_in_loss(trace, call)]
+
+
+def _is_in_loss(trace: Trace, log_softmax: Call) -> bool:
+    readers = downstream(trace, log_softmax.outputs, lambda call: call.name in PASSIVE)
+    if any(call.name in ("nll_loss", "kl_div", "ctc_loss") for call in readers):
+        return True
+    if not trace.has_loss:
+        return False
+    beyond = downstream(trace, log_softmax.outputs, lambda call: True)
+    is_last = not any(call.macs or call.name == "exp" for call in beyond)
+    return is_last and log_softmax.outputs[0] in ancestors(trace.objectives)
+
+
+def activation_behind(value: Value, names: Collection[str]) -> Call | None:
+    """The call of one of these names that made all of a value's numbers."""
+    found = makers(value, _KEEPS_RANGE)
+    return found[0] if all(call and call.name in names for call in found) else None
+
+
+def activations_before(losses: list[Call], names: Collection[str]) -> Iterator[tuple[Call, Call]]:
+    """Each such activation that feeds one of the losses, with that loss; one pair for each line."""
+    pairs = ((activation_behind(operand(loss), names), loss) for loss in losses)
+    found = [(activation, loss) for activation, loss in pairs if activation]
+    return (group[0] for group in grouped(found, lambda pair: site_of(pair[0])))
+
+
+def misplaced(trace: Trace, rule: str, activation: Call, loss: Call, why: str, use: str) -> Finding:
+    """`use` is the function that turns the logits into probabilities."""
+    return finding(
+        trace,
+        rule,
+        f"{called(activation)} feeds {called(loss)}, which {why}",
+        f"remove {called(activation)} and give the loss the raw scores; "
+        f"apply `{use}` only where you need probabilities",
+        at=activation,
+        fix=layer_site(activation),
+        label=f"{activation.outputs[0].shape}, no longer logits",
+    )

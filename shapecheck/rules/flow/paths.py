@@ -1,0 +1,88 @@
+"""Walk the graph: back to the call that made a tensor's numbers, or on to where they go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from shapecheck.rules.flow.families import COPIES, DROPOUTS, JOINS, RESHAPES, TRANSPOSES
+from shapecheck.trace.graph import Call, Trace, Value
+
+# Calls that move, pick or drop numbers, but make no new ones.
+PASSIVE = RESHAPES | TRANSPOSES | COPIES | DROPOUTS | {"getitem", "select", "chunk", "unbind"}
+
+
+def calls_in(trace: Trace, names: Collection[str]) -> list[Call]:
+    """The calls of one family, in order."""
+    named = trace.calls_named
+    found = [call for name in named if name in names for call in named[name]]
+    return sorted(found, key=lambda call: call.index) if len(found) > 1 else found
+
+
+def operand(call: Call) -> Value:
+    """The tensor that a call acts on, or that a loss takes as the prediction."""
+    first = call.arg(0, "input")
+    return first if isinstance(first, Value) else call.inputs[0]
+
+
+def maker(value: Value, through: Collection[str] = PASSIVE) -> Call | None:
+    """The last call behind a value that is not one of `through`."""
+    call = value.call
+    while call and call.name in through and call.inputs:
+        call = call.inputs[0].call
+    return call
+
+
+def makers(value: Value, through: Collection[str] = PASSIVE) -> list[Call | None]:
+    """Like `maker`, but for each part of a value that was joined from several."""
+    found: dict[Call | None, None] = {}
+    stack = [value]
+    while stack:
+        call = maker(stack.pop(), through)
+        if call not in found:
+            found[call] = None
+            stack += reversed(call.inputs) if call and call.name in JOINS else ()
+    return [call for call in found if not (call and call.name in JOINS)]
+
+
+def upstream(values: Iterable[Value], passes: Callable[[Call], bool]) -> Iterator[Value]:
+    """These values and what they were computed from, as far as each call `passes`."""
+    stack = list(values)
+    seen = set(stack)
+    while stack:
+        yield (value := stack.pop())
+        if value.call and passes(value.call):
+            stack += [earlier for earlier in value.call.inputs if earlier not in seen]
+            seen.update(value.call.inputs)
+
+
+def downstream(
+    trace: Trace, values: Iterable[Value], passes: Callable[[Call], bool]
+) -> Iterator[Call]:
+    """The calls that read these values, and those beyond each one that `passes`."""
+    stack = list(values)
+    seen: set[Call] = set()
+    while stack:
+        for call in trace.users.get(stack.pop(), ()):
+            if call not in seen:
+                seen.add(call)
+                yield call
+                stack += call.outputs if passes(call) else ()
+
+
+def is_only_reader(trace: Trace, reader: Call, source: Call) -> bool:
+    """Whether nothing else sees what `source` makes, on its way to `reader`."""
+    call: Call | None = reader
+    while call and call is not source:
+        value = call.inputs[0]
+        if len(trace.users[value]) > 1 or value in trace.outputs:
+            return False
+        call = value.call
+    return True
+
+
+def softmax_axis(call: Call) -> int:
+    """With no `dim`, torch picks one by the rank."""
+    ndim, axis = call.inputs[0].ndim, call.arg(1, "dim", call.kwargs.get("axis"))
+    if not isinstance(axis, int):
+        return 0 if ndim in (0, 1, 3) else 1
+    return axis % max(ndim, 1)

@@ -1,0 +1,160 @@
+"""Dropout stays on after `model.eval()`, so predictions are noisy and worse.
+
+`F.dropout` drops unless it is told `training=False`, and `F.scaled_dot_product_attention` drops
+whenever `dropout_p` is above zero: neither knows the module's mode. Nor does an `nn.Dropout` that
+is built during `forward` or kept in a plain list. This is found whichever `--mode` is checked.
+
+Dropout that is switched on in so many words, with `training=True`, gets only a note: Monte Carlo
+dropout does that on purpose.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20
+import torch.nn.functional as F
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.Linear(20, 64)
+        self.head = nn.Linear(64, 5)
+
+    def forward(self, x):
+        return self.head(F.dropout(self.hidden(x).relu(), 0.2))
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20
+import torch.nn.functional as F
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.Linear(20, 64)
+        self.head = nn.Linear(64, 5)
+
+    def forward(self, x):
+        return self.head(F.dropout(self.hidden(x).relu(), 0.2, training=self.training))
+```
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import building_site, finding, site_of
+from shapecheck.rules.flow.authors import arguments_at, called, one_per_line
+from shapecheck.rules.flow.families import DROPOUTS
+from shapecheck.rules.flow.paths import calls_in
+from shapecheck.trace import follow
+from shapecheck.trace.graph import Call, Trace
+
+RULE = "dropout-in-eval"
+
+_ATTENTION = "scaled_dot_product_attention"
+_DROPPERS = DROPOUTS | {_ATTENTION, "multi_head_attention_forward"}
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    active = _active(trace)
+    if active and trace.training:
+        doubtful = [call for call in active if not _follows_mode(call)]
+        still_on = _sites_active_in_eval(context) if doubtful else set()
+        active = [call for call in doubtful if site_of(call) in still_on]
+    for call in active:
+        yield _stays_on(trace, call)
+
+
+def _active(trace: Trace) -> list[Call]:
+    """What drops, other than torch's registered layers: only their owner can leave those on."""
+    calls = [
+        call
+        for call in calls_in(trace, _DROPPERS)
+        if (call.site or not call.scope.registered) and _rate(call)
+    ]
+    return one_per_line(call for call in calls if call.site or not _is_in_stray_layer(call))
+
+
+def _is_in_stray_layer(call: Call) -> bool:
+    """A block with weights that is not registered has a finding of its own, with the same fix."""
+    strays = (scope.module for scope in call.scope.lineage() if not scope.registered)
+    return any(
+        weight.requires_grad for module in strays if module for weight in module.parameters()
+    )
+
+
+def _rate(call: Call) -> float:
+    if call.name == _ATTENTION:
+        rate, is_on = call.arg(4, "dropout_p", 0), True
+    elif call.name in DROPOUTS:
+        rate, is_on = call.arg(1, "p"), call.arg(2, "training", call.kwargs.get("train"))
+    else:
+        rate, is_on = call.arg(10, "dropout_p"), call.arg(13, "training")
+    return rate if is_on and isinstance(rate, float) else 0
+
+
+def _follows_mode(call: Call) -> bool:
+    """Whether the code plainly looks at the mode, which spares a second run."""
+    if call.site is None:
+        return False
+    if call.site.is_users:
+        written = (ast.unparse(node) for node in arguments_at(call.site))
+        return _switch(call) == "self.training" or any(
+            " if self.training else 0" in text for text in written
+        )
+    forward = getattr(getattr(call.scope.module, "forward", None), "__code__", call.site.code)
+    return "training" in call.site.code.co_names or "training" in forward.co_names
+
+
+def _switch(call: Call) -> str | None:
+    """What the code passes to a dropout function as `training`, as it is written."""
+    if call.site is None or call.name not in DROPOUTS:
+        return None
+    for position, node in enumerate(arguments_at(call.site)):
+        if isinstance(node, ast.keyword):
+            if node.arg in ("training", "train"):
+                return ast.unparse(node.value)
+        elif position == 2:
+            return ast.unparse(node)
+    return None
+
+
+def _sites_active_in_eval(context: Context) -> set[object]:
+    try:
+        trace, _ = follow(replace(context.plan, mode="eval", loss=None, target=None))
+    except CannotCheckError:
+        return set()
+    return {site_of(call) for call in _active(trace)}
+
+
+def _stays_on(trace: Trace, call: Call) -> Finding:
+    name, switch, fix = called(call), _switch(call), None
+    if call.site is None:
+        name, fix = f"this {type(call.scope.module).__name__}", building_site(call.scope)
+        help = "build it in `__init__`, as an attribute or in an `nn.ModuleList`"
+    elif call.name == _ATTENTION:
+        help = f"pass `dropout_p={_rate(call):g} if self.training else 0.0`"
+    else:
+        help = "pass `training=self.training`"
+        help += f" in place of `{switch}`, unless the noise is wanted" if switch else ""
+    return finding(
+        trace,
+        RULE,
+        f"{name} still drops {_rate(call):.0%} of its values in eval mode",
+        help,
+        at=call,
+        fix=fix if fix != site_of(call) else None,
+        severity="note" if switch else None,
+    )

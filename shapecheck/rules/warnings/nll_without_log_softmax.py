@@ -1,0 +1,131 @@
+"""A loss that wants log-probabilities, or probabilities, gets something else.
+
+`NLLLoss` only picks out the right class's entry and negates it. Given raw scores, the loss falls
+without limit while the weights grow; given probabilities, it learns slowly. `KLDivLoss` and
+`CTCLoss` want log-probabilities too.
+
+`BCELoss` wants probabilities. Given raw scores, it raises as soon as one lies outside 0 to 1.
+
+`log(softmax(x))` and `x - logsumexp(x)` are fine.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss NLLLoss
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 5))
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss NLLLoss
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 5), nn.LogSoftmax(dim=1))
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import finding
+from shapecheck.rules.flow import families
+from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, operand, upstream
+from shapecheck.trace.graph import Call, Trace, Value
+
+RULE = "nll-without-log-softmax"
+
+_WANT_LOGS = ("nll_loss", "kl_div", "ctc_loss")
+_LEARNED = families.LAYERS | families.RECURRENT | {"embedding", "bilinear"}
+_SQUASHES = families.SIGMOIDS | families.SOFTMAXES
+# What these make of a layer's scores is still not confined to 0 to 1.
+_STILL_UNBOUNDED = (
+    PASSIVE
+    | families.NORMS
+    | families.POOLS
+    | families.JOINS
+    | (families.ACTIVATIONS - families.SIGMOIDS - {"hardtanh"})
+    | families.LOG_SOFTMAXES
+    | {"mean", "sum", "amax", "max", "interpolate"}
+)
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    for loss in one_per_line(calls_in(trace, _WANT_LOGS)):
+        last = maker(operand(loss))
+        if last and _lacks_logarithm(trace, operand(loss)) and not _only_picks(loss):
+            yield _not_logs(trace, last, loss)
+    for loss in one_per_line(calls_in(trace, ("binary_cross_entropy",))):
+        last = maker(operand(loss))
+        if last and _is_unbounded(operand(loss)):
+            yield _not_probabilities(trace, last, loss)
+
+
+def _only_picks(loss: Call) -> bool:
+    """An unreduced `nll_loss` also serves as a `gather`, in focal and other home-made losses."""
+    unreduced = loss.name == "nll_loss" and loss.kwargs.get("reduction") == "none"
+    return unreduced and loss.site is not None
+
+
+def _lacks_logarithm(trace: Trace, scores: Value) -> bool:
+    """Whether a layer made these scores, and nothing since could have taken a logarithm."""
+    behind = upstream([scores], lambda call: call.name not in _LEARNED)
+    names = {value.call.name for value in behind if value.call}
+    beside = downstream(trace, [scores], lambda call: call.name in PASSIVE)
+    names.update(call.name for call in beside if call.name == "logsumexp")
+    return not names.isdisjoint(_LEARNED) and not any(
+        "log" in name or name in ("softplus", "lift_fresh") for name in names
+    )
+
+
+def _is_unbounded(scores: Value) -> bool:
+    def passes(call: Call) -> bool:
+        return call.name in _STILL_UNBOUNDED or (call.name == "add" and len(call.inputs) == 2)
+
+    calls = [value.call for value in upstream([scores], passes) if value.call]
+    ends = [call for call in calls if not passes(call)]
+    if {"relu", "tanh"} <= {call.name for call in calls}:  # each bounds one side
+        return False
+    return bool(ends) and all(_has_free_weights(call) for call in ends)
+
+
+def _has_free_weights(call: Call) -> bool:
+    """A fixed filter, or a product of probabilities, may well stay within 0 to 1."""
+    is_layer = call.name in _LEARNED or call.name in families.PRODUCTS
+    return is_layer and any(value.weight and value.weight.is_parameter for value in call.inputs)
+
+
+def _not_logs(trace: Trace, last: Call, loss: Call) -> Finding:
+    axis = 1 if loss.name == "nll_loss" and operand(loss).ndim > 1 else -1
+    if last.name in _SQUASHES:
+        got, help = "probabilities", f"use `log_softmax` in place of {called(last)}"
+    else:
+        got, help = "raw scores", f"apply `log_softmax(dim={axis})` to what the loss is given"
+        help += ", or use `CrossEntropyLoss`, which includes it" * (loss.name == "nll_loss")
+    message = f"{called(loss)} wants log-probabilities, but gets {got} from {called(last)}"
+    return _at_scores(trace, last, message, help)
+
+
+def _not_probabilities(trace: Trace, last: Call, loss: Call) -> Finding:
+    message = (
+        f"{called(loss)} wants probabilities, but what {called(last)} returns "
+        "can lie outside 0 to 1"
+    )
+    help = "use `BCEWithLogitsLoss` on the raw scores, or end the model in `sigmoid`"
+    return _at_scores(trace, last, message, help)
+
+
+def _at_scores(trace: Trace, last: Call, message: str, help: str) -> Finding:
+    label = f"{last.outputs[0].shape}, on its way to the loss"
+    return finding(trace, RULE, message, help, at=last, fix=layer_site(last), label=label)

@@ -1,0 +1,48 @@
+"""Sigmoid is applied before `BCEWithLogitsLoss`, which applies it again.
+
+After two sigmoids every prediction lies between 0.5 and 0.73, so the model can never say "no",
+and the loss stays high whatever it learns.
+
+A sigmoid that only weighs the loss, as in a focal loss, is fine.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss BCEWithLogitsLoss
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 1), nn.Sigmoid())
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss BCEWithLogitsLoss
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 1))
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.flow.families import SIGMOIDS
+from shapecheck.rules.flow.logits import BINARY_LOSSES, activations_before, misplaced
+from shapecheck.rules.flow.paths import calls_in
+
+RULE = "sigmoid-before-bce-with-logits"
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    if losses := calls_in(trace, BINARY_LOSSES):
+        for sigmoid, loss in activations_before(losses, SIGMOIDS):
+            yield misplaced(trace, RULE, sigmoid, loss, "applies sigmoid again", "sigmoid")

@@ -1,0 +1,204 @@
+"""A layer or a trainable tensor is missing from `model.parameters()`, so it is never trained.
+
+A module registers only what is assigned to it directly, in time for the optimizer to be built.
+Layers in a plain list or dict are not trained, saved or moved by `.to()`. A layer made during
+`forward` comes too late, and usually starts from new random weights on every call.
+
+Layers without weights, frozen ones, and ones that are also registered elsewhere are fine.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [nn.Linear(16, 16) for _ in range(3)]
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x
+```
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from shapecheck.report import Finding
+from shapecheck.rules.building import assigning_site
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import building_site, finding
+from shapecheck.rules.flow.authors import grouped, listed
+from shapecheck.trace.graph import Call, Scope, Trace, Value
+from shapecheck.trace.storage import block_of
+
+RULE = "unregistered-module"
+
+_HOLDER = re.compile(r"(?P<path>[^\[]*)\[")  # of "heads['size']" or "layers[0]"
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    late = set(trace.made_in_forward)
+    layers: dict[nn.Module | None, Scope] = {}
+    tensors: dict[Value, Call] = {}
+    for call, value in _strays(trace, bool(late)):
+        if scope := _outermost_stray(call.scope, late):
+            if any(block_of(p) is value.block for p in _parameters(scope)):
+                layers.setdefault(scope.module, scope)
+        elif value.call is None:
+            tensors.setdefault(value, call)
+    if layers:
+        made = [scope for scope in layers.values() if scope.module in late]
+        held = [scope for scope in layers.values() if scope.module not in late]
+        yield from (_made_late(trace, scopes[0]) for scopes in grouped(made, building_site))
+        yield from (_held_apart(trace, scopes) for scopes in grouped(held, _container))
+    if tensors:
+        yield from _plain_tensors(context, tensors)
+
+
+def _strays(trace: Trace, has_late_layers: bool) -> list[tuple[Call, Value]]:
+    """Each use of a tensor that wants a gradient, and that no optimizer built beforehand has."""
+    return [
+        (call, value)
+        for call in trace.calls
+        for value in call.inputs
+        if value.requires_grad
+        and (value.call is None or has_late_layers)
+        and (not (weight := value.block.weight) or weight.original is None)
+        and value.name is None
+        and (call.grad_enabled or not trace.training)
+        and not call.repaired
+        and call.scope.name != "(loss)"
+    ]
+
+
+def _outermost_stray(scope: Scope, late: set[nn.Module]) -> Scope | None:
+    lineage = list(scope.lineage())
+    if any(outer.repaired for outer in lineage):
+        return None
+    strays = (outer for outer in reversed(lineage) if not outer.registered or outer.module in late)
+    return next(strays, None)
+
+
+def _parameters(scope: Scope) -> Iterator[nn.Parameter]:
+    return scope.module.parameters() if scope.module else iter(())
+
+
+def _container(scope: Scope) -> object:
+    holder = _HOLDER.match(scope.name)
+    return re.sub(r"\d+", "", holder["path"]) if holder else scope.name
+
+
+def _made_late(trace: Trace, scope: Scope) -> Finding:
+    kind = type(scope.module).__name__
+    help = "build it once, in `__init__`"
+    if hasattr(nn, f"Lazy{kind}"):
+        help += f"; `nn.Lazy{kind}` works out its input size on the first call"
+    name = f"`{scope.name}`" if scope.registered else f"this {kind}"
+    message = f"{name} is built during `forward`, so an optimizer made beforehand never trains it"
+    return finding(trace, RULE, message, help, at=scope, site=building_site(scope))
+
+
+def _held_apart(trace: Trace, scopes: list[Scope]) -> Finding:
+    first = scopes[0]
+    holder = _HOLDER.match(first.name)
+    if holder is None:  # a global, a closure or a helper object, which may have its own optimizer
+        return finding(
+            trace,
+            RULE,
+            f"this {type(first.module).__name__} is not part of the model, "
+            "so `model.parameters()` leaves its weights out",
+            "assign it to an attribute of the model, or freeze it if it is not meant to learn",
+            at=first,
+            fix=building_site(first),
+            severity="note",
+        )
+    path, _, attribute = holder["path"].rpartition(".")
+    owner = next((outer.module for outer in first.lineage() if outer.name == path), None)
+    plain = "dict" if isinstance(getattr(owner, attribute, None), dict) else "list"
+    return finding(
+        trace,
+        RULE,
+        f"`{holder['path']}` is a plain {plain}, so {listed([scope.name for scope in scopes])} "
+        "will not be trained, saved or moved with the model",
+        f"make `{attribute}` an `nn.Module{plain.title()}`",
+        at=first,
+        fix=(owner and assigning_site(owner, attribute)) or building_site(first),
+    )
+
+
+def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Finding]:
+    trace = context.trace
+    calls = {value.block: call for value, call in uses.items()}
+    originals = dict(context.plan.model.named_modules())
+    found = [
+        (module, path, attribute, calls[block])
+        for module, path in trace.modules.items()
+        for attribute, item in vars(module).items()
+        if not attribute.startswith("_")
+        for tensor in _tensors_in(item)[:1]
+        if (block := block_of(tensor)) in calls
+        and block is not None
+        and _is_own_leaf(getattr(originals.get(path), attribute, None), context.plan.model)
+    ]
+    for group in grouped(found, lambda entry: (type(entry[0]), entry[2])):
+        module, path, attribute, call = group[0]
+        item, name = vars(module)[attribute], f"{path}.{attribute}".lstrip(".")
+        if isinstance(item, Tensor):
+            what, help = (
+                "tensor",
+                "make it an `nn.Parameter`, with nothing applied to it afterwards",
+            )
+        else:
+            what = "dict" if isinstance(item, dict) else "list"
+            help = f"make `{attribute}` an `nn.Parameter{what.title()}`"
+        message = (
+            f"`{name}` gets a gradient, but is a plain {what}, so it is never trained or saved"
+        )
+        fix = assigning_site(module, attribute)
+        yield finding(trace, RULE, message, help, at=call, fix=fix)
+
+
+def _tensors_in(item: Any) -> list[Tensor]:
+    items = item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
+    return [part for part in items if isinstance(part, Tensor) and part.requires_grad]
+
+
+def _is_own_leaf(item: Any, model: nn.Module) -> bool:
+    """Not a state that an earlier run left behind, nor a view of a registered weight."""
+    tensors = _tensors_in(item)
+    node: Any = tensors[0].grad_fn if tensors else None
+    if node is None:
+        return bool(tensors)
+    while len(earlier := [step for step, _ in node.next_functions if step]) == 1:
+        node = earlier[0]
+    leaf = getattr(node, "variable", None)
+    return isinstance(leaf, nn.Parameter) and all(leaf is not p for p in model.parameters())
