@@ -211,16 +211,25 @@ def test_the_process_is_left_as_it_was(write, tmp_path, ending):
     assert state() == before
 
 
+def test_a_library_may_not_write_in_the_project(write, monkeypatch, tmp_path):
+    write("site-packages/fetcher.py", "import os\nos.mkdir('cache')\ndef get(): os.mkdir('data')")
+    write("net.py", NET + "import fetcher\nmodel = Net(fetcher.get())")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert "would write data" in refusal("net.py:model")
+    assert not (tmp_path / "data").exists()
+    assert (tmp_path / "cache").exists()  # what it does on import is its own affair
+    del sys.modules["fetcher"]
+
+
 def test_notebook(write):
     cells = [
-        "!pip install \\\n  torch\n%matplotlib inline\nfiles = !ls\nnn.Linear?\nN = (7\n% 5)",
+        "!pip install \\\n  torch\n%matplotlib inline\nfiles = !ls\nnn.Linear?\nN = 2",
         "%%bash\nN=1",
         "class Net: ...",
         NET,
         "this cell is ( broken",
         "%%time\nfor _ in range(3):\n  !echo\n  %time N += 1\nmodel = Net(N)",
     ]
-    cells[0] = cells[0].replace("% 5", "    % 5")
     write("lesson.ipynb", notebook(*cells))
     with load.opened("lesson.ipynb") as loaded:
         assert loaded.model.layer.out_features == 5

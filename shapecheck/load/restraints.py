@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import inspect
 import io
 import os
-import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -24,7 +27,8 @@ from shapecheck.load.weights import without_weights
 from shapecheck.patching import patched
 
 _FILE_OPERATIONS = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "symlink", "chmod")
-_CLEANS_UP_AFTER_ITSELF = ("tempfile", "importlib._bootstrap_external")
+# Temporary files, and whatever a library does as it is imported, are not the script's work.
+_HOUSEKEEPING = ("tempfile", "importlib._bootstrap")
 
 
 @contextmanager
@@ -77,7 +81,10 @@ class _Files:
         return guarded
 
     def _drops(self, path: Any) -> bool:
-        if _called_by_the_user():
+        callers = _callers_below_the_user()
+        if any(frame.f_globals.get("__name__") in _HOUSEKEEPING for frame in callers):
+            return False
+        if not any(is_installed(frame.f_code.co_filename) for frame in callers):
             return True
         if self._is_inside(path):
             raise WithheldError(f"the model needs a statement that would write {os.fspath(path)}")
@@ -90,17 +97,9 @@ class _Files:
         return is_plain and not is_library(str(path))
 
 
-def _called_by_the_user() -> bool:
-    """Whether the nearest caller outside the standard library is the user's code."""
-    frame = sys._getframe(1)
-    while frame.f_back:
-        file = frame.f_code.co_filename
-        if is_installed(file) or frame.f_globals.get("__name__") in _CLEANS_UP_AFTER_ITSELF:
-            return False
-        if not is_library(file):
-            return True
-        frame = frame.f_back
-    return False
+def _callers_below_the_user() -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return list(takewhile(lambda frame: is_library(frame.f_code.co_filename), frames))
 
 
 def _saver(real: Callable[..., None]) -> Callable[..., None]:
