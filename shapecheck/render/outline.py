@@ -29,7 +29,7 @@ def outline(report: Report, tree: LayerTree, depth: int | None) -> list[Line]:
     """
     if depth is not None:
         return list(_Walk(tree, depth, set(), unfold=True).lines(tree.root))
-    wanted = {ancestor for fault in _faults(report, tree) for ancestor in tree.ancestors(fault)}
+    wanted = {ancestor for fault in _faults(report) for ancestor in tree.ancestors(fault)}
     walk = _Walk(tree, 1, wanted, opens_idle=False)
     lines = list(walk.lines(tree.root))
     for deeper in range(2, max(layer.depth for layer in report.layers) + 1):
@@ -45,15 +45,11 @@ def everything(tree: LayerTree) -> list[Line]:
     return list(_Walk(tree, len(tree.layers), set()).lines(tree.root))
 
 
-def _faults(report: Report, tree: LayerTree) -> Iterator[int]:
-    """The layers where the run failed, that an error names, or where repairs begin."""
+def _faults(report: Report) -> Iterator[int]:
+    """The layers that failed, that were repaired, or that an error names."""
     named = {finding.module for finding in report.findings if finding.severity == "error"}
-    first_repaired = None  # all that follows it may be marked too, and would not fit
     for index, layer in enumerate(report.layers):
-        if "failed" in layer.marks or layer.name in named:
-            yield index
-        if "repaired" in layer.marks and first_repaired in (None, *tree.ancestors(index)):
-            first_repaired = index
+        if "failed" in layer.marks or "repaired" in layer.marks or layer.name in named:
             yield index
 
 
