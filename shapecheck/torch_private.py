@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ factories = torch.utils._device._device_constructors
 
 MODULE_CALL = "_call_impl"  # runs a module's hooks and its `forward`
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
+CHECKPOINT_DESCRIBER = "_default_meta_extractor"  # notes each saved tensor's device
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"
 
 
@@ -150,3 +152,16 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = wrapped_module(module)
     return module if inner is None else unwrapped(inner)
+
+
+def run_fake_kernel(op: OpOverload, dynamic_size: Callable[..., int], args: Any, kwargs: Any) -> Any:
+    """A custom operator's shape function, told what to take for each size that depends on data.
+
+    NotImplemented if the operator has none.
+    """
+    kernel = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    if kernel is None:
+        return NotImplemented
+    context = SimpleNamespace(new_dynamic_size=dynamic_size, create_unbacked_symint=dynamic_size)
+    with torch._library.fake_impl.set_ctx_getter(lambda: context):
+        return kernel(*args, **kwargs)

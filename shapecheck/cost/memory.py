@@ -43,10 +43,10 @@ class MemoryUse:
                 hardware.optimizer, trace.weights, hardware.device, rounded, self.shards
             )
         self.spread = distributed.spread(trace, hardware.strategy, hardware.devices)
-        changes = trace.ledger.changes
+        levels = accumulate(trace.ledger.changes or [0], initial=sum(self.optimizer.state))
+        self.allocated = list(levels)[1:]
         if self.spread:
-            changes = list(map(add, changes, self.spread.changes))
-        self.allocated = list(accumulate(changes, initial=sum(self.optimizer.state)))[1:] or [0]
+            self.allocated = list(map(add, self.allocated, self.spread.levels()))
 
     @cached_property
     def saved(self) -> Counter[Call]:

@@ -150,8 +150,6 @@ def _raised_after_guard(failure: Failure, flipped: Trace | None) -> bool:
 def _is_our_fault(failure: Failure) -> bool:
     """Torch's compiled code raises in our frames too, but only a few kinds of exception."""
     error = failure.error
-    if isinstance(error, NotImplementedError) and failure.call:
-        return "not implemented for" not in str(error)
     innermost = next(site for site in failure.stack if OWNERS[site.file] is not PYTHON)
     expected = (RefusalError, RuntimeError, IndexError, ValueError, TypeError, OverflowError)
     return OWNERS[innermost.file] is OURS and not isinstance(error, expected)

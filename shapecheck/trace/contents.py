@@ -61,6 +61,7 @@ class Contents:
     result: int | Operand = 0  # which of the returned tensors, or which operand is written
     spec: Spec | None = None  # of that returned tensor
     routed: bool = False  # it says what a top-k chose, so its true entries can be counted
+    from_ids: bool = False  # its only guesses are integer inputs, as in an attention mask
 
 
 UNWRITTEN = Contents(exact=True, fill=0)
@@ -80,13 +81,14 @@ def derived(
     if not guessed:
         return Contents(True, None, func, args, kwargs, operands, result, spec)
     choices = [contents is not None and contents.routed for contents in guessed]
+    from_ids = all(contents is not None and contents.from_ids for contents in guessed)
     if not spec.dtype.is_floating_point:
         routed = any(choices) or (name in _SELECTIONS and spec.dtype == torch.int64)
     else:
         routed = all(choices) or (name.startswith("scatter") and any(choices))
-        if not routed and spec.numel > MAX_GUESSED_FLOATS:
+        if not (routed or from_ids) and spec.numel > MAX_GUESSED_FLOATS:
             return None
-    return Contents(False, None, func, args, kwargs, operands, result, spec, routed)
+    return Contents(False, None, func, args, kwargs, operands, result, spec, routed, from_ids)
 
 
 def copied_from(tensor: torch.Tensor, spec: Spec, exact: bool) -> Contents | None:

@@ -77,7 +77,7 @@ class Dispatcher(DispatchMode):
         try:
             return self._compute(op, traits, args, kwargs)
         except NeedsValuesError as error:
-            return reads.on_stand_ins(self.state, op, args, kwargs, str(error))
+            return reads.without_meta_kernel(self.state, op, args, kwargs, str(error))
 
     def _view(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -110,7 +110,7 @@ class Dispatcher(DispatchMode):
         state.macs += known.macs
         state.other_flops += known.other_flops
         if not known.counted:
-            state.note_uncounted(op.name().partition(".")[0].removeprefix("aten::"))
+            state.note_uncounted(op)
         if traits.written:
             result = self._write(op, traits, args, kwargs, known)
         else:

@@ -92,11 +92,11 @@ class Feeder:
         sequences = [other.shape[1] for other in self.inputs if len(other.shape) > 1]
         may_be_lengths = len(given.shape) == 1 and dtype != torch.bool and sequences
         if may_be_lengths and ("len" in given.name.lower()) != self.plan.second_guess:
-            return Contents(exact=False, fill=sequences[0])
+            return Contents(exact=False, fill=sequences[0], from_ids=True)
         if self.plan.second_guess:
             spec = dense(given.shape, dtype)
-            return Contents(False, None, _mostly_ones, (given.shape,), spec=spec)
-        return Contents(exact=False, fill=1)
+            return Contents(False, None, _mostly_ones, (given.shape,), spec=spec, from_ids=True)
+        return Contents(exact=False, fill=1, from_ids=True)
 
 
 def _mostly_ones(shape: tuple[int, ...]) -> Tensor:

@@ -16,6 +16,7 @@ from shapecheck.trace import kernels
 from shapecheck.trace.autocast import Autocast
 from shapecheck.trace.state import State
 
+_PYTHON_COMPOSITES = ("torch.nn.functional", "torch.functional")
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -29,8 +30,11 @@ def _opened(func: FunctionType) -> Callable[..., Any]:
 
 
 def _can_open(func: Any) -> bool:
-    return type(func) is FunctionType and any(
-        name in func.__code__.co_names for name in _OVERRIDE_TESTS
+    """A wrapper, such as `F.max_pool2d`, tests for overrides only in the function that it wraps."""
+    return (
+        type(func) is FunctionType
+        and func.__module__ in _PYTHON_COMPOSITES
+        and any(name in func.__code__.co_names for name in _OVERRIDE_TESTS)
     )
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import dense, map_leaves, meta_tensor, require
-from shapecheck.torch_private import OpOverload
+from shapecheck.ops.spec import dense, map_leaves, meta_tensor, require, spec_of
+from shapecheck.torch_private import OpOverload, run_fake_kernel, schema
 from shapecheck.trace.contents import MAX_ELEMENTS, Contents
 from shapecheck.trace.evaluate import for_real
 
@@ -137,13 +137,14 @@ def _masked_select(dispatcher: Dispatcher, op: OpOverload, x: Tensor, mask: Tens
 
 
 def _unique(dispatcher: Dispatcher, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Where the values are a guess, they are taken to be all different."""
+    """Values that are mere stand-ins are taken to be all different."""
     state = dispatcher.state
     operand = state.operand(x)
-    if operand.is_exact or state.second_guess or (operand.contents and operand.contents.routed):
+    computed = operand.contents and operand.contents.func and not x.is_floating_point()
+    if (operand.is_exact or state.second_guess or computed) and x.numel() <= MAX_ELEMENTS:
         return _by_values(dispatcher, op, x, *args, **kwargs)
     state.guess("size", "values that depend on data were taken to be all different")
-    options = {argument.name: argument.default_value for argument in op._schema.arguments[1:]}
+    options = {argument.name: argument.default_value for argument in schema(op).arguments[1:]}
     options |= dict(zip(options, args, strict=False)) | kwargs
     axis = options.get("dim")
     count = x.numel() if axis is None else x.shape[axis]
@@ -151,7 +152,7 @@ def _unique(dispatcher: Dispatcher, op: OpOverload, x: Tensor, *args: Any, **kwa
     inverse = (tuple(x.shape) if axis is None else (count,)) if options["return_inverse"] else (0,)
     counts = (count if options.get("return_counts") else 0,)
     specs = (dense(shape, x.dtype), dense(inverse, torch.int64), dense(counts, torch.int64))
-    return tuple(state.made(meta_tensor(spec), None) for spec in specs[: len(op._schema.returns)])
+    return tuple(state.made(meta_tensor(spec), None) for spec in specs[: len(schema(op).returns)])
 
 
 def _by_values(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -169,6 +170,31 @@ def _bin_counts(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: An
     counts = _by_values(dispatcher, op, *args, **kwargs)
     dispatcher.state.other_flops += args[0].numel()
     return counts
+
+
+def without_meta_kernel(state: State, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
+    """A custom operator that selects, such as NMS, is taken to keep all its first operand's rows."""
+    rows = next((len(arg) for arg in args if isinstance(arg, Tensor) and arg.ndim), 1)
+    name = op.overloadpacket.__name__
+
+    def upper_bound(*, min: int = 0, max: int | None = None) -> int:
+        size = rows if max is None else max
+        state.guess("size", f"`{name}` was taken to keep all {size:,}")
+        return size
+
+    def as_positions(tensor: Tensor) -> Tensor:
+        picks = tensor.dtype == torch.int64 and tensor.shape == (rows,)
+        contents = Contents(False, None, torch.arange, (rows,), spec=spec_of(tensor))
+        return state.made(tensor, contents if picks else None)
+
+    try:
+        result = run_fake_kernel(op, upper_bound, args, kwargs)
+    except RuntimeError:  # `custom_op` registers one that only says that there is none
+        result = NotImplemented
+    if result is NotImplemented:
+        return on_stand_ins(state, op, args, kwargs, why)
+    state.note_uncounted(op)
+    return map_leaves(result, Tensor, as_positions)
 
 
 def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
@@ -199,7 +225,7 @@ def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str)
     if guessed:
         state.guess("size", f"`{name}` depends on data, and ran on stand-in values")
     if name not in OPERATORS:
-        state.note_uncounted(op.name().partition(".")[0].removeprefix("aten::"))
+        state.note_uncounted(op)
 
     def lifted(tensor: Tensor) -> Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

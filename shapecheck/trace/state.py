@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shapecheck.ops.spec import dense, meta_tensor, spec_of
 from shapecheck.torch_private import (
+    OpOverload,
     current_autograd_node,
     dispatch_off,
     functions_off,
@@ -107,11 +108,11 @@ class State:
     def give_up(self, reason: str) -> NoReturn:
         raise GaveUp(reason)
 
-    def note_uncounted(self, name: str) -> None:
+    def note_uncounted(self, op: OpOverload) -> None:
         self.repeatable = False
         # The gradient of a known operator may have no entry, but adds no MACs.
-        if not (self.in_backward and "::" not in name):
-            self.uncounted.add(name)
+        if not (self.in_backward and op.namespace == "aten"):
+            self.uncounted.add(op.name().partition(".")[0].removeprefix("aten::"))
 
     def call_that_made(self, node: object) -> Call | None:
         """The call that put this node in the autograd graph."""
