@@ -76,7 +76,10 @@ class _Files:
 
     def operation(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            return None if args and self._drops(args[0]) else real(*args, **kwargs)
+            # Of two paths, the second is written. One given with `dir_fd` is not from the cwd.
+            paths = [value for value in args if isinstance(value, str | bytes | os.PathLike)]
+            written = paths[-1] if paths and kwargs.get("dir_fd") is None else None
+            return None if self._drops(written) else real(*args, **kwargs)
 
         return guarded
 
@@ -86,7 +89,7 @@ class _Files:
             return False
         if not any(is_installed(frame.f_code.co_filename) for frame in callers):
             return True
-        if self._is_inside(path):
+        if path is not None and self._is_inside(path):
             raise WithheldError(f"the model needs a statement that would write {os.fspath(path)}")
         return False
 
