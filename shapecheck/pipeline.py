@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,7 @@ from shapecheck.report import Report
 from shapecheck.request import plan_for
 from shapecheck.rules import find_mistakes
 from shapecheck.summary import summarise
+from shapecheck.trace.feeding import inputs_in
 
 
 def examine(
@@ -31,8 +33,15 @@ def examine(
     plan = plan_for(model, inputs, kwargs, options)
     hardware = Hardware(options.device, options.optimizer, options.strategy, options.devices)
     live_optimizer = None if isinstance(options.optimizer, str) else options.optimizer
-    examined = find_mistakes(plan, file, live_optimizer, options.ignore)
-    report = summarise(name or type(model).__name__, examined, hardware)
+    name = name or type(model).__name__
+    check = partial(find_mistakes, file=file, optimizer=live_optimizer, ignore=options.ignore)
+    if options.dim or any(given.dims for given in inputs_in((plan.args, plan.kwargs, plan.target))):
+        from shapecheck.named import examine_named  # it imports sympy
+
+        examined, report = examine_named(name, plan, options, hardware, check)
+    else:
+        examined = check(plan)
+        report = summarise(name, examined, hardware)
     if options.fit is not None and report.complete:
         report = replace(
             report, fit=largest_batch(examined.plan, hardware, options.fit, report.memory)

@@ -11,7 +11,7 @@ from shapecheck.cost.optimizer import optimizer_name
 from shapecheck.report import Report, TensorSpec
 from shapecheck.rules import Examined
 from shapecheck.trace.attempts import inferred_dtypes
-from shapecheck.trace.graph import Trace, Value
+from shapecheck.trace.graph import Call, Scope, Trace, Value
 
 
 def summarise(
@@ -19,10 +19,16 @@ def summarise(
     examined: Examined,
     hardware: Hardware,
     describe: Callable[[Value], TensorSpec] = Value.summary,
+    macs_formula: Callable[[Scope | Call], str | None] | None = None,
 ) -> Report:
     trace, plan = examined.trace, examined.plan
     memory = MemoryUse(trace, hardware)
     layers = LayerTable(trace, memory.saved, describe)
+    if macs_formula:
+        layers.rows = [
+            row._replace(macs_formula=macs_formula(source)) if source else row
+            for row, source in zip(layers.rows, layers.sources, strict=True)
+        ]
     parameters = [weight for weight in trace.weights if weight.is_parameter]
     assumptions = [*inferred_dtypes(plan), *_guesses(trace), *trace.assumptions]
     if memory.spread:

@@ -1,0 +1,15 @@
+"""Named dimensions: shapes and MACs as formulas, and the sizes that a model accepts.
+
+The tracer knows only numbers, so the model is run at many sizes:
+
+- `defaults` finds an *anchor*, sizes at which it runs;
+- `region` maps out the others around it;
+- `formulas` gives each axis and each count an expression that agrees with all those runs;
+- `inference` checks these against runs at fresh sizes.
+
+This package imports sympy, so it is itself imported only when a name appears.
+"""
+
+from shapecheck.named.analysis import examine_named
+
+__all__ = ["examine_named"]

@@ -1,0 +1,92 @@
+"""Say which sizes a model accepts, and for which its formulas hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from shapecheck.named.alignment import place_of
+from shapecheck.named.expressions import Sizes
+from shapecheck.named.probes import Probe
+from shapecheck.named.region import Group, Region
+from shapecheck.named.spans import Span
+from shapecheck.rules.findings import site_of
+
+
+def assignments(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def accepted_sizes(region: Region) -> Iterator[str]:
+    for group in region.spans:
+        if len(group) > 1:
+            alone = region.probe(group[:1], 2 * region.anchor.sizes[group[0]])
+            yield f"{_listed(group)} must be equal: {_why_not(region, alone)}"
+    for span, groups in _alike(region.spans).items():
+        edges = [region.probe(groups[0], size) for size in span.outside]
+        names = _listed([name for group in groups for name in group])
+        if all(edge.refusal for edge in edges):
+            reasons = dict.fromkeys(_why_not(region, edge) for edge in _telling(edges))
+            yield f"{names} must be {span}: {'; '.join(reasons)}"
+        else:
+            yield f"the model could be followed only with {names} {span}"
+    for probe in region.exceptions:
+        yield f"not all these sizes go together: {_why_not(region, probe)}"
+
+
+def formula_limits(branch: Region, accepted: Region) -> Iterator[str]:
+    """Where the sizes at which the model takes the same path are fewer than those it accepts."""
+    narrower = {g: span for g, span in branch.spans.items() if span != accepted.spans.get(g)}
+    limits = [f"{_listed(group)} are equal" for group in narrower if len(group) > 1]
+    for span, groups in _alike(narrower).items():
+        names = [name for group in groups for name in group]
+        limits.append(f"{_listed(names)} {'are' if names[1:] else 'is'} {span}")
+    edges = [branch.probe(group, size) for group, span in narrower.items() for size in span.outside]
+    exceptions = [probe for probe in branch.exceptions if probe.runs]
+    other = next((probe for probe in (*exceptions, *edges) if probe.runs), None)
+    fork = f": {_fork(branch.anchor, other)}" if other else ""
+    if exceptions:  # the branch depends on several names at once, so no list of spans is true
+        yield f"formulas hold only on the path taken at {assignments(branch.anchor.sizes)}{fork}"
+    elif limits:
+        yield f"formulas hold where {' and '.join(limits)}{fork}"
+
+
+def _alike(spans: dict[Group, Span]) -> dict[Span, list[Group]]:
+    groups: dict[Span, list[Group]] = {}
+    for group, span in spans.items():
+        if span != Span():
+            groups.setdefault(span, []).append(group)
+    return groups
+
+
+def _telling(edges: Sequence[Probe]) -> list[Probe]:
+    """One probe for each place that refuses."""
+    firsts = {edge.refusal.place: edge for edge in reversed(edges) if edge.refusal}
+    return list(reversed(firsts.values()))
+
+
+def _why_not(region: Region, probe: Probe) -> str:
+    if probe.refusal is None:
+        return f"{_where(region.anchor, probe)}, it could not be followed"
+    if probe.refusal.is_general and probe not in region.exceptions:
+        return probe.refusal.reason
+    return f"{_where(region.anchor, probe)}, {probe.refusal.reason}"
+
+
+def _where(anchor: Probe, probe: Probe) -> str:
+    return "at " + assignments(
+        {n: size for n, size in probe.sizes.items() if size != anchor.sizes[n]}
+    )
+
+
+def _fork(anchor: Probe, other: Probe) -> str:
+    """Name the first statement that only one of the two runs reaches."""
+    for probe, rest, verb in ((other, anchor, "runs"), (anchor, other, "skips")):
+        assert probe.trace is not None
+        for call in probe.trace.calls:
+            if place_of(call) not in rest.path and (site := site_of(call)):
+                return f"{_where(anchor, other)}, the model {verb} {site}"
+    return f"{_where(anchor, other)}, the model takes another path"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]

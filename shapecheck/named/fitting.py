@@ -1,0 +1,157 @@
+"""Find the simplest expression that gives what was observed at each of several sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from itertools import chain, combinations, combinations_with_replacement
+from math import gcd, prod
+
+import sympy
+
+from shapecheck.named.expressions import Expr, FloorDiv, Sizes, evaluate, without_coefficient
+
+Numbers = tuple[int, ...]  # one for each of the sizes
+
+_MOST_FACTORS = 5  # a batch of volumes, attending to one more axis
+_MOST_SEARCHED = 12  # of the expressions at hand
+_DIVISORS = (*range(2, 129), 160, 192, 200, 224, 256, 320, 384, 400, 500, 512, 1000, 1024, 2048)
+
+
+class Fitter:
+    def __init__(self, points: Sequence[Sizes]) -> None:
+        self._points = points
+        self._values: dict[Expr, Numbers] = {}
+
+    def values(self, expr: Expr) -> Numbers:
+        if expr not in self._values:
+            self._values[expr] = tuple(evaluate(expr, sizes) for sizes in self._points)
+        return self._values[expr]
+
+    def first_match(self, observed: Numbers, candidates: Iterable[Expr]) -> Expr | None:
+        return next((expr for expr in candidates if self.values(expr) == observed), None)
+
+    def size(self, observed: Numbers, nearby: Sequence[Expr], known: Sequence[Expr]) -> Expr | None:
+        """An axis, from its operands' axes if possible, or else from any that came before."""
+        near = nearby[:_MOST_SEARCHED]
+        far = list(dict.fromkeys([*near, *known]))[: 2 * _MOST_SEARCHED]
+        candidates = chain(
+            known,
+            self._products(observed, near, _MOST_FACTORS - 1),
+            self._sums(observed, near, 1),
+            self._sums(observed, near, 2),
+            self._products(observed, far, 3),
+            self._sums(observed, far, 1),
+            *(self._roundings(observed, expr) for expr in far),
+            self._sums(observed, far, 2),
+            self._clamps(observed, far),
+            self._polynomials(observed, known[:_MOST_FACTORS]),
+        )
+        return self.first_match(observed, candidates)
+
+    def work(self, observed: Numbers, nearby: Sequence[Expr]) -> Expr | None:
+        """A count of operations, from the axes of the tensors that they work on."""
+        near = list(dict.fromkeys(nearby))[:_MOST_SEARCHED]
+        candidates = chain(
+            self._products(observed, near, _MOST_FACTORS), self._polynomials(observed, near[:6])
+        )
+        return self.first_match(observed, candidates)
+
+    def _monomials(self, factors: Sequence[Expr], degree: int) -> Iterator[tuple[Expr, ...]]:
+        distinct = list(dict.fromkeys(map(without_coefficient, factors)))
+        for count in range(degree + 1):
+            yield from combinations_with_replacement(distinct, count)
+
+    def _product(self, factors: Sequence[Expr]) -> Numbers:
+        ones = (1,) * len(self._points)
+        return tuple(map(prod, zip(ones, *map(self.values, factors), strict=True)))
+
+    def _products(self, observed: Numbers, factors: Sequence[Expr], degree: int) -> Iterator[Expr]:
+        for chosen in self._monomials(factors, degree):
+            if weights := _solve([self._product(chosen)], observed):
+                yield sympy.Mul(weights[0], *chosen)
+
+    def _sums(self, observed: Numbers, terms: Sequence[Expr], count: int) -> Iterator[Expr]:
+        for chosen in combinations(terms, count):
+            yield from self._combination(observed, [(), *((term,) for term in chosen)])
+
+    def _polynomials(self, observed: Numbers, factors: Sequence[Expr]) -> Iterator[Expr]:
+        """Fused attention sums a few products, and so does a loop whose steps grow."""
+        powers = [[(x,) * n for n in range(count)] for count in (2, 3, 4) for x in factors]
+        pairs = [[(), (x,), (y,), (x, y)] for x, y in combinations(factors, 2)]
+        for common in self._monomials(factors, 2):
+            if all(d and n % d == 0 for n, d in zip(observed, self._product(common), strict=True)):
+                for terms in powers + pairs:
+                    yield from self._combination(observed, [common + term for term in terms])
+
+    def _combination(self, observed: Numbers, terms: Sequence[Sequence[Expr]]) -> Iterator[Expr]:
+        weights = _solve([self._product(term) for term in terms], observed)
+        if weights and all(weight.denominator in _SMALL_DENOMINATORS for weight in weights):
+            yield sympy.Add(*(sympy.Mul(w, *term) for w, term in zip(weights, terms, strict=True)))
+
+    def _roundings(self, observed: Numbers, expr: Expr) -> Iterator[Expr]:
+        """Of the expression, or what is left of it, or what must be added to it, after one."""
+        given = self.values(expr)
+        for sign in (0, 1, -1):
+            rounded = [n - sign * x for n, x in zip(observed, given, strict=True)]
+            if found := _staircase(given, rounded):
+                yield sign * expr + found(expr)
+
+    def _clamps(self, observed: Numbers, known: Sequence[Expr]) -> Iterator[Expr]:
+        for bound, pick in ((sympy.Min, min), (sympy.Max, max)):
+            limit = sympy.Integer(max(observed) if pick is min else min(observed))
+            for pair in combinations([limit, *known], 2):
+                if tuple(map(pick, *map(self.values, pair))) == observed:
+                    yield bound(*pair)
+
+
+_SMALL_DENOMINATORS = frozenset([1, 3, 6, *(2**n for n in range(12))])
+
+
+def _solve(columns: Sequence[Numbers], observed: Numbers) -> list[Fraction] | None:
+    """The columns' weights, if there are exact ones, and more rows than it takes to fix them."""
+    rows, count = dict.fromkeys(zip(*columns, observed, strict=True)), len(columns)
+    pivots: dict[int, Numbers] = {}
+    for row in rows:
+        for column, pivot in pivots.items():
+            row = tuple(
+                a * pivot[column] - b * row[column] for a, b in zip(row, pivot, strict=True)
+            )
+        leading = next((column for column, entry in enumerate(row) if entry), None)
+        if leading == count:
+            return None
+        if leading is not None:
+            pivots[leading] = row
+    if len(pivots) < count or len(rows) <= count:
+        return None
+    weights = [Fraction(0)] * count
+    for column, pivot in reversed(pivots.items()):
+        others = sum(weight * entry for weight, entry in zip(weights, pivot, strict=False))
+        weights[column] = Fraction(pivot[count] - others, pivot[column])
+    return weights
+
+
+def _staircase(given: Numbers, observed: Sequence[int]) -> Callable[[Expr], Expr] | None:
+    """`height * ((slope*x + offset) // divisor) + base`, if that gives the observed numbers."""
+    points = sorted(zip(given, observed, strict=True))
+    (low, bottom), (high, top) = points[0], points[-1]
+    if low == high or bottom == top:
+        return None
+    height = gcd(*(n - bottom for n in observed)) * (1 if top > bottom else -1)
+    base = bottom % height
+    steps = [(x, (n - base) // height) for x, n in points]
+    for divisor in _DIVISORS:
+        slope = round(divisor * (top - bottom) / height / (high - low))
+        gaps = [divisor * step - slope * x for x, step in steps]
+        offsets = range(max(gaps), min(gaps) + divisor)
+        if slope and (offset := _usual_offset(offsets, divisor)) is not None:
+            break
+    else:
+        return None
+    return lambda x: height * FloorDiv(slope * x + offset, divisor) + base
+
+
+def _usual_offset(offsets: range, divisor: int) -> int | None:
+    """The only one that fits, or else one that rounds down or up: any other would be a guess."""
+    usual = (offset for rest in (0, divisor - 1) for offset in offsets if offset % divisor == rest)
+    return offsets[0] if len(offsets) == 1 else next(usual, None)

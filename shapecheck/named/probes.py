@@ -1,0 +1,78 @@
+"""Run a plan again at other sizes of its named dimensions."""
+
+from __future__ import annotations
+
+import io
+import re
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.named.alignment import Place, place_of
+from shapecheck.named.expressions import Sizes
+from shapecheck.named.refusals import Refusal, refusal_in
+from shapecheck.ops.spec import map_leaves
+from shapecheck.trace import Input, Plan, follow
+from shapecheck.trace.graph import Trace
+
+_OVERFLOW = re.compile("overflow|too large to", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    sizes: Sizes
+    trace: Trace | None  # None if it could not be followed, which says nothing of the model
+    refusal: Refusal | None = None
+
+    @property
+    def runs(self) -> bool:
+        return self.trace is not None and self.refusal is None
+
+    @cached_property
+    def path(self) -> dict[Place, None]:
+        """The places in the source that ran, in order, however often each did."""
+        return dict.fromkeys(map(place_of, self.trace.calls if self.trace else ()))
+
+
+class Prober:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.max_calls = plan.max_calls
+        self._probes: dict[frozenset[tuple[str, int]], Probe] = {}
+
+    def at(self, sizes: Sizes) -> Probe:
+        key = frozenset(sizes.items())
+        if key not in self._probes:
+            self._probes[key] = self._run(sizes)
+        return self._probes[key]
+
+    def _run(self, sizes: Sizes) -> Probe:
+        plan = replace(resized(self.plan, sizes), forward_only=True, max_calls=self.max_calls)
+        try:
+            # What the model prints is worth seeing once, in the run that is reported.
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                trace, plan = follow(plan)
+        except CannotCheckError:
+            return Probe(sizes, None)
+        if trace.failure is None:  # later runs need not learn the inputs' dtypes again
+            self.plan = replace(plan, forward_only=False, max_calls=self.plan.max_calls)
+        elif _OVERFLOW.search(str(trace.failure.error)):
+            return Probe(sizes, None)
+        return Probe(sizes, trace, refusal_in(trace))
+
+
+def resized(plan: Plan, sizes: Sizes) -> Plan:
+    replaced = dict(plan.replaced)
+
+    def resize(given: Input) -> Input:
+        if not given.dims:
+            return given
+        shape = tuple(sizes[size] if isinstance(size, str) else size for size in given.dims)
+        new = replace(given, shape=shape)
+        if learned := replaced.pop(given, None):
+            replaced[new] = replace(learned, shape=shape)
+        return new
+
+    args, kwargs, target = map_leaves((plan.args, plan.kwargs, plan.target), Input, resize)
+    return replace(plan, args=args, kwargs=kwargs, target=target, replaced=replaced)

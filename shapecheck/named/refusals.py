@@ -1,0 +1,131 @@
+"""Why a model does not take some sizes, in words and in the numbers that would have to agree."""
+
+from __future__ import annotations
+
+import re
+from math import prod
+from typing import NamedTuple
+
+from shapecheck.named.alignment import Place, place_of
+from shapecheck.named.arithmetic import slides_a_window
+from shapecheck.ops.spec import map_leaves
+from shapecheck.rules.findings import best_site, site_of
+from shapecheck.trace.graph import Call, Failure, Trace, Value
+
+RESHAPES = ("view", "reshape")
+
+_LONGEST_MESSAGE = 160
+
+
+class Refusal(NamedTuple):
+    place: Place
+    progress: int  # how many places in the source ran before it
+    reason: str
+    is_general: bool  # whether the reason is as true of other sizes
+    has: tuple[int, ...]  # numbers that may depend on the sizes,
+    wants: tuple[int, ...]  # and what one of them may have to be
+
+
+def refusal_in(trace: Trace) -> Refusal | None:
+    scrambled = next(filter(None, (_scrambled(trace, call) for call in reshapes_in(trace))), None)
+    return scrambled or (trace.failure and _failed(trace, trace.failure))
+
+
+def reshapes_in(trace: Trace) -> list[Call]:
+    return [call for call in trace.calls if call.name in RESHAPES]
+
+
+def numbers_given(call: Call) -> list[int]:
+    numbers: list[int] = []
+    map_leaves((call.args, call.kwargs), int, numbers.append)
+    return numbers
+
+
+def _failed(trace: Trace, failure: Failure) -> Refusal:
+    call = failure.call
+    site = site_of(call) if call else best_site(failure.stack)
+    place = place_of(call) if call else (failure.scope.name, site, "")
+    has, wants = _numbers(call, failure)
+    if call and (requirement := _requirement(call)):
+        return _refusal(trace.calls, place, requirement, True, has, wants)
+    if call and call.inputs and not isinstance(failure.error, AssertionError | ValueError):
+        shapes = " and ".join(str(value.shape) for value in call.inputs[:2])
+        reason = f"`{call.name}`{f' ({site})' if site else ''} cannot take {shapes}"
+    else:
+        message = str(failure.error).strip().partition("\n")[0][:_LONGEST_MESSAGE].rstrip(".")
+        wants = [int(word) for word in re.findall(r"\b\d{1,7}\b", message)] + wants
+        reason = f"{site or 'the model'} raises {type(failure.error).__name__}"
+        reason += f' ("{message}")' if message else ""
+    return _refusal(trace.calls, place, reason, False, has, wants)
+
+
+def _refusal(
+    before: list[Call], place: Place, reason: str, general: bool, has: list[int], wants: list[int]
+) -> Refusal:
+    unmet = dict.fromkeys(number for number in wants if number > 0 and number not in has)
+    return Refusal(place, len(set(map(place_of, before))), reason, general, (*has,), (*unmet,))
+
+
+def _numbers(call: Call | None, failure: Failure) -> tuple[list[int], list[int]]:
+    operands = call.inputs if call else failure.scope.inputs
+    if call and call.name in RESHAPES:
+        return _reshape_numbers(call)
+    if call and call.name == "linear" and len(operands) > 1 and operands[0].ndim:
+        given, weight = operands[:2]
+        return [given.shape[-1], prod(given.shape[1:])], list(weight.shape[-1:])
+    held = [size for value in operands if value.weight for size in value.shape]
+    fed = [size for value in operands if not value.weight for size in value.shape]
+    return fed, held + (numbers_given(call) if call else [])
+
+
+def _reshape_numbers(call: Call) -> tuple[list[int], list[int]]:
+    sizes = numbers_given(call)
+    return [prod(call.inputs[0].shape[1:])], [prod(sizes[1:]), *sizes]
+
+
+def _requirement(call: Call) -> str | None:
+    """What a layer needs of its input, where its weights or its window say so."""
+    layer = f"`{call.scope.name or call.name}`"
+    if not call.inputs or not call.inputs[0].ndim:
+        return None
+    given, weights = call.inputs[0], [value for value in call.inputs if value.weight]
+    if call.name == "linear" and weights and given.shape[-1] != weights[0].shape[-1]:
+        return f"{layer} takes {weights[0].shape[-1]} features"
+    if call.name == "embedding" and weights:
+        return f"{layer} has {weights[0].shape[0]} rows"
+    if slides_a_window(call):
+        takes = getattr(call.scope.module, "in_channels", None)
+        if takes and weights and takes not in given.shape[: 2 - weights[0].ndim][-1:]:
+            return f"{layer} takes {takes} channels"
+        return f"a smaller input leaves too little for {layer}"
+    if len(call.inputs) == 2 and len(weights) == 1 and (weight := weights[0].weight):
+        return f"`{weight.name}` has shape {tuple(weight.tensor.shape)}"
+    return None
+
+
+def _scrambled(trace: Trace, call: Call) -> Refusal | None:
+    """`view(-1, 400)` runs whenever the batch happens to divide, but then rows are not samples."""
+    given, result = call.inputs[0], call.outputs[0]
+    if result.ndim != 2 or given.ndim < 3 or result.shape[0] == given.shape[0]:
+        return None
+    rows, features = result.shape
+    failed = trace.failure and trace.failure.call
+    last = trace.outputs or (failed.inputs if failed else ())
+    to_the_end = any(value.shape[:1] == (rows,) for value in last[:1])
+    if not to_the_end or features <= given.shape[-1] or not _is_feature_map(given):
+        return None
+    if numbers_given(call)[:1] == [-1]:
+        reason = f"{site_of(call)} makes rows of {features} features"
+    else:
+        reason = f"{site_of(call)} makes {rows} rows"
+    before = trace.calls[: call.index]
+    return _refusal(before, place_of(call), reason, True, *_reshape_numbers(call))
+
+
+def _is_feature_map(value: Value) -> bool:
+    """Whether it comes from a convolution or a pooling, with its shape unchanged since."""
+    while (call := value.call) and call.inputs and not slides_a_window(call):
+        if call.inputs[0].shape != value.shape:
+            return False
+        value = call.inputs[0]
+    return call is not None and slides_a_window(call)
