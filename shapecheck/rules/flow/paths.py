@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from shapecheck.rules.flow.families import COPIES, DROPOUTS, JOINS, RESHAPES, TRANSPOSES
-from shapecheck.trace.graph import Call, Trace, Value
+from shapecheck.trace.graph import Call, Trace, Value, Weight
 
 # Calls that move, pick or drop numbers, but make no new ones.
 PASSIVE = RESHAPES | TRANSPOSES | COPIES | DROPOUTS | {"getitem", "select", "chunk", "unbind"}
@@ -86,3 +86,40 @@ def softmax_axis(call: Call) -> int:
     if not isinstance(axis, int):
         return 0 if ndim in (0, 1, 3) else 1
     return axis % max(ndim, 1)
+
+
+def reduced_axes(call: Call) -> tuple[int, ...]:
+    """The axes that a call such as `sum` or `norm` runs over."""
+    ndim = call.inputs[0].ndim
+    axes = call.arg(2 if "norm" in call.name else 1, "dim", call.kwargs.get("axis"))
+    if type(axes) is int:
+        axes = (axes,)
+    if not (ndim and axes and isinstance(axes, (tuple, list))):
+        return tuple(range(ndim))
+    return tuple(axis % ndim for axis in axes)
+
+
+def axis_order(call: Call) -> list[int]:
+    """For each axis of a transposed tensor, the axis that it was."""
+    ndim, name = call.inputs[0].ndim, call.name
+    order = list(range(ndim))
+    given = [item for item in (*call.args, *call.kwargs.values()) if type(item) is not Value]
+    if name in ("t", "T") or ndim < 2:
+        return order[::-1]
+    if name == "permute":
+        return [axis % ndim for axis in (given if type(given[0]) is int else given[0])]
+    if name in ("movedim", "moveaxis"):
+        sources, places = ([axes] if type(axes) is int else axes for axes in given)
+        moved = {place % ndim: source % ndim for source, place in zip(sources, places, strict=True)}
+        rest = (axis for axis in order if axis not in moved.values())
+        return [moved[axis] if axis in moved else next(rest) for axis in order]
+    first, second = (-1, -2) if name == "mT" else given
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+def learned_weight(layer: Call) -> Weight | None:
+    """The trainable weight of a `linear` or a convolution."""
+    given = layer.arg(1, "weight")
+    weight = given.weight if isinstance(given, Value) else None
+    return weight if weight and weight.trainable else None

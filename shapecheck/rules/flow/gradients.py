@@ -1,0 +1,181 @@
+"""Why a trainable parameter gets no gradient from the step: cut off, thrown away or never used."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from shapecheck.rules.context import Context
+from shapecheck.rules.flow.parts import Part
+from shapecheck.rules.flow.paths import calls_in, upstream
+from shapecheck.trace.graph import Call, Trace, Value, Weight, ancestors
+
+STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn"])  # their gradient is zero
+EXITS = frozenset(["numpy", "array", "tolist", "item"])  # from tensors to plain numbers
+
+_ENTRIES = frozenset(["lift_fresh", "tensor", "as_tensor", "asarray", "new_tensor"])
+_TEACHER = re.compile(
+    r"(?<![a-z])(teacher|target|targ|tgt|ema|momentum|shadow|old|ref|reference|frozen|fixed)"
+    r"(?![a-z])"
+)
+
+
+@dataclass
+class Starved:
+    cut: dict[Weight, Call] = field(default_factory=dict)  # with the call that stops the gradient
+    discarded: dict[Weight, Call] = field(default_factory=dict)  # with the last call that it feeds
+    idle: list[Weight] = field(default_factory=list)
+
+
+_NONE = Starved()
+_found: WeakKeyDictionary[Trace, Starved] = WeakKeyDictionary()
+
+
+def starved_in(context: Context) -> Starved:
+    trace = context.trace
+    if not trace.training or trace.failure:
+        return _NONE
+    weights = [w for w in trace.weights if w.trainable and not w.has_gradient]
+    if not STEPS.isdisjoint(trace.calls_named):
+        weights += _behind_steps(trace)
+    if not weights:
+        return _NONE
+    if trace not in _found:
+        _found[trace] = _explain(trace, _meant_to_learn(context, weights))
+    return _found[trace]
+
+
+def _meant_to_learn(context: Context, weights: list[Weight]) -> list[Weight]:
+    """Leaving weights out of the optimizer is one way to freeze them. A repair may bypass some."""
+    scopes = list(context.trace.root.walk())
+    mended = [s for s in scopes if s.repaired or any(step.repaired for step in s.steps)]
+    bypassed = {module for scope in mended if scope.module for module in scope.module.modules()}
+    optimized = optimized_ids(context)
+    return [
+        weight
+        for weight in weights
+        if weight.numel
+        and weight.original is not None
+        and weight.module not in bypassed
+        and (not optimized or id(weight.original) in optimized)
+    ]
+
+
+def optimized_ids(context: Context) -> set[int]:
+    groups = context.optimizer.param_groups if context.optimizer else []
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def _is_step(call: Call) -> bool:
+    return call.name in STEPS and call.grad_enabled
+
+
+def _behind_steps(trace: Trace) -> list[Weight]:
+    """Weights whose gradient exists, but is always zero."""
+    if not any(call.outputs[0].requires_grad for call in calls_in(trace, STEPS)):
+        return []
+    reached = {value.weight for value in upstream(trace.objectives, lambda c: not _is_step(c))}
+    behind = {value.weight for value in ancestors(trace.objectives)}
+    return [w for w in trace.weights if w.has_gradient and w in behind and w not in reached]
+
+
+def _explain(trace: Trace, weights: list[Weight]) -> Starved:
+    starved = Starved()
+    cuts = _cuts(trace)
+    uses: dict[Weight | None, list[Value]] = {}
+    for value in trace.users:
+        uses.setdefault(value.weight, []).append(value)
+    kept = _kept(trace)
+    ends = _dead_ends(trace)
+    for weight in weights:
+        values = [value for value in uses.get(weight, ()) if _is_read(trace, value)]
+        if cut := next(filter(None, map(cuts.get, values)), None):
+            starved.cut[weight] = cut
+        elif not values:
+            starved.idle.append(weight)
+        elif kept.isdisjoint(values):
+            starved.discarded[weight] = ends[values[0]]
+    return starved
+
+
+def _is_read(trace: Trace, value: Value) -> bool:
+    return any(_operands(call, [value]) for call in trace.users[value])
+
+
+def _operands(call: Call, among: Iterable[Value]) -> list[Value]:
+    """Those whose numbers the call reads: `zeros_like(x)` takes only the shape of `x`."""
+    if call.name.endswith("_like") or call.name.startswith("new_"):
+        return list(among) if call.name == "new_tensor" else []
+    if call.name.endswith("_as"):
+        return [value for value in among if value is call.inputs[0]]
+    return list(among)
+
+
+def _cuts(trace: Trace) -> dict[Value, Call | None]:
+    """For each value that the objective depends on, the first call that stops its gradient."""
+    cuts: dict[Value, Call | None] = dict.fromkeys(trace.objectives or trace.outputs)
+    returns = False  # whether plain numbers later come back as a tensor that matters
+    for call in reversed(trace.calls):
+        needed = [cuts[value] for value in call.outputs if value in cuts]
+        if needed:
+            returns |= call.name in _ENTRIES
+            cut = call if _stops_gradient(call, cuts) else next(filter(None, needed), None)
+        elif returns and call.name in EXITS and (call.name != "item" or _feeds_tensor(trace, call)):
+            cut = call
+        else:
+            continue
+        for value in _operands(call, call.inputs):
+            cuts[value] = cut or cuts.get(value)
+    return cuts
+
+
+def _feeds_tensor(trace: Trace, item: Call) -> bool:
+    """A single number is more often read to be logged, unless its own line makes a tensor."""
+    entries = calls_in(trace, _ENTRIES)
+    return item.site is not None and any(c.site and c.site.line == item.site.line for c in entries)
+
+
+def _stops_gradient(call: Call, needed: dict[Value, Call | None]) -> bool:
+    if not any(value.requires_grad for value in call.inputs):
+        return False
+    if call.name in ("detach", "data", "tensor", "new_tensor") or _is_step(call):
+        return True
+    return not any(value.requires_grad for value in call.outputs if value in needed)
+
+
+def _kept(trace: Trace) -> set[Value]:
+    """What goes into something that the model returns, stores or branches on."""
+    values = [*trace.outputs, *(value for guess in trace.guesses for value in guess.call.inputs)]
+    for call in trace.calls:
+        values += [v for v in call.outputs if v.block.died is None and not v.block.kind]
+    return ancestors(values)
+
+
+def _dead_ends(trace: Trace) -> dict[Value, Call]:
+    """The last call on a path from each value."""
+    ends: dict[Value, Call] = {}
+    for call in reversed(trace.calls):
+        end = next((ends[value] for value in call.outputs if value in ends), call)
+        for value in _operands(call, call.inputs):
+            ends.setdefault(value, end)
+    return ends
+
+
+def is_teacher(trace: Trace, part: Part) -> bool:
+    """Whether a part is updated by hand, or is named as the slow copy of one that learns."""
+    if any(weight.block.version for weight in part.weights):
+        return True
+    words = _TEACHER.findall(part.path.lower())
+    if not words or part.module is None:
+        return False
+    shapes = _shapes(part.module)
+    others = (m for m in trace.modules if m is not part.module and type(m) is type(part.module))
+    return "teacher" in words or any(_shapes(other) == shapes for other in others)
+
+
+def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(parameter.shape) for parameter in module.parameters()]

@@ -1,0 +1,70 @@
+"""A layer's bias is cancelled by the BatchNorm that follows it.
+
+BatchNorm subtracts each channel's mean, which removes any constant that the layer added, and then
+adds a bias of its own. The first bias does no harm, but it costs a little and learns nothing.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,3,32,32
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,3,32,32
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU())
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import building_site, finding
+from shapecheck.rules.flow.authors import is_layer, is_users_choice, listed
+from shapecheck.rules.flow.families import LAYERS
+from shapecheck.rules.flow.paths import is_only_reader
+from shapecheck.trace.graph import Call, Trace
+
+RULE = "bias-before-batchnorm"
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    norms = trace.calls_named.get("batch_norm", ())
+    layers = [layer for norm in norms if (layer := _biased_layer_before(trace, norm))]
+    if layers:  # one habit, so one note
+        names = list(dict.fromkeys(layer.scope.name for layer in layers))
+        yield finding(
+            trace,
+            RULE,
+            f"the bias of {listed(names)} is cancelled by the BatchNorm that follows",
+            "pass `bias=False`",
+            at=layers[0],
+            site=building_site(layers[0].scope),
+        )
+
+
+def _biased_layer_before(trace: Trace, norm: Call) -> Call | None:
+    layer = norm.inputs[0].call
+    if layer is None or layer.name not in LAYERS or len(layer.inputs) < 3:
+        return None
+    is_per_channel = layer.name != "linear" or norm.inputs[0].ndim == 2
+    is_frozen = not layer.inputs[2].requires_grad or (
+        trace.training and not norm.arg(5, "training")
+    )
+    if is_per_channel and not is_frozen and is_layer(layer) and is_users_choice(layer):
+        return layer if is_only_reader(trace, norm, layer) else None
+    return None

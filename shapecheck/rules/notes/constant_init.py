@@ -1,0 +1,74 @@
+"""A hidden layer's weights all start at the same value.
+
+Units that start equal compute the same thing, and get much the same gradient, so the layer acts
+as if it had one unit. With zeros before ReLU, it gets no gradient at all.
+
+Zeros in an output layer, at the end of a residual branch or in a LoRA adapter are fine.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20
+from torch import nn
+
+
+def Net():
+    net = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 5))
+    nn.init.zeros_(net[0].weight)
+    return net
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20
+from torch import nn
+
+
+def Net():
+    net = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 5))
+    nn.init.kaiming_normal_(net[0].weight)
+    return net
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import building_site, finding
+from shapecheck.rules.flow.authors import is_users_choice, listed
+from shapecheck.rules.flow.families import ACTIVATIONS, LAYERS, NORMS, POOLS
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, learned_weight, maker
+from shapecheck.trace.contents import is_constant
+from shapecheck.trace.graph import Call
+
+RULE = "constant-init"
+
+_BETWEEN_LAYERS = PASSIVE | ACTIVATIONS | NORMS | POOLS
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    before = (maker(layer.inputs[0], _BETWEEN_LAYERS) for layer in calls_in(trace, LAYERS))
+    hidden = {learned_weight(call): call for call in before if call and call.name in LAYERS}
+    equal = {weight.name: call for weight, call in hidden.items() if weight and _starts_equal(call)}
+    if equal:  # one initialiser, so one note
+        first = next(iter(equal.values()))
+        yield finding(
+            trace,
+            RULE,
+            f"all the values of {listed(list(equal))} start equal, so the units cannot differ",
+            "keep the default initialisation, or use a random one such as `kaiming_normal_`",
+            at=first,
+            site=building_site(first.scope),
+        )
+
+
+def _starts_equal(layer: Call) -> bool:
+    weight = learned_weight(layer)
+    if weight is None or weight.original is None or not weight.numel:
+        return False
+    return layer.inputs[1].shape[0] > 1 and is_users_choice(layer) and is_constant(weight.original)

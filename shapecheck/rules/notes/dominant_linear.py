@@ -1,0 +1,75 @@
+"""One Linear layer holds most of the model's parameters.
+
+Flattening a large feature map into a Linear layer gives it a weight for every position. The
+layer then takes most of the memory, overfits easily, and ties the model to one input size.
+Pooling first usually does as well with a small share of the parameters.
+
+The note is given from 80% of the parameters, in a layer with at least half a million.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,3,64,64
+from torch import nn
+
+
+def Net():
+    features = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU()]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(32 * 64 * 64, 10))
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,3,64,64
+from torch import nn
+
+
+def Net():
+    features = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool2d(4)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(32 * 4 * 4, 10))
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import building_site, finding
+from shapecheck.rules.flow.authors import called, is_users_choice
+from shapecheck.rules.flow.families import COPIES, DROPOUTS, RESHAPES
+from shapecheck.rules.flow.paths import learned_weight, maker
+
+RULE = "dominant-linear"
+
+_SHARE = 0.8
+_MIN_PARAMETERS = 500_000
+_MIN_FEATURES = 2048
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    wide = (
+        c for c in trace.calls_named.get("linear", ()) if c.inputs[0].shape[-1] >= _MIN_FEATURES
+    )
+    for weight, layer in {learned_weight(call): call for call in wide}.items():
+        flatten = maker(layer.inputs[0], COPIES | DROPOUTS)
+        if not weight or weight.numel < _MIN_PARAMETERS or not is_users_choice(layer):
+            continue
+        if flatten is None or flatten.name not in RESHAPES or layer.repaired:
+            continue
+        others = [
+            w.numel for w in trace.weights if w.is_parameter and w.module is not weight.module
+        ]
+        total = sum(w.numel for w in trace.weights if w.is_parameter)
+        if others and weight.numel >= _SHARE * total:
+            yield finding(
+                trace,
+                RULE,
+                f"{called(layer)} holds {weight.numel:,} of the model's {total:,} parameters",
+                f"pool or downsample the {flatten.inputs[0].shape} tensor before it is flattened",
+                at=layer,
+                site=building_site(layer.scope),
+            )

@@ -1,0 +1,153 @@
+"""Softmax runs over an axis of size 1, so its result is always 1.
+
+The layers before it get no gradient. It comes from a single-output classifier that ends in
+softmax where it needs sigmoid, from `CrossEntropyLoss` on one class, or from attention scores of
+shape `(batch, length, 1)` with `dim=-1`.
+
+An axis that is 1 only for this input, such as a sequence of one token, is fine.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,50,32
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(32, 1)
+
+    def forward(self, tokens):
+        weights = self.score(tokens).softmax(dim=-1)
+        return (weights * tokens).sum(dim=1)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,50,32
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(32, 1)
+
+    def forward(self, tokens):
+        weights = self.score(tokens).softmax(dim=1)
+        return (weights * tokens).sum(dim=1)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import finding
+from shapecheck.rules.flow import families
+from shapecheck.rules.flow.authors import called, is_users_choice, layer_site, one_per_line
+from shapecheck.rules.flow.paths import (
+    PASSIVE,
+    axis_order,
+    calls_in,
+    downstream,
+    maker,
+    reduced_axes,
+    softmax_axis,
+)
+from shapecheck.trace.graph import Call, Trace, Value
+
+RULE = "degenerate-softmax"
+
+_NORMALISERS = families.SOFTMAXES | families.LOG_SOFTMAXES | {"cross_entropy"}
+_KEEP_CHANNELS = families.POOLS | families.NORMS | {"interpolate"}
+_MATRIX_PRODUCTS = ("matmul", "bmm", "mm")
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    for call in one_per_line(c for c in calls_in(trace, _NORMALISERS) if _is_degenerate(trace, c)):
+        yield _one_class(trace, call) if call.name == "cross_entropy" else _constant(trace, call)
+
+
+def _axis(call: Call) -> int:
+    return min(1, call.inputs[0].ndim - 1) if call.name == "cross_entropy" else softmax_axis(call)
+
+
+def _is_degenerate(trace: Trace, call: Call) -> bool:
+    scores, axis = call.inputs[0], _axis(call)
+    if not scores.ndim or scores.shape[axis] != 1 or call.repaired:
+        return False
+    return _is_always_one(scores, axis) and not _has_one_key(trace, call)
+
+
+def _is_always_one(value: Value, axis: int) -> bool:
+    """Whether the code gives this axis its size of 1, whatever the input."""
+    while (call := value.call) and call.inputs:
+        earlier, is_last = call.inputs[0], axis == value.ndim - 1
+        if call.name in families.LAYERS:
+            return is_last if call.name == "linear" else axis == 1
+        if call.name in families.REDUCTIONS:
+            return earlier.ndim == value.ndim and axis in reduced_axes(call)
+        if call.name in _MATRIX_PRODUCTS and call.inputs[1].ndim > 1 and is_last:
+            earlier, axis = call.inputs[1], call.inputs[1].ndim - 1
+        elif call.name in families.TRANSPOSES:
+            axis = axis_order(call)[axis]
+        elif call.name in families.ELEMENTWISE or call.name in _KEEP_CHANNELS:
+            earlier = next((v for v in call.inputs if v.ndim == value.ndim), earlier)
+        elif call.name in families.RESHAPES or call.name == "getitem":
+            ones = [index for index, size in enumerate(earlier.shape) if size == 1]
+            if earlier.spec.numel != value.spec.numel or value.shape.count(1) > 1 or len(ones) > 1:
+                return False
+            if not ones:
+                return call.name in ("unsqueeze", "getitem") and axis > 0
+            axis = ones[0]
+        else:
+            return False
+        value = earlier
+    return value.weight is not None and value.spec.numel > 1
+
+
+def _has_one_key(trace: Trace, softmax: Call) -> bool:
+    """Attention to a single context vector is redundant, but it is what was meant."""
+    source = maker(softmax.inputs[0], families.ELEMENTWISE)
+    if source is None or source.name not in _MATRIX_PRODUCTS:
+        return False
+    readers = downstream(trace, softmax.outputs, lambda call: call.name in PASSIVE)
+    return any(c.name in _MATRIX_PRODUCTS and c.inputs[0].shape[-1] == 1 for c in readers)
+
+
+def _constant(trace: Trace, softmax: Call) -> Finding:
+    shape, axis = softmax.inputs[0].shape, _axis(softmax)
+    wide = [index for index, size in enumerate(shape) if index and size > 1]
+    if len(wide) == 1:
+        help = f"use `dim={wide[0]}`, which holds the {shape[wide[0]]} scores"
+        help += "; for a yes or no at each position, use `sigmoid`"
+    else:
+        help = "for a yes or no, use `sigmoid`, or give the raw score to `BCEWithLogitsLoss`"
+    return finding(
+        trace,
+        RULE,
+        f"{called(softmax)} runs over axis {axis} of {shape}, which has size 1, "
+        f"so it always returns {0 if softmax.name in families.LOG_SOFTMAXES else 1}",
+        help,
+        at=softmax,
+        fix=layer_site(softmax),
+        severity=None if is_users_choice(softmax) else "note",
+    )
+
+
+def _one_class(trace: Trace, loss: Call) -> Finding:
+    last = maker(loss.inputs[0]) or loss
+    return finding(
+        trace,
+        RULE,
+        f"{called(loss)} gets {loss.inputs[0].shape}, which is one class, so the loss is always 0",
+        "use `BCEWithLogitsLoss` for a yes or no, or give the model one output for each class",
+        at=last,
+        fix=layer_site(last),
+    )

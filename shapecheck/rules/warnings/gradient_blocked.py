@@ -1,0 +1,171 @@
+"""A trainable layer shapes the output, but its gradient is cut off, so it never learns.
+
+`detach()`, `.data`, `torch.no_grad()`, `torch.tensor(x)`, `argmax`, `round` and a trip through
+numpy all pass numbers on without their gradient. The layers after the cut still train, so the
+loss falls and nothing looks wrong.
+
+Frozen weights are fine, and so is a stop-gradient on a teacher, on a loss's target, or on a layer
+that learns by another path. A whole backbone under `no_grad` gets a note: freeze it with
+`requires_grad_(False)` to say that this is meant. Found in train mode only.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(20, 64)
+        self.head = nn.Linear(64, 5)
+
+    def forward(self, x):
+        self.features = self.encoder(x).relu().detach()
+        return self.head(self.features)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(20, 64)
+        self.head = nn.Linear(64, 5)
+
+    def forward(self, x):
+        features = self.encoder(x).relu()
+        self.features = features.detach()
+        return self.head(features)
+```
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Iterator
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.flow.authors import grouped, is_users_choice, listed
+from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
+from shapecheck.rules.flow.gradients import EXITS, STEPS, is_teacher, starved_in
+from shapecheck.rules.flow.parts import Part, parts_of, size_of
+from shapecheck.rules.flow.paths import downstream, operand
+from shapecheck.trace.graph import Call, Trace, Value
+from shapecheck.trace.sites import Site
+
+RULE = "gradient-blocked"
+
+_SWITCH = re.compile(r"\s*(with\b.*|@.*)\b(no_grad|inference_mode|set_grad_enabled)\b")
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    cuts = starved_in(context).cut
+    switches = {call: _switch_around(call) for call in cuts.values() if not call.grad_enabled}
+    for weights in grouped(cuts, lambda w: switches.get(cuts[w]) or site_of(cuts[w])):
+        parts = [part for part in parts_of(trace, weights) if not is_teacher(trace, part)]
+        calls = sorted({cuts[w] for part in parts for w in part.weights}, key=lambda c: c.index)
+        if calls and not calls[0].repaired and not _makes_target(trace, calls[-1]):
+            yield _blocked(context, parts, calls, switches.get(calls[0]))
+
+
+def _switch_around(call: Call) -> Site | None:
+    """The `with` statement or the decorator that turns gradients off for a call."""
+    for site in filter(None, [call.site, *(scope.site for scope in call.scope.lineage())]):
+        for line in range(site.line, site.code.co_firstlineno - 1, -1):
+            if _SWITCH.match(linecache.getline(site.file, line)):
+                starts = (start for start, _, at in site.code.co_lines() if at == line)
+                return Site(site.code, next(starts, site.offset))
+    return None
+
+
+def _makes_target(trace: Trace, cut: Call) -> bool:
+    """Whether what is cut off only serves as the aim for something that does learn."""
+    frozen: set[Value] = set(cut.outputs)
+
+    def stays_frozen(call: Call) -> bool:
+        if any(value.requires_grad for value in call.outputs):
+            return False
+        frozen.update(call.outputs)
+        return True
+
+    meetings = [c for c in downstream(trace, cut.outputs, stays_frozen) if not stays_frozen(c)]
+    return bool(meetings) and all(_compares(trace, call, frozen) for call in meetings)
+
+
+def _compares(trace: Trace, call: Call, frozen: set[Value]) -> bool:
+    if call.name in LOSSES:
+        return call.name in ELEMENTWISE_LOSSES or operand(call) not in frozen
+    if not trace.has_loss or call.name in ("add", "cat", "stack"):
+        return False
+    later = [call, *downstream(trace, call.outputs, lambda call: True)]
+    return not any(c.name in LOSSES or any(v.weight for v in c.inputs) for c in later)
+
+
+def _blocked(
+    context: Context, parts: list[Part], calls: list[Call], switch: Site | None
+) -> Finding:
+    trace, cut = context.trace, calls[0]
+    cause, help = _cause(trace, cut)
+    return finding(
+        trace,
+        RULE,
+        f"{cause} keeps the gradient from {listed([part.path for part in parts])}, "
+        f"so {size_of(parts)} will never learn",
+        f"{help}; or, if that is meant, freeze them with `requires_grad_(False)`",
+        at=cut,
+        fix=switch,
+        label="no gradient passes here",
+        severity="note" if _may_be_meant(context, parts, calls) else None,
+    )
+
+
+def _cause(trace: Trace, cut: Call) -> tuple[str, str]:
+    if not cut.grad_enabled:
+        return "`no_grad`", "run these layers outside it"
+    readers = downstream(trace, cut.outputs, lambda call: call.name == "to")
+    if cut.name in EXITS or any(call.name in EXITS for call in readers):
+        return "leaving torch for plain numbers", "do this step with torch's own functions"
+    if cut.name in ("tensor", "new_tensor", "as_tensor"):
+        return f"copying with `{cut.name}`", "use the tensor itself, `.to(dtype)` or `torch.stack`"
+    if cut.name in ("detach", "data"):
+        return f"`{cut.name}`", "go on with the tensor itself, and detach only a copy that you keep"
+    if cut.name in STEPS:
+        return f"`{cut.name}`", f"pass the gradient round it: `x + (x.{cut.name}() - x).detach()`"
+    return f"`{cut.name}`", "use something smooth, such as a softmax, a sigmoid or `gumbel_softmax`"
+
+
+def _may_be_meant(context: Context, parts: list[Part], calls: list[Call]) -> bool:
+    trace, cut = context.trace, calls[0]
+    if context.optimizer:  # it holds these weights, so they are meant to learn
+        return False
+    if not is_users_choice(cut) and cut.grad_enabled:
+        return True
+    if not any(weight.module.training for part in parts for weight in part.weights):
+        return True
+    if not trace.has_loss and cut.name not in ("detach", "data") and _ends_model(trace, calls[-1]):
+        return True  # the model returns a decision, and some other method trains it
+    return not cut.grad_enabled and _is_fixed_backbone(trace, parts, calls)
+
+
+def _ends_model(trace: Trace, cut: Call) -> bool:
+    later = downstream(trace, cut.outputs, lambda call: True)
+    return bool(cut.outputs) and not any(v.requires_grad for call in later for v in call.outputs)
+
+
+def _is_fixed_backbone(trace: Trace, parts: list[Part], calls: list[Call]) -> bool:
+    """One whole module, first in line, in a model that freezes nothing in the usual way."""
+    freezes = any(weight.is_parameter and not weight.trainable for weight in trace.weights)
+    follows_learner = any(v.requires_grad and not v.weight for call in calls for v in call.inputs)
+    learns = any(weight.has_gradient for weight in trace.weights)
+    return learns and not freezes and not follows_learner and len(parts) == 1

@@ -1,0 +1,213 @@
+"""A loss compares tensors of different shapes, such as `(N, 1)` and `(N,)`.
+
+Broadcasting turns the pair into an `(N, N)` table, so every prediction is compared with every
+sample's target. The loss still falls, but the best that the model can do is to predict the mean.
+The same slip is found in a hand-written loss, and in the arithmetic that builds a target.
+
+A table of pairs that the code plainly asks for, as with `a[:, None] - b`, is fine.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss MSELoss --target 32
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 1))
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss MSELoss --target 32
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 1), nn.Flatten(0))
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from shapecheck.ops.spec import Shape
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.flow.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, upstream
+from shapecheck.trace.graph import Call, Trace, Value, ancestors
+
+RULE = "loss-broadcast"
+
+_PAIRED = ARITHMETIC | {"min", "max"}
+_FOLLOWED = ELEMENTWISE | _PAIRED
+_TOTALS = LOSSES | {"mean", "sum"}
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    tables = [call for call in calls_in(trace, _PAIRED) if _makes_table(call)]
+    slips = _slips(trace, tables) if tables and not trace.failure else []
+    for call in one_per_line(slips):
+        yield _in_arithmetic(trace, call)
+    explained = set(downstream(trace, [call.outputs[0] for call in slips], lambda call: True))
+    for loss in one_per_line(calls_in(trace, ELEMENTWISE_LOSSES)):
+        if loss not in explained and not loss.repaired and _is_mismatched(loss):
+            yield _in_loss(trace, loss)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _makes_table(call: Call) -> bool:
+    """Whether two tensors that differ only by an axis of size 1 broadcast to a larger one."""
+    if len(call.inputs) != 2:
+        return False
+    left, right = call.inputs[0].spec.shape, call.inputs[1].spec.shape
+    return (
+        len(left) != len(right)
+        and _squeezed(left) == _squeezed(right)
+        and left[:1] == right[:1]
+        and call.outputs[0].spec.numel > prod(left)
+    )
+
+
+def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
+    """The tables that nothing shows to be wanted; of those that feed one another, the first."""
+    suspects = [call for call in tables if not _is_asked_for(call)]
+    starts = [call.outputs[0] for call in suspects]
+    later = list(downstream(trace, starts, lambda call: call.name in _FOLLOWED))
+    spread = {*starts, *(value for call in later for value in call.outputs)}
+    needed = ancestors([*trace.objectives, *trace.outputs])
+    slips: list[Call] = []
+    covered: set[Call] = set()
+    for call in suspects:
+        readers = set(downstream(trace, call.outputs, lambda call: call.name in _FOLLOWED))
+        is_slip = all(_ignores_pairs(reader, call.outputs[0].shape, spread) for reader in readers)
+        if is_slip and call.outputs[0] in needed and covered.isdisjoint(readers | {call}):
+            slips.append(call)
+            covered |= readers
+    return slips
+
+
+def _is_asked_for(table: Call) -> bool:
+    """An axis added by hand, a tensor against itself, or a size that only happens to match."""
+    longer, shorter = sorted(table.inputs, key=lambda value: -value.ndim)
+    last = maker(longer, ELEMENTWISE)
+    adds_axis = last is not None and last.name in PASSIVE and last.inputs[0].ndim < longer.ndim
+    return (
+        adds_axis
+        or _origin(longer) is _origin(shorter)
+        or not all(map(_comes_from_batch, table.inputs))
+    )
+
+
+def _origin(value: Value) -> Value:
+    while value.call and value.call.name in PASSIVE | {"detach"}:
+        value = value.call.inputs[0]
+    return value
+
+
+def _comes_from_batch(value: Value) -> bool:
+    return any(earlier.name for earlier in upstream([value], lambda call: True))
+
+
+def _ignores_pairs(reader: Call, shape: Shape, spread: set[Value]) -> bool:
+    """Code that wants a table picks from it, or lays another table over it."""
+    if reader.name in LOSSES:
+        return True
+    if reader.name in _FOLLOWED and len(reader.inputs) > 1:
+        return all(value in spread or value.shape != shape for value in reader.inputs)
+    return reader.name in ELEMENTWISE or reader.name in _TOTALS or not reader.outputs
+
+
+def _is_mismatched(loss: Call) -> bool:
+    if len(loss.inputs) < 2:
+        return False
+    prediction, target = (value.shape for value in loss.inputs[:2])
+    if prediction == target or not target or not prediction:
+        return False
+    if loss.kwargs.get("reduction") == "none" and len(prediction) == len(target):
+        return False  # the caller goes on to pick from the pairs
+    joint = _joint(prediction, target)
+    if prod(joint) > prod(prediction):
+        return True
+    # One target for several predictions is fine, unless each sample has a target of its own.
+    return prod(joint) > prod(target) and target[0] == prediction[0] > 1
+
+
+def _joint(left: Shape, right: Shape) -> Shape:
+    rank = max(len(left), len(right))
+    left, right = ((1,) * (rank - len(shape)) + shape for shape in (left, right))
+    return tuple(map(max, left, right))
+
+
+def _squeeze(longer: Shape, shorter: Shape) -> str:
+    axis = next((i for i, size in enumerate(shorter) if longer[i] != size), -1)
+    return f"`.squeeze({axis})`"
+
+
+def _in_arithmetic(trace: Trace, call: Call) -> Finding:
+    left, right = (value.shape for value in call.inputs)
+    longer, shorter = sorted((left, right), key=len, reverse=True)
+    return finding(
+        trace,
+        RULE,
+        f"{left} and {right} broadcast to {call.outputs[0].shape} here, "
+        "which pairs each sample with every other",
+        f"apply {_squeeze(longer, shorter)} to the {longer} tensor first",
+        at=call,
+        label=str(call.outputs[0].shape),
+    )
+
+
+def _in_loss(trace: Trace, loss: Call) -> Finding:
+    prediction, target = (value.shape for value in loss.inputs[:2])
+    joint = _joint(prediction, target)
+    stretch = _first_stretch(loss)
+    if stretch:
+        shapes = " and ".join(str(value.shape) for value in stretch.inputs)
+        help = f"{shapes} broadcast to {stretch.outputs[0].shape} before it: make those match"
+    elif _squeezed(prediction) != _squeezed(target) or len(prediction) == len(target):
+        help = f"make the prediction and the target the same shape, {target}"
+    elif len(prediction) > len(target):
+        help = f"apply {_squeeze(prediction, target)} to the prediction"
+    else:
+        help = f"apply {_squeeze(target, prediction)} to the target"
+    last = loss.inputs[0].call if loss.site is None and loss.scope.name == "(loss)" else None
+    fix = site_of(stretch) if stretch else last and layer_site(last)
+    shares_target = prod(joint) == prod(prediction) and len(prediction) > 2
+    return finding(
+        trace,
+        RULE,
+        f"{called(loss)} compares a {prediction} prediction with a {target} target, "
+        f"by broadcasting them to {joint}",
+        help,
+        at=last or loss,
+        fix=fix,
+        severity="note" if shares_target else None,
+    )
+
+
+def _first_stretch(loss: Call) -> Call | None:
+    """The arithmetic that made the target larger than the prediction, if any did."""
+    prediction, target = loss.inputs[:2]
+    if target.spec.numel <= prediction.spec.numel:
+        return None
+    behind = (value.call for value in upstream([target], lambda call: call.name in _FOLLOWED))
+    stretches = [
+        call
+        for call in behind
+        if call
+        and call.name in _PAIRED
+        and any(value.shape == prediction.shape for value in call.inputs)
+        and call.outputs[0].shape == target.shape
+    ]
+    return min(stretches, key=lambda call: call.index, default=None)

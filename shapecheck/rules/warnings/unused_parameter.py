@@ -1,0 +1,209 @@
+"""A trainable layer plays no part in the output: it is never called, or its result is dropped.
+
+It is usually a slip in `forward`: a skipped line, one layer called twice, or the wrong variable
+passed on. The layer takes memory and never learns, and `DistributedDataParallel` raises on it.
+
+Frozen layers, and ones that are skipped at random or by the data, are fine. A layer that another
+method or another branch uses gets a note, and so does a spare part of a library's model. Found
+in train mode only.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(16, 16)
+        self.second = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.first(self.first(x).relu())
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(16, 16)
+        self.second = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.second(self.first(x).relu())
+```
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Iterator
+from types import CodeType
+
+from torch import nn
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.flow.authors import author_of, grouped, is_users_choice, listed
+from shapecheck.rules.flow.gradients import is_teacher, starved_in
+from shapecheck.rules.flow.parts import Part, parts_of, size_of
+from shapecheck.trace.graph import Call, Scope, Trace, Weight
+from shapecheck.trace.sites import OWNERS, TORCH, USER
+
+RULE = "unused-parameter"
+
+_SETS_UP = re.compile(r"init|reset|freeze|^load|^build|^_?make")  # methods that only touch layers
+_BY_COMPUTED_NAME = {"getattr", "children", "named_children", "_modules", "get_submodule"}
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    starved = starved_in(context)
+    if starved.discarded:
+        yield from _discarded(trace, starved.discarded)
+    if starved.idle:
+        parts = [part for part in parts_of(trace, starved.idle) if not is_teacher(trace, part)]
+        yield from _idle(context, parts)
+
+
+def _is_left_to_chance(trace: Trace) -> bool:
+    return bool(trace.guesses) or trace.drew_random_numbers
+
+
+def _discarded(trace: Trace, ends: dict[Weight, Call]) -> Iterator[Finding]:
+    if any(call.repaired for call in trace.calls):  # a repair may be what drops the result
+        return
+    for weights in grouped(ends, lambda weight: site_of(ends[weight])):
+        end, parts = ends[weights[0]], parts_of(trace, weights)
+        is_sure = _is_users(end) and not _is_left_to_chance(trace)
+        if is_sure or not trace.drew_random_numbers:
+            yield finding(
+                trace,
+                RULE,
+                f"the result of {listed([part.path for part in parts])} never reaches the "
+                f"{'loss' if trace.has_loss else 'output'}, so {size_of(parts)} will never learn",
+                "pass this result on (does a later line read the wrong variable?), or remove it",
+                at=end,
+                fix=parts[0].site(),
+                label="nothing reads this",
+                severity=None if is_sure else "note",
+            )
+
+
+def _is_users(end: Call) -> bool:
+    """A library's model may compute more than its user wants; dropping all of it is a slip."""
+    if is_users_choice(end):
+        return True
+    scopes = list(end.scope.lineage())
+    theirs = next((scope for scope in scopes if scope.site and scope.site.is_users), None)
+    return theirs is not None and list(theirs.outputs) == list(end.outputs)
+
+
+def _idle(context: Context, parts: list[Part]) -> Iterator[Finding]:
+    trace = context.trace
+    doubtful = []
+    for alike in grouped(parts, lambda part: (type(part.owner), part.attribute)):
+        if _is_forgotten(context, alike):
+            yield _never_used(trace, alike)
+        else:
+            doubtful += alike
+    if doubtful and not _is_left_to_chance(trace):
+        yield finding(
+            trace,
+            RULE,
+            f"this step does not use {listed([part.path for part in doubtful])} "
+            f"({size_of(doubtful)})",
+            "that is fine if other inputs or methods do; if none does, remove or freeze them",
+            at=doubtful[0].scope(),
+            site=doubtful[0].site(),
+            severity="note",
+        )
+
+
+def _is_forgotten(context: Context, alike: list[Part]) -> bool:
+    """Whether no other input, setting or method could bring these parts into use."""
+    part = alike[0]
+    if author_of(part.owner) is not USER or _is_used_outside(context.file, part.attribute):
+        return False
+    names = _names_used_by(type(part.owner))
+    if part.attribute not in names:
+        return names.isdisjoint(_BY_COMPUTED_NAME) and not _is_used_by_others(context.trace, part)
+    if isinstance(part.parent, nn.ModuleList) and not _is_left_to_chance(context.trace):
+        return _is_short_loop(part.parent, alike)
+    return False
+
+
+def _is_short_loop(layers: nn.ModuleList, alike: list[Part]) -> bool:
+    """A loop that misses one end of a list, as against an index that picks one of several."""
+    idle = [part.module for part in alike if part.parent is layers]
+    return len(layers) > 2 and idle in ([layers[0]], [layers[-1]])
+
+
+def _names_used_by(kind: type) -> set[str]:
+    """The attributes that a class's methods read, other than to set the module up."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        for name, item in vars(base).items():
+            function = getattr(item, "fget", item)
+            code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+            if code and OWNERS[code.co_filename] is not TORCH and not _SETS_UP.search(name):
+                names.update(_names_in(code))
+    return names
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_used_outside(file: str | None, attribute: str) -> bool:
+    """As in `model.discriminator(fake)` in a training loop."""
+    use = re.compile(rf"(?<!\bself)(?<!\bnn)(?<!\bF)(?<!\btorch)\.{re.escape(attribute)}\b")
+    return any(use.search(line.partition("#")[0]) for line in linecache.getlines(file or ""))
+
+
+def _is_used_by_others(trace: Trace, part: Part) -> bool:
+    """As in `self.encoder.pooler(x)` in a module around the owner."""
+    around = (
+        m for m, path in trace.modules.items() if not path or part.path.startswith(f"{path}.")
+    )
+    return any(part.attribute in _names_used_by(type(module)) for module in around)
+
+
+def _never_used(trace: Trace, alike: list[Part]) -> Finding:
+    part, names = alike[0], listed([part.path for part in alike])
+    verb = "used" if part.module is None else "called"
+    message = f"{names} {'is' if len(alike) == 1 else 'are'} never {verb}"
+    message += f", so {size_of(alike)} will never learn"
+    if repeat := _stand_in(trace, part):
+        help = f"`{repeat.name}` runs twice: was `{part.attribute}` meant for one of those calls?"
+        return finding(trace, RULE, message, help, at=repeat, fix=part.site())
+    if part.is_in_container:
+        help = f"make the loop over `{part.attribute}` reach it, or build one layer fewer"
+    else:
+        help = f"use `self.{part.attribute}` in `forward`, or remove it"
+    return finding(trace, RULE, message, help, at=part.scope(), site=part.site())
+
+
+def _stand_in(trace: Trace, part: Part) -> Scope | None:
+    """The second call of a sibling that is built just like the part."""
+    owner = next((scope for scope in trace.root.walk() if scope.module is part.owner), None)
+    siblings = [
+        step
+        for step in (owner.steps if owner and not part.is_in_container else ())
+        if isinstance(step, Scope) and repr(step.module) == repr(part.module)
+    ]
+    repeats = (calls for calls in grouped(siblings, lambda scope: scope.module) if len(calls) == 2)
+    return next((second for _, second in repeats), None)
