@@ -13,7 +13,7 @@ from shapecheck.named.alignment import Step
 from shapecheck.named.expressions import Expr, Sizes, text
 from shapecheck.named.fixed_batch import fixed_batch
 from shapecheck.named.formulas import Formulas
-from shapecheck.named.inference import verified_formulas
+from shapecheck.named.inference import Inference
 from shapecheck.named.probes import Probe, Prober, resized
 from shapecheck.named.region import Region
 from shapecheck.options import Options
@@ -51,7 +51,8 @@ def examine_named(
         accepted = Region(prober, anchor, lambda probe: probe.runs)
         limits: list[str] = []
         if chosen is anchor and not (trace.failure or examined.repaired):
-            formulas, limits = _formulas(trace, given, prober, accepted)
+            formulas, valid = Inference(trace, given, prober).widest(accepted)
+            limits += conditions.formula_limits(valid, accepted) if valid is not accepted else ()
         remarks = [*conditions.accepted_sizes(accepted), *limits]
         examined = _with_fixed_batch(examined, accepted, defaults.batch_name(inputs), options)
     describe = partial(_describe, formulas, given)
@@ -99,29 +100,6 @@ def _typed_dims(trace: Trace, inputs: Sequence[Input]) -> dict[Value, Sequence[i
     dims = {given.name: given.dims for given in inputs}
     fed = (*trace.inputs, *trace.targets)
     return {value: typed for value in fed if (typed := dims.get(value.name or ""))}
-
-
-def _formulas(
-    trace: Trace, given: Mapping[Value, Sequence[int | str]], prober: Prober, accepted: Region
-) -> tuple[Formulas, list[str]]:
-    """For all the sizes that the model accepts if possible, or else for the anchor's branch."""
-    formulas, anchor = verified_formulas(trace, given, accepted), accepted.anchor
-    if not any(_gaps(formulas)) or all(probe.path == anchor.path for probe in accepted.members):
-        return formulas, []
-    branch = Region(prober, anchor, lambda probe: probe.runs and probe.path == anchor.path)
-    branch.try_corners()
-    narrower = verified_formulas(trace, given, branch)
-    if sum(_gaps(narrower)) < sum(_gaps(formulas)):
-        return narrower, list(conditions.formula_limits(branch, accepted))
-    return formulas, []
-
-
-def _gaps(formulas: Formulas) -> Iterator[bool]:
-    """For each figure in the table of layers, whether it lacks a formula."""
-    for step, macs in formulas.macs.items():
-        yield macs is None
-        for value in (*step.inputs, *step.outputs):
-            yield any(axis is None for axis in formulas.axes[value])
 
 
 def _with_fixed_batch(

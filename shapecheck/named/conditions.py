@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import PurePath
 
-from shapecheck.named.alignment import place_of
 from shapecheck.named.expressions import Sizes
 from shapecheck.named.probes import Probe
 from shapecheck.named.region import Group, Region
 from shapecheck.named.spans import Span
-from shapecheck.rules.findings import site_of
+from shapecheck.rules.source import function_of
+from shapecheck.trace.graph import Call, Scope
+from shapecheck.trace.sites import Site
 
 
 def assignments(sizes: Sizes) -> str:
@@ -79,13 +83,38 @@ def _where(anchor: Probe, probe: Probe) -> str:
 
 
 def _fork(anchor: Probe, other: Probe) -> str:
-    """Name the first statement that only one of the two runs reaches."""
-    for probe, rest, verb in ((other, anchor, "runs"), (anchor, other, "skips")):
-        assert probe.trace is not None
-        for call in probe.trace.calls:
-            if place_of(call) not in rest.path and (site := site_of(call)):
-                return f"{_where(anchor, other)}, the model {verb} {site}"
-    return f"{_where(anchor, other)}, the model takes another path"
+    """Name the test in the source that the two runs part at."""
+    ours, theirs = _sites(anchor), _sites(other)
+    unshared = [
+        *islice((site for site in theirs if site not in ours), 1),
+        *islice((site for site in ours if site not in theirs), 1),
+    ]
+    for site in unshared:
+        if test := _test_around(site):
+            place = f"{PurePath(site.file).name}:{test.lineno}"
+            return f"`{ast.unparse(test)}` ({place}) goes the other way {_where(anchor, other)}"
+    near = f", near {unshared[0]}" if unshared else ""
+    return f"{_where(anchor, other)}, the model takes another path{near}"
+
+
+def _sites(probe: Probe) -> dict[Site, None]:
+    """Those of the calls that ran, each after those of the modules around it."""
+    assert probe.trace is not None
+    places: list[Call | Scope] = []
+    for call in probe.trace.calls:
+        places += [*reversed([*call.scope.lineage()]), call]
+    return dict.fromkeys(place.site for place in places if place.site)
+
+
+def _test_around(site: Site) -> ast.expr | None:
+    function = function_of(site.code)
+    branches = [
+        node
+        for node in (ast.walk(function) if function else ())
+        if isinstance(node, ast.If | ast.IfExp | ast.While)
+        and node.lineno <= site.line <= (node.end_lineno or 0)
+    ]
+    return branches[-1].test if branches else None  # the walk reaches the innermost last
 
 
 def _listed(names: Sequence[str]) -> str:

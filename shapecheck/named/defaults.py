@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
+from math import prod
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.named.expressions import Sizes
 from shapecheck.named.landmarks import compared_numbers
 from shapecheck.named.probes import Probe, Prober
-from shapecheck.named.refusals import Refusal
+from shapecheck.named.refusals import Refusal, is_feature_map
 from shapecheck.trace import Input
+from shapecheck.trace.graph import Call
 
 BATCH, LENGTH, CHANNELS, IMAGE_SIDE, VOLUME_SIDE = 8, 128, 3, 224, 64
 
 _BATCH_NAMES = ("b", "batch", "batch_size", "bs", "bsz")
 _COMMON_SIZES = (32, 28, 64, 256, 128, 96, 512, 16, 384, 299, 840, 1024, 1)
+_ROUND_STEPS = (16, 4)
 _MOST_WANTS = 6
 _MOST_MOVES = 150  # to get past one failure
 _LARGEST = 2**18
@@ -24,8 +27,12 @@ _LARGEST = 2**18
 
 def batch_name(inputs: Sequence[Input]) -> str | None:
     names = [size for given in inputs for size in given.dims if isinstance(size, str)]
-    leading = [size for size in inputs[0].dims[:1] if isinstance(size, str) and inputs[0].dims[1:]]
-    return next(iter([name for name in names if name.lower() in _BATCH_NAMES] + leading), None)
+    if plain := [name for name in names if name.lower() in _BATCH_NAMES]:
+        return plain[0]
+    first = inputs[0].dims
+    if len(first) < 2 or not isinstance(first[0], str):
+        return None
+    return "N" if first[1] == "N" else first[0]  # torch's docs write a sequence as (L, N, E)
 
 
 def usual_sizes(inputs: Sequence[Input]) -> dict[str, int]:
@@ -62,25 +69,54 @@ def search(
         best = prober.at({n: min(size, 32) if n in free else size for n, size in start.items()})
     while free and (refusal := best.refusal):
         moves = islice(_Moves(prober, best, refusal, free), _MOST_MOVES)
-        if is_hopeless(best):
-            return next(filter(_lacks_only_a_flatten, moves), best) if refusal.is_general else best
+        if _map_into_linear(best) or is_hopeless(best):
+            fitting = filter(
+                _lacks_only_a_flatten, chain([best], moves) if _failed_linear(best) else ()
+            )
+            return next(fitting, best)
         further = next((probe for probe in moves if _gets_past(probe, refusal)), None)
         if further is None:
             break
         best = further
-    return best
+    return _rounded(prober, best, start) if best.runs else best
+
+
+def _rounded(prober: Prober, found: Probe, usual: Sizes) -> Probe:
+    """Of the sizes that work, people expect the usual one, or else a round one."""
+    for name in usual:
+        found = _first_to_run(prober, found, [name], [usual[name]])
+    for size in set(found.sizes.values()):
+        if moved := [name for name in usual if usual[name] != found.sizes[name] == size]:
+            steps = (step for step in _ROUND_STEPS if size % step)
+            rounder = [n for step in steps for n in (size - size % step, size + -size % step) if n]
+            found = _first_to_run(prober, found, moved, rounder if size % 4 else [])
+    return found
+
+
+def _first_to_run(prober: Prober, base: Probe, names: list[str], sizes: list[int]) -> Probe:
+    probes = (prober.at({**base.sizes, **dict.fromkeys(names, size)}) for size in sizes)
+    return next((probe for probe in probes if probe.runs), base)
 
 
 def _gets_past(probe: Probe, refusal: Refusal) -> bool:
     return probe.runs or (probe.refusal is not None and probe.refusal.progress > refusal.progress)
 
 
+def _failed_linear(probe: Probe) -> Call | None:
+    call = probe.trace and probe.trace.failure and probe.trace.failure.call
+    return call if call and call.name == "linear" and call.inputs[1:] else None
+
+
+def _map_into_linear(probe: Probe) -> bool:
+    """A wide enough image would fit, but nobody means that."""
+    call = _failed_linear(probe)
+    return call is not None and call.inputs[0].ndim > 3 and is_feature_map(call.inputs[0])
+
+
 def _lacks_only_a_flatten(probe: Probe) -> bool:
     """At such a size, the findings are about the model, and not about our choice of size."""
-    call = probe.trace and probe.trace.failure and probe.trace.failure.call
-    if not call or call.name != "linear" or probe.refusal is None:
-        return False
-    return call.inputs[1].shape[-1] in probe.refusal.has[1:]
+    call = _failed_linear(probe)
+    return call is not None and prod(call.inputs[0].shape[1:]) == call.inputs[1].shape[-1]
 
 
 class _Moves:

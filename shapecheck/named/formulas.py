@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import sympy
@@ -29,6 +30,16 @@ class Formulas:
 
     axes: dict[Value, Axes] = field(default_factory=dict)
     macs: dict[Step, Expr | None] = field(default_factory=dict)
+
+    @property
+    def gaps(self) -> int:
+        """How many of the figures in the table of layers lack a formula."""
+        shown = (value for step in self.macs for value in (*step.inputs, *step.outputs))
+        axes = (axis for value in shown for axis in self.axes[value])
+        return sum(formula is None for formula in chain(self.macs.values(), axes))
+
+    def copy(self) -> Formulas:
+        return Formulas(dict(self.axes), dict(self.macs))
 
     def drop_refuted(self, evidence: Evidence) -> bool:
         """Forget each formula that another run contradicts, and say if there was one."""

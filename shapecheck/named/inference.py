@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 
 from shapecheck.named.alignment import Alignment
 from shapecheck.named.formulas import Derivation, Evidence, Formulas
-from shapecheck.named.probes import Probe
+from shapecheck.named.probes import Probe, Prober
 from shapecheck.named.region import Region
 from shapecheck.trace.graph import Trace, Value
 
@@ -15,29 +15,65 @@ _FRESH_PROBES = 3
 _ROUNDS = 3
 
 
-def verified_formulas(
-    trace: Trace, given: Mapping[Value, Sequence[int | str]], region: Region
-) -> Formulas:
-    """A fresh run that refutes a formula joins those that the next attempt is derived from."""
+class Inference:
+    def __init__(
+        self, trace: Trace, given: Mapping[Value, Sequence[int | str]], prober: Prober
+    ) -> None:
+        self._trace = trace
+        self._given = given
+        self._prober = prober
+        self._evidence = cache(self._aligned)
 
-    @cache
-    def evidence_of(probe: Probe) -> Evidence:
+    def widest(self, accepted: Region) -> tuple[Formulas, Region]:
+        """Formulas for all the accepted sizes if there are any, or else for the anchor's branch."""
+        best = self._verified(accepted), accepted
+        if not best[0].gaps:
+            return best
+        for region in self._branches(accepted, has_total=self._has_total(best[0])):
+            region.try_corners()
+            formulas = self._verified(region)
+            if formulas.gaps < best[0].gaps:
+                best = formulas, region
+                if self._has_total(formulas):
+                    break
+        return best
+
+    def _has_total(self, formulas: Formulas) -> bool:
+        return formulas.macs[self._trace.root] is not None
+
+    def _branches(self, accepted: Region, has_total: bool) -> Iterator[Region]:
+        """Most branches change which statements run. Others only set a number, such as a stride."""
+        anchor = accepted.anchor
+        around = partial(Region, self._prober, anchor)
+        if any(probe.path != anchor.path for probe in accepted.members):
+            yield around(lambda probe: probe.runs and probe.path == anchor.path)
+        for factor in () if has_total else (2, 1 / 2):
+            local = self._verified(around(partial(_is_between, anchor, factor)))
+            if self._has_total(local):
+                yield around(partial(self._bears_out, local))
+
+    def _bears_out(self, formulas: Formulas, probe: Probe) -> bool:
+        return probe.runs and not formulas.copy().drop_refuted(self._evidence(probe))
+
+    def _aligned(self, probe: Probe) -> Evidence:
         assert probe.trace is not None
-        return Evidence(probe.sizes, Alignment(trace, probe.trace))
+        return Evidence(probe.sizes, Alignment(self._trace, probe.trace))
 
-    def refuted_by(probes: Iterable[Probe]) -> bool:
-        return sum(formulas.drop_refuted(evidence_of(probe)) for probe in probes) > 0
+    def _verified(self, region: Region) -> Formulas:
+        """A fresh run that refutes a formula joins those that the next attempt is derived from."""
+        for _ in range(_ROUNDS):
+            evidence = [*map(self._evidence, region.members)]
+            formulas = Derivation(self._trace, self._given, evidence, region.multiples).formulas
+            region.sample(_FRESH_PROBES)
+            fresh = [*region.members][len(evidence) :]
+            if not sum(formulas.drop_refuted(self._evidence(probe)) for probe in fresh):
+                break
+        return formulas
 
-    for _ in range(_ROUNDS):
-        seen = list(region.members)
-        multiples = {
-            name: span.multiple_of
-            for group, span in region.spans.items()
-            for name in group
-            if span.multiple_of > 1
-        }
-        formulas = Derivation(trace, given, [*map(evidence_of, seen)], multiples).formulas
-        region.sample(_FRESH_PROBES)
-        if not refuted_by(list(region.members)[len(seen) :]):
-            break
-    return formulas
+
+def _is_between(anchor: Probe, factor: float, probe: Probe) -> bool:
+    """Whether it runs, with each size between the anchor's and `factor` times that."""
+    low, high = sorted((1, factor))
+    return probe.runs and all(
+        low <= probe.sizes[n] / size <= high for n, size in anchor.sizes.items()
+    )

@@ -49,14 +49,28 @@ def _failed(trace: Trace, failure: Failure) -> Refusal:
     if call and (requirement := _requirement(call)):
         return _refusal(trace.calls, place, requirement, True, has, wants)
     if call and call.inputs and not isinstance(failure.error, AssertionError | ValueError):
-        shapes = " and ".join(str(value.shape) for value in call.inputs[:2])
-        reason = f"`{call.name}`{f' ({site})' if site else ''} cannot take {shapes}"
+        reason = _rejected_shapes(call)
     else:
         message = str(failure.error).strip().partition("\n")[0][:_LONGEST_MESSAGE].rstrip(".")
         wants = [int(word) for word in re.findall(r"\b\d{1,7}\b", message)] + wants
-        reason = f"{site or 'the model'} raises {type(failure.error).__name__}"
+        culprit = f"`{failure.scope.name}`" if failure.scope.name else "the model"
+        reason = (
+            f"{site if site and site.is_users else culprit} raises {type(failure.error).__name__}"
+        )
         reason += f' ("{message}")' if message else ""
     return _refusal(trace.calls, place, reason, False, has, wants)
+
+
+def _located(call: Call) -> str:
+    site = site_of(call)
+    return f"`{call.name}` ({site})" if site else f"`{call.scope.name or call.name}`"
+
+
+def _rejected_shapes(call: Call) -> str:
+    shapes = " and ".join(str(value.shape) for value in call.inputs[:2])
+    if call.name in RESHAPES:
+        return f"{_located(call)} cannot turn {shapes} into {tuple(numbers_given(call))}"
+    return f"{_located(call)} cannot take {shapes}"
 
 
 def _refusal(
@@ -80,7 +94,7 @@ def _numbers(call: Call | None, failure: Failure) -> tuple[list[int], list[int]]
 
 def _reshape_numbers(call: Call) -> tuple[list[int], list[int]]:
     sizes = numbers_given(call)
-    return [prod(call.inputs[0].shape[1:])], [prod(sizes[1:]), *sizes]
+    return [prod(call.inputs[0].shape[1:])], [*sizes, prod(sizes[1:])]
 
 
 def _requirement(call: Call) -> str | None:
@@ -112,17 +126,19 @@ def _scrambled(trace: Trace, call: Call) -> Refusal | None:
     failed = trace.failure and trace.failure.call
     last = trace.outputs or (failed.inputs if failed else ())
     to_the_end = any(value.shape[:1] == (rows,) for value in last[:1])
-    if not to_the_end or features <= given.shape[-1] or not _is_feature_map(given):
+    if not to_the_end or not is_feature_map(given):
         return None
-    if numbers_given(call)[:1] == [-1]:
-        reason = f"{site_of(call)} makes rows of {features} features"
+    if numbers_given(call)[:1] != [-1]:
+        reason = f"{_located(call)} makes {rows} rows"
+    elif features > 1 and features % given.shape[1] == 0:
+        reason = f"{_located(call)} makes rows of {features} features"
     else:
-        reason = f"{site_of(call)} makes {rows} rows"
+        return None  # too narrow to have been meant for a whole sample
     before = trace.calls[: call.index]
     return _refusal(before, place_of(call), reason, True, *_reshape_numbers(call))
 
 
-def _is_feature_map(value: Value) -> bool:
+def is_feature_map(value: Value) -> bool:
     """Whether it comes from a convolution or a pooling, with its shape unchanged since."""
     while (call := value.call) and call.inputs and not slides_a_window(call):
         if call.inputs[0].shape != value.shape:

@@ -37,6 +37,12 @@ class Region:
         self._survey([probe for probe in self._nudged() if self._is_outside(probe)])
         self.sample(_SAMPLES)
 
+    @property
+    def multiples(self) -> dict[str, int]:
+        """The names that are always a multiple of some number."""
+        steps = {name: span.multiple_of for group, span in self.spans.items() for name in group}
+        return {name: step for name, step in steps.items() if step > 1}
+
     def probe(self, group: Group, size: int) -> Probe:
         """With the other names as they are at the anchor."""
         return self._prober.at({**self.anchor.sizes, **dict.fromkeys(group, size)})

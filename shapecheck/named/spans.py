@@ -91,15 +91,14 @@ def _periodic(
         return max(1, (size - least) // period + 1)
 
     counted = _runs(lambda n: passes(number(n)), {*map(count, marks)}, {*map(count, hints)})
-    runs = tuple(
-        (
-            number(first) - (anchor - run[0]) if first > 1 else 1,
-            last and number(last) + (run[-1] - anchor),
-        )
+    ends = (
+        (number(first) - (anchor - run[0]), last and number(last) + (run[-1] - anchor))
         for first, last in counted
     )
+    # A bound is none if nothing in step lies below it.
+    runs = tuple((first if first + len(run) - period > 1 else 1, last) for first, last in ends)
     start = run.start % period
-    outside = (run.stop, *_beyond(runs, period))
+    outside = (run.stop, *_beyond(runs, period - len(run) + 1))
     return Span(runs, period, range(start, start + len(run)), outside)
 
 
