@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from shapecheck.rules import source
-from shapecheck.rules.findings import building_site, site_of
+from shapecheck.rules.findings import best_site, building_site, site_of
 from shapecheck.trace.graph import Call, Scope
 from shapecheck.trace.sites import OWNERS, TORCH, USER, Site
 
@@ -56,6 +56,11 @@ def layer_site(call: Call) -> Site | None:
     """The statement that builds the layer behind a call, if that is another than runs it."""
     site = building_site(call.scope) if is_layer(call) else None
     return site if site != site_of(call) else None
+
+
+def running_site(call: Call) -> Site | None:
+    """The statement that runs a call, even if it is one layer of a Sequential."""
+    return best_site([call.site, *(scope.site for scope in call.scope.lineage())])
 
 
 def arguments_at(site: Site) -> list[ast.expr | ast.keyword]:

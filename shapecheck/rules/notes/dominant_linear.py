@@ -4,24 +4,24 @@ Flattening a large feature map into a Linear layer gives it a weight for every p
 layer then takes most of the memory, overfits easily, and ties the model to one input size.
 Pooling first usually does as well with a small share of the parameters.
 
-The note is given from 80% of the parameters, in a layer with at least half a million.
+The note is given from 80% of the parameters, in a layer with at least two million.
 
 ## Wrong
 
 ```python
-# shapecheck model.py:Net -i 8,3,64,64
+# shapecheck model.py:Net -i 8,3,128,128
 from torch import nn
 
 
 def Net():
     features = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU()]
-    return nn.Sequential(*features, nn.Flatten(), nn.Linear(32 * 64 * 64, 10))
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(32 * 128 * 128, 10))
 ```
 
 ## Right
 
 ```python
-# shapecheck model.py:Net -i 8,3,64,64
+# shapecheck model.py:Net -i 8,3,128,128
 from torch import nn
 
 
@@ -45,7 +45,7 @@ from shapecheck.rules.flow.paths import learned_weight, maker
 RULE = "dominant-linear"
 
 _SHARE = 0.8
-_MIN_PARAMETERS = 500_000
+_MIN_PARAMETERS = 2_000_000
 _MIN_FEATURES = 2048
 
 

@@ -55,7 +55,7 @@ from collections.abc import Iterator
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import grouped, is_users_choice, listed
+from shapecheck.rules.flow.authors import grouped, is_users_choice, listed, running_site
 from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.rules.flow.gradients import EXITS, STEPS, is_teacher, starved_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
@@ -124,6 +124,7 @@ def _blocked(
         f"so {size_of(parts)} will never learn",
         f"{help}; or, if that is meant, freeze them with `requires_grad_(False)`",
         at=cut,
+        site=running_site(cut),
         fix=switch,
         label="no gradient passes here",
         severity="note" if _may_be_meant(context, parts, calls) else None,

@@ -39,6 +39,7 @@ from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.flow.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, upstream
 from shapecheck.trace.graph import Call, Trace, Value, ancestors
@@ -58,8 +59,18 @@ def check(context: Context) -> Iterator[Finding]:
         yield _in_arithmetic(trace, call)
     explained = set(downstream(trace, [call.outputs[0] for call in slips], lambda call: True))
     for loss in one_per_line(calls_in(trace, ELEMENTWISE_LOSSES)):
-        if loss not in explained and not loss.repaired and _is_mismatched(loss):
+        if loss in explained or loss.repaired or not _is_mismatched(loss):
+            continue
+        if not _has_lost_rows(context, loss):
             yield _in_loss(trace, loss)
+
+
+def _has_lost_rows(context: Context, loss: Call) -> bool:
+    """Whether the cause is a reshape that changed the batch, which `batch-mixing` reports."""
+    if context.trace.failure or loss.inputs[0].shape[0] == loss.inputs[1].shape[0]:
+        return False
+    mixings = mixings_in(context.trace, context.plan)
+    return any(mixing.is_sure and mixing.crossing.kind == "reshape" for mixing in mixings)
 
 
 def _squeezed(shape: Shape) -> Shape:

@@ -54,7 +54,7 @@ from torch import nn
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import author_of, grouped, is_users_choice, listed
+from shapecheck.rules.flow.authors import author_of, grouped, is_users_choice, listed, running_site
 from shapecheck.rules.flow.gradients import is_teacher, starved_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
@@ -94,6 +94,7 @@ def _discarded(trace: Trace, ends: dict[Weight, Call]) -> Iterator[Finding]:
                 f"{'loss' if trace.has_loss else 'output'}, so {size_of(parts)} will never learn",
                 "pass this result on (does a later line read the wrong variable?), or remove it",
                 at=end,
+                site=running_site(end),
                 fix=parts[0].site(),
                 label="nothing reads this",
                 severity=None if is_sure else "note",

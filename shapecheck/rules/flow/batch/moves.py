@@ -1,0 +1,271 @@
+"""What calls without weights do to the samples: arithmetic, reshapes, joins and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shapecheck.rules.flow import families
+from shapecheck.rules.flow.batch.rows import (
+    LOST,
+    Pooled,
+    Rows,
+    State,
+    Track,
+    merged,
+    reshaped,
+)
+from shapecheck.rules.flow.paths import (
+    PASSIVE,
+    axis_order,
+    maker,
+    reduced_axes,
+    softmax_axis,
+    upstream,
+)
+from shapecheck.trace.graph import Call, Value
+
+# A move gets the state of each of the call's inputs, and gives one for all outputs, or a list.
+Move = Callable[[Track, Call, Sequence[State]], "State | list[State]"]
+RowsMove = Callable[[Track, Call, Rows], "State | list[State]"]
+MOVES: dict[str, Move] = {}
+
+_STABILISERS = PASSIVE | {"add", "clamp", "clamp_min"}  # as in `norm + 1e-8`
+_TOTALS = ("sum", "norm", "linalg_norm", "linalg_vector_norm")
+
+
+def moves(*names: str) -> Callable[[Move], Move]:
+    def register(move: Move) -> Move:
+        MOVES.update(dict.fromkeys(names, move))
+        return move
+
+    return register
+
+
+def moves_rows(*names: str) -> Callable[[RowsMove], RowsMove]:
+    """For calls that act on their first operand, and pass any state but `Rows` on as it is."""
+
+    def register(move: RowsMove) -> RowsMove:
+        def on_first(track: Track, call: Call, states: Sequence[State]) -> State | list[State]:
+            first = states[0]
+            return move(track, call, first) if type(first) is Rows else first
+
+        moves(*names)(on_first)
+        return move
+
+    return register
+
+
+@moves(*families.ELEMENTWISE)
+def elementwise(track: Track, call: Call, states: Sequence[State]) -> State:
+    ndim, first = len(call.outputs[0].spec.shape), states[0]
+    if len(states) == 1 or call.name == "expand_as":
+        return first.shifted(ndim - call.inputs[0].ndim) if type(first) is Rows else first
+    if len(states) == 2 and first == states[1] and call.inputs[0].ndim == call.inputs[1].ndim:
+        return first
+    parts = [
+        (value, state.shifted(ndim - value.ndim) if type(state) is Rows else state)
+        for value, state in zip(call.inputs, states, strict=True)
+    ]
+    result = merged(track, call, parts)
+    if type(result) is Rows and len(parts) == 2:
+        for (value, _), (other, state) in (parts, parts[::-1]):
+            if state is None and result.fold is None:
+                _note_table(track, call, value, other, result)
+        if type(first) is Rows and type(states[1]) is Pooled:
+            _note_statistic(track, call, first)
+    return result
+
+
+def _note_table(track: Track, call: Call, value: Value, table: Value, rows: Rows) -> None:
+    """A stored table that differs along the axis: a batch has no positions of its own."""
+    axis = rows.axes[0] - call.outputs[0].ndim + table.ndim
+    if axis < 0 or table.shape[axis] == 1 or not table.spec.strides[axis]:
+        return
+    source = maker(table, (PASSIVE - {"getitem"}) | {"detach", "expand", "requires_grad"})
+    if source is None and table.weight:
+        track.refute()
+    elif source and call.name == "add" and _lists_positions(source):
+        track.cross("position", call, value, rows)
+
+
+def _lists_positions(source: Call) -> bool:
+    if source.name == "embedding":
+        indices = maker(source.inputs[0])
+        return indices is not None and indices.name == "arange"
+    return source.name == "getitem" and len(source.inputs) == 1 and bool(source.inputs[0].weight)
+
+
+def _note_statistic(track: Track, call: Call, rows: Rows) -> None:
+    """`x - x.mean()` and `x / x.sum()`, where the statistic runs over the batch."""
+    value, statistic = call.inputs[0], maker(call.inputs[1], _STABILISERS)
+    if statistic is None:
+        return
+    if call.name in ("sub", "subtract") and statistic.name == "mean":
+        sources = upstream([value], lambda earlier: earlier.name == "add")
+        if statistic.inputs[0] in sources:
+            track.cross("centre", call, value, rows, statistic)
+    elif call.name == "div" and statistic.name in _TOTALS and statistic.inputs[0] is value:
+        track.cross("normalise", call, value, rows, statistic)
+
+
+@moves_rows(*families.RESHAPES)
+def _reshape(track: Track, call: Call, rows: Rows) -> State:
+    return reshaped(rows, call, track.size)
+
+
+@moves_rows(*families.TRANSPOSES)
+def _transpose(track: Track, call: Call, rows: Rows) -> State:
+    return rows.moved(axis_order(call).index)
+
+
+@moves(*families.REDUCTIONS)
+def _reduce(track: Track, call: Call, states: Sequence[State]) -> State:
+    if len(states) > 1:  # `max` of two tensors
+        return elementwise(track, call, states)
+    rows = states[0]
+    return across(track, call, rows, reduced_axes(call)) if type(rows) is Rows else rows
+
+
+def across(track: Track, call: Call, rows: Rows, axes: Sequence[int]) -> State:
+    """The state after a reduction, which may keep its axes with size 1."""
+    value, result = call.inputs[0], call.outputs[0]
+    if rows.meets(axes):
+        is_partial = result.spec.numel > 1
+        return LOST if is_partial and track.blames_reshape(call, value, rows) else Pooled(call)
+    if result.ndim >= value.ndim:
+        return rows
+    return rows.moved(lambda axis: axis - sum(gone < axis for gone in axes))
+
+
+@moves("cosine_similarity", "pairwise_distance")
+def _compare(track: Track, call: Call, states: Sequence[State]) -> State:
+    ndim = max(value.ndim for value in call.inputs)
+    parts = [
+        (value, state.shifted(ndim - value.ndim) if type(state) is Rows else state)
+        for value, state in zip(call.inputs, states, strict=True)
+    ]
+    rows = merged(track, call, parts)
+    axis = call.arg(2, "dim", 1) if call.name == "cosine_similarity" else -1
+    if type(rows) is not Rows or call.inputs[0].ndim != ndim:
+        return LOST if type(rows) is Rows else rows
+    return across(track, call, rows, [axis % ndim])
+
+
+@moves_rows(*families.SOFTMAXES, *families.LOG_SOFTMAXES, "normalize", "gumbel_softmax")
+def _normalise(track: Track, call: Call, rows: Rows) -> State:
+    value = call.inputs[0]
+    kind = "normalise" if call.name == "normalize" else "softmax"
+    if call.name in ("normalize", "gumbel_softmax"):
+        given = call.kwargs.get("dim", -1)
+        axes = [axis % value.ndim for axis in ([given] if type(given) is int else given or [0])]
+    else:
+        axes = [softmax_axis(call)]
+    if rows.meets(axes):
+        if track.blames_reshape(call, value, rows):
+            return LOST
+        track.cross(kind, call, value, rows)
+    return rows
+
+
+# Calls that run along one axis and keep the rank: where they take that axis, and its default.
+_ALONG: dict[str, tuple[int, int]] = {
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], (1, -1)),
+    **dict.fromkeys(["sort", "argsort", "glu", "flip", "gather", "index_select"], (1, -1)),
+    **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce", "index_add"], (1, -1)),
+    **dict.fromkeys(["topk", "diff", "roll", "take_along_dim"], (2, -1)),
+    **dict.fromkeys(["fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"], (2, -1)),
+    **dict.fromkeys(["chunk", "split", "tensor_split", "split_with_sizes"], (2, 0)),
+    "narrow": (1, 0),
+    "multinomial": (9, -1),
+}
+_SPLITS = ("chunk", "split", "tensor_split", "split_with_sizes")
+
+
+@moves(*_ALONG)
+def _along(track: Track, call: Call, states: Sequence[State]) -> State:
+    ndim = call.outputs[0].ndim
+    held = zip(call.inputs, states, strict=True)
+    value, rows = next(((v, s) for v, s in held if s and v.ndim == ndim), (call.inputs[0], LOST))
+    if type(rows) is not Rows:
+        return rows
+    position, default = _ALONG[call.name]
+    given: Any = call.arg(position, "dim", call.kwargs.get("dims", default))
+    axes = [given] if type(given) is int else given
+    if axes and not rows.meets(axis % ndim for axis in axes):
+        return rows
+    if track.blames_reshape(call, value, rows):
+        return LOST
+    if call.name in _SPLITS:
+        return rows if keeps_whole_batches(track, rows, call.outputs) else LOST
+    if call.name in ("index_select", "flip", "roll") and call.outputs[0].shape == value.shape:
+        return rows  # the same samples in another order
+    return LOST if rows.fold else track.refute()
+
+
+def keeps_whole_batches(track: Track, rows: Rows, pieces: Sequence[Value]) -> bool:
+    """Whether cutting along the samples' axis undoes a join of several whole batches."""
+    whole = rows.step * track.size
+    return len(rows.axes) == 1 and all(piece.shape[rows.axes[0]] % whole == 0 for piece in pieces)
+
+
+@moves_rows("unbind", "select")
+def _pick(track: Track, call: Call, rows: Rows) -> State:
+    return across(track, call, rows, [call.arg(1, "dim", 0) % call.inputs[0].ndim])
+
+
+@moves(*families.JOINS)
+def _join(track: Track, call: Call, states: Sequence[State]) -> State:
+    axis = call.arg(1, "dim", call.kwargs.get("axis", 0)) % call.outputs[0].ndim
+    picks = [s for s in states if type(s) is Pooled and s.call.name not in families.REDUCTIONS]
+    if len(picks) >= track.size:
+        track.summarised = False  # a loop has dealt with the samples one at a time
+        return LOST
+    joined = merged(track, call, list(zip(call.inputs, states, strict=True)))
+    if type(joined) is not Rows:
+        return joined
+    if call.name == "stack":
+        return joined.moved(lambda old: old + (old >= axis))
+    if axis not in joined.axes:
+        return joined
+    if all(type(state) is Rows for state in states):
+        return joined if keeps_whole_batches(track, joined, call.inputs) else LOST
+    return LOST if joined.fold else track.refute()  # such as a class token
+
+
+@moves_rows("repeat", "tile")
+def _repeat(track: Track, call: Call, rows: Rows) -> State:
+    value, result = call.inputs[0], call.outputs[0]
+    moved = rows.shifted(result.ndim - value.ndim)
+    if [value.shape[axis] for axis in rows.axes] == [result.shape[axis] for axis in moved.axes]:
+        return moved
+    return moved._replace(fold=call) if len(rows.axes) == 1 else LOST
+
+
+@moves_rows("repeat_interleave")
+def _repeat_each(track: Track, call: Call, rows: Rows) -> State:
+    times, axis = call.arg(1, "repeats"), call.arg(2, "dim")
+    if axis is not None and axis % call.inputs[0].ndim not in rows.axes:
+        return rows
+    if type(times) is not int or len(rows.axes) > 1 or call.inputs[0].ndim != call.outputs[0].ndim:
+        return LOST
+    return Rows(rows.axes, rows.step * times, call) if times > 1 else rows
+
+
+@moves_rows("pad", "triu", "tril", "one_hot", "view_as_real", "view_as_complex")
+def _resize_others(track: Track, call: Call, rows: Rows) -> State:
+    old, new = call.inputs[0].shape, call.outputs[0].shape
+    if all(axis < len(new) and old[axis] == new[axis] for axis in rows.axes):
+        return rows
+    return LOST if rows.fold else track.refute()
+
+
+@moves("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")
+@moves("new_zeros", "new_ones", "new_empty", "new_full", "new")
+def _borrow_shape(track: Track, call: Call, states: Sequence[State]) -> State:
+    return None
+
+
+@moves("updated", "fill", "zero", "bernoulli")
+def _keep(track: Track, call: Call, states: Sequence[State]) -> State:
+    return states[0] or LOST

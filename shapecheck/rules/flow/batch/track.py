@@ -1,0 +1,29 @@
+"""Follow one supposed batch axis from the inputs to the outputs, in one pass over the calls."""
+
+from __future__ import annotations
+
+from shapecheck.rules.flow.batch import indexing, layers  # noqa: F401  (they register their moves)
+from shapecheck.rules.flow.batch.moves import MOVES
+from shapecheck.rules.flow.batch.rows import LOST, PAIRS, Rows, Track
+from shapecheck.trace.graph import Trace, Value
+
+
+def follow_axis(trace: Trace, source: Value, axis: int) -> Track:
+    track = Track(source, axis, source.shape[axis])
+    known = track.states
+    for value in (*trace.inputs, *trace.targets):
+        places = [place for place, size in enumerate(value.shape) if size == track.size]
+        if places:
+            known[value] = Rows((axis if axis in places else places[0],))
+    for call in trace.calls:
+        states = list(map(known.get, call.inputs))
+        if not (call.outputs and any(states)):
+            continue
+        move = MOVES.get(call.name)
+        result = move(track, call, states) if move else PAIRS if PAIRS in states else LOST
+        if type(result) is list:
+            known.update(zip(call.outputs, result, strict=False))
+        else:
+            for value in call.outputs:
+                known[value] = result  # type: ignore[assignment]
+    return track

@@ -1,0 +1,202 @@
+"""One sample's result depends on the other samples in its batch.
+
+The model runs, but each prediction changes with whatever else is in the batch, so it trains badly
+and behaves differently at another batch size. The usual causes are:
+
+- a recurrent or attention layer with the wrong `batch_first`;
+- a `view` or `reshape` where a `transpose` is needed, or one that changes the number of rows;
+- softmax, a subtracted mean or a norm over the batch axis;
+- `repeat` on one side and `repeat_interleave` on the other, or positions counted along the batch.
+
+Each axis is followed from the input, so equal sizes fool nothing. BatchNorm, folding time into the
+batch and back, pairwise similarity and graph networks are fine. So is any model in which the first
+or the second input axis stays independent to the output; name the batch, as in `-i B,50,16`, to say
+which it is.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,50,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(16, 32)
+        self.head = nn.Linear(32, 5)
+
+    def forward(self, x):
+        states, _ = self.lstm(x)
+        return self.head(states[:, -1])
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,50,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(16, 32, batch_first=True)
+        self.head = nn.Linear(32, 5)
+
+    def forward(self, x):
+        states, _ = self.lstm(x)
+        return self.head(states[:, -1])
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shapecheck.report import Finding
+from shapecheck.rules.context import Context
+from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.flow import families
+from shapecheck.rules.flow.authors import called, grouped, is_users_choice, layer_site
+from shapecheck.rules.flow.batch.verdict import Mixing, mixings_in
+from shapecheck.trace.graph import Call
+from shapecheck.trace.sites import Site
+
+RULE = "batch-mixing"
+
+# Without one of these calls, no sample can be seen to meet another.
+_SUSPECTS = (
+    families.RESHAPES
+    | families.SOFTMAXES
+    | families.LOG_SOFTMAXES
+    | families.RECURRENT
+    | families.REDUCTIONS
+    | {"multi_head_attention_forward", "scaled_dot_product_attention", "repeat", "tile"}
+    | {"normalize", "layer_norm", "gumbel_softmax"}
+)
+
+
+class Words(NamedTuple):
+    message: str
+    help: str
+    at: Call
+    fix: Site | None = None
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    if trace.failure or _SUSPECTS.isdisjoint(trace.calls_named):
+        return
+    found = [(m, _WORDS[m.crossing.kind](m)) for m in mixings_in(trace, context.plan)]
+    for (mixing, words), *_ in grouped(found, lambda pair: site_of(pair[1].at)):
+        if mixing.is_sure or is_users_choice(words.at):
+            doubt = f"if axis {mixing.track.axis} of `{mixing.track.source.name}` is the batch, "
+            yield finding(
+                trace,
+                RULE,
+                words.message if mixing.is_sure else doubt + words.message,
+                words.help,
+                at=words.at,
+                fix=words.fix,
+                severity=None if mixing.is_sure else "note",
+            )
+
+
+def _reshape(mixing: Mixing) -> Words:
+    track, rows = mixing.track, mixing.crossing.rows
+    fold = rows.fold
+    assert fold is not None
+    old, new = fold.inputs[0], fold.outputs[0]
+    change = f"{called(fold)} turns {old.shape} into {new.shape}"
+    if rows.scrambled:
+        before = track.states[old]
+        folded = getattr(before, "fold", None)
+        if folded:
+            help = f"unfold the axes in the order that {folded.inputs[0].shape} had, then transpose"
+        elif sorted(old.shape) == sorted(new.shape):
+            help = "a reshape does not move axes: use `transpose` or `permute`"
+        else:
+            help = "a reshape does not move axes: `transpose` the batch into place first"
+        return Words(f"{change}, which shuffles values between samples", help, fold)
+    each = old.spec.numel // track.size
+    help = f"keep the batch with `.flatten(1)`, and give the next layer {each:,} features"
+    rows_now = f"the batch of {track.size} becomes {new.shape[0] if new.ndim > 1 else 1}"
+    layer = mixing.crossing.call
+    fix = layer_site(layer) if layer is not fold else None
+    return Words(f"{change}: {rows_now}, and a row is no longer a sample", help, fold, fix)
+
+
+def _order(mixing: Mixing) -> Words:
+    crossing = mixing.crossing
+    folds = [fold for fold in (crossing.rows.fold, crossing.other) if fold]
+    blamed = max(folds, key=lambda fold: fold.name in ("repeat", "tile"), default=crossing.call)
+    if blamed.name in ("repeat", "tile"):
+        help = "use `repeat_interleave`, which keeps the copies of each sample together"
+    else:
+        help = "put the batch in the same place in both before they are flattened"
+    message = (
+        f"the operands of {called(crossing.call)} list the samples in different orders, "
+        "so rows meet those of other samples"
+    )
+    return Words(message, help, blamed, site_of(crossing.call) if folds else None)
+
+
+def _other_axis(mixing: Mixing) -> int:
+    """The last axis that is neither the batch nor of size 1."""
+    value, rows = mixing.crossing.value, mixing.crossing.rows
+    axes = (at for at, size in enumerate(value.shape) if size > 1 and at not in rows.axes)
+    return max(axes, default=-1)
+
+
+def _normalised(mixing: Mixing) -> Words:
+    crossing = mixing.crossing
+    call, shape = crossing.other or crossing.call, crossing.value.shape
+    message = f"{called(call)} runs over the batch axis of {shape}, so samples affect one another"
+    help = f"use `dim={_other_axis(mixing)}{', keepdim=True' * bool(crossing.other)}`"
+    if call.name in ("layer_norm", "rms_norm"):
+        help = f"normalise over {shape[1:]}, without the batch"
+    elif crossing.kind == "softmax" and _other_axis(mixing) < 0:
+        help = "for a yes or no, use `sigmoid`"
+    elif crossing.other and len(shape) > 2:
+        help = "give it the axes of one sample as `dim`, with `keepdim=True`"
+    return Words(message, help, call, layer_site(call))
+
+
+def _sequence_layer(mixing: Mixing) -> Words:
+    track, crossing = mixing.track, mixing.crossing
+    call = crossing.call
+    verb = "steps" if crossing.kind == "recurrent" else "attends"
+    batch = f"axis {track.axis} of `{track.source.name}`"
+    message = f"{called(call)} {verb} across the {track.size} samples ({batch}), not within each"
+    if crossing.value.ndim == 2:
+        help = "give it (batch, length, features), with `batch_first=True`"
+    elif call.site or not hasattr(call.scope.module, "batch_first"):
+        help = "transpose its inputs, so that the sequence is on the axis that it runs along"
+    elif getattr(call.scope.module, "batch_first", False):
+        help = "it has `batch_first=True`, but gets the batch second: drop that, or transpose"
+        if track.axis:
+            help += "; if the input is batch-first, pick or pool along axis 1 after it, not axis 0"
+    else:
+        help = "build it with `batch_first=True`"
+    return Words(message, help, call, layer_site(call))
+
+
+def _position(mixing: Mixing) -> Words:
+    crossing = mixing.crossing
+    table = next(value for value in crossing.call.inputs if value is not crossing.value)
+    message = (
+        f"a {table.shape} table is added along the batch axis of {crossing.value.shape}, "
+        "so each sample is coded by its place in the batch"
+    )
+    return Words(message, "index the table by the sequence axis", crossing.call)
+
+
+_WORDS: dict[str, Callable[[Mixing], Words]] = {
+    "reshape": _reshape,
+    "order": _order,
+    "position": _position,
+    **dict.fromkeys(("softmax", "normalise", "centre"), _normalised),
+    **dict.fromkeys(("recurrent", "attention"), _sequence_layer),
+}
