@@ -1,20 +1,24 @@
-"""Find a model's mistakes. Each rule is one file in `errors`, `warnings` or `notes`."""
+"""Find a model's mistakes. Each rule is one file in `errors`, `warnings` or `notes`.
+
+An error rule has `diagnose(crash)`, which yields the explanations that it has for a failure, each
+perhaps with a repair. The others have `check(context)`, which yields findings.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from functools import cache
-from importlib import import_module
-from typing import Any, NamedTuple
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from shapecheck import catalog
 from shapecheck.report import Finding
-from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding
+from shapecheck.rules.context import Context, rule_functions
 from shapecheck.trace import Plan, follow
 from shapecheck.trace.graph import Trace
+
+_IGNORE_COMMENT = re.compile(r"#\s*shapecheck:\s*ignore\s*\[([^\]]*)\]", re.IGNORECASE)
 
 
 class Examined(NamedTuple):
@@ -24,25 +28,27 @@ class Examined(NamedTuple):
     repaired: bool
 
 
-@cache
-def _functions(name: str) -> list[Callable[..., Any]]:
-    modules = (
-        import_module(f"{__name__}.{rule.severity}s.{name_.replace('-', '_')}")
-        for name_, rule in catalog.rules().items()
-    )
-    return [getattr(module, name) for module in modules if hasattr(module, name)]
-
-
 def find_mistakes(
     plan: Plan, file: str | None, optimizer: Optimizer | None, ignore: Collection[str]
 ) -> Examined:
     trace, plan = follow(plan)
+    errors: list[Finding] = []
+    repaired = False
+    if trace.failure:
+        from shapecheck.rules.crashes.recovery import recover
+
+        (trace, plan), errors, repaired = recover(trace, plan)
     context = Context(trace, plan, file, optimizer)
-    findings = []
-    if failure := trace.failure:
-        at = failure.call or failure.scope
-        findings.append(
-            finding(trace, "forward-raises", repr(failure.error), "", at=at, severity="error")
-        )
-    findings += [found for check in _functions("check") for found in check(context)]
-    return Examined(trace, plan, [found for found in findings if found.rule not in ignore], False)
+    checks = rule_functions("check", "warning", "note")
+    others = [found for check in checks for found in check(context)]
+    findings = [found for found in errors + others if not _is_ignored(found, ignore)]
+    if trace.failure and errors[-1] not in findings:
+        reason = "this cannot be ignored: the rest of the model is unchecked until it is fixed"
+        findings.insert(0, replace(errors[-1], help=f"{errors[-1].help}\n{reason}".lstrip()))
+    return Examined(trace, plan, findings, repaired)
+
+
+def _is_ignored(finding: Finding, ignore: Collection[str]) -> bool:
+    lists = _IGNORE_COMMENT.findall(f"{finding.source}\n{finding.fix_source}")
+    in_comments = ",".join(lists).lower().replace("_", "-").replace(",", " ").split()
+    return finding.rule in ignore or finding.rule in in_comments

@@ -1,11 +1,16 @@
-"""What a rule gets to look at."""
+"""What a rule gets to look at, and how rules are found."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
 
 from torch.optim import Optimizer
 
+from shapecheck import catalog
 from shapecheck.trace import Plan
 from shapecheck.trace.graph import Trace
 
@@ -16,3 +21,14 @@ class Context:
     plan: Plan  # `follow(replace(plan, …))` runs the model again, another way
     file: str | None = None  # the model's own
     optimizer: Optimizer | None = None  # the user's live one
+
+
+@cache
+def rule_functions(name: str, *severities: str) -> list[Callable[..., Any]]:
+    """The function of this name in each rule's file. Rules of other severities stay unimported."""
+    modules = (
+        import_module(f"{__package__}.{rule.severity}s.{rule.path.stem}")
+        for rule in catalog.rules().values()
+        if rule.severity in severities
+    )
+    return [getattr(module, name) for module in modules if hasattr(module, name)]

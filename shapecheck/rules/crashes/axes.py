@@ -1,0 +1,125 @@
+"""Calls and statements that count on a number of axes which their tensor does not have."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shapecheck.rules.crashes import frames, origins, phrases
+from shapecheck.rules.crashes.crash import Crash
+from shapecheck.rules.crashes.intake import map_axes
+from shapecheck.trace.graph import Call, Value
+from shapecheck.trace.sites import Site
+
+_INTERPOLATED_AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_FIXED_RANKS = {"mm": 2, "bmm": 3, "dot": 1, "outer": 1}
+
+
+class Problem(NamedTuple):
+    x: Value
+    message: str
+    help: str
+    site: Site | None = None
+
+
+def problems(crash: Crash) -> Iterator[Problem]:
+    if crash.call is None:
+        yield from _in_python(crash)
+    elif crash.call.inputs:
+        yield from _in_call(crash.call, isinstance(crash.failure.error, IndexError))
+
+
+def _has(x: Value) -> str:
+    return f"{x.shape}, which has {phrases.counted(x.ndim, 'axis')}"
+
+
+def _where_from(x: Value) -> str:
+    """The latest call that changed the number of axes is the likely cause."""
+    calls = (c for c in origins.trail(x) if c.inputs and c.inputs[0].ndim != x.ndim)
+    if call := next(calls, None):
+        return f"{phrases.located(call)} turned {call.inputs[0].shape} into {call.outputs[0].shape}"
+    return f"it has had {phrases.counted(x.ndim, 'axis')} since the input; `unsqueeze` adds one"
+
+
+def _in_call(call: Call, is_index_error: bool) -> Iterator[Problem]:
+    x, name = call.inputs[0], phrases.name_of(call)
+    settings = [*call.args[1:], *call.kwargs.values()]
+    if spatial := _spatial_axes(call):
+        if x.ndim != spatial + 2 and (x.ndim != spatial + 1 or call.name == "interpolate"):
+            help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else "reshape it"
+            takes = ", ".join(map_axes(spatial))
+            yield Problem(
+                x, f"{name} takes ({takes}) but got {_has(x)}", f"{help}; {_where_from(x)}"
+            )
+    elif rank := _FIXED_RANKS.get(call.name):
+        for operand in (value for value in call.inputs if value.ndim != rank):
+            message = (
+                f"{name} takes tensors of {phrases.counted(rank, 'axis')} but got {_has(operand)}"
+            )
+            yield Problem(operand, message, "use `@`, which takes any number, or `unsqueeze` it")
+    elif call.name == "t" and x.ndim > 2:
+        yield Problem(x, f"{name} takes a matrix but got {_has(x)}", "use `transpose(-2, -1)`")
+    elif call.name == "permute" and len(order := _integers(settings)) != x.ndim:
+        message = f"{name} lists {phrases.counted(len(order), 'axis')} but got {_has(x)}"
+        yield Problem(x, message, f"list each axis once; {_where_from(x)}")
+    elif call.name in ("getitem", "setitem"):
+        if (count := _indexed_axes(settings[0])) > x.ndim:
+            yield Problem(x, f"{count} indices are used on {_has(x)}", _where_from(x))
+    elif is_index_error and call.name not in ("select", "narrow", "embedding"):
+        rank = x.ndim + (call.name in ("unsqueeze", "stack"))
+        named = [call.kwargs["dim"]] if "dim" in call.kwargs else settings
+        for axis in [axis for axis in _integers(named) if not -rank <= axis < rank][:1]:
+            yield Problem(x, f"{name} uses axis {axis} of {_has(x)}", _counting(x))
+
+
+def _counting(x: Value) -> str:
+    return f"axes count from 0, so the last is {x.ndim - 1}, or -1; {_where_from(x)}"
+
+
+def _spatial_axes(call: Call) -> int | None:
+    if match := origins.POOLING.fullmatch(call.name):
+        return int(match[1])
+    if call.name != "interpolate":
+        return None
+    size = call.arg(1, "size")
+    by_size = len(size) if isinstance(size, list | tuple) and 1 <= len(size) <= 3 else None
+    for_any = 2 if call.inputs[0].ndim < 3 else None
+    return _INTERPOLATED_AXES.get(call.arg(3, "mode")) or by_size or for_any
+
+
+def _integers(settings: list[Any]) -> list[int]:
+    groups = (item if isinstance(item, list | tuple) else [item] for item in settings)
+    return [item for group in groups for item in group if type(item) is int]
+
+
+def _indexed_axes(index: Any) -> int:
+    parts = index if isinstance(index, tuple) else (index,)
+    return sum(part is not None and part is not ... for part in parts)
+
+
+def _in_python(crash: Crash) -> Iterator[Problem]:
+    """`b, t, d = x.shape`, `x.shape[3]` and `x.size(3)`."""
+    error, site = crash.failure.error, crash.raising_site
+    for node in frames.raising_nodes(crash):
+        match node:
+            case ast.Assign([ast.Tuple(names) | ast.List(names)], shape) if (
+                type(error) is ValueError
+            ):
+                x = _measured(crash, shape)
+                if x and x.ndim != len(names):
+                    message = f"this unpacks {len(names)} sizes from {_has(x)}"
+                    yield Problem(x, message, _where_from(x), site)
+            case ast.Subscript(shape, ast.Constant(int(axis))) | ast.Call(
+                shape, [ast.Constant(int(axis))]
+            ) if type(error) is IndexError:
+                x = _measured(crash, shape)
+                if x and axis >= x.ndim:
+                    yield Problem(x, f"this reads axis {axis} of {_has(x)}", _counting(x), site)
+
+
+def _measured(crash: Crash, node: ast.expr) -> Value | None:
+    match node:
+        case ast.Attribute(tensor, "shape" | "size") | ast.Call(ast.Attribute(tensor, "size"), []):
+            return frames.value_of(frames.local(crash, tensor))
+    return None

@@ -1,0 +1,100 @@
+"""What an error rule is shown, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from shapecheck.report import Finding
+from shapecheck.rules.crashes import phrases
+from shapecheck.rules.crashes.intake import ATTENTION_LAYERS, Intake, intake_at
+from shapecheck.rules.crashes.origins import Place
+from shapecheck.rules.findings import best_site, finding
+from shapecheck.trace import Input, Plan
+from shapecheck.trace.feeding import inputs_in
+from shapecheck.trace.graph import Call, Failure, Trace, Value
+from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
+
+Repair = Callable[[Plan], Plan]
+
+
+class Rank(IntEnum):
+    """Of two diagnoses whose repairs carry the run equally far, the earlier is reported."""
+
+    CAUSE = 0  # an earlier call, which ran, but made this one fail
+    CLEAR = 1
+    LIKELY = 2
+    GENERAL = 3
+    LAST = 4
+
+
+class Diagnosis(NamedTuple):
+    findings: Sequence[Finding]
+    rank: Rank
+    repair: Repair | None = None
+    is_hunch: bool = False  # it counts only if its repair gets the run past the failure
+    is_doubtful: bool = False  # the real fix may give other shapes than the repair does
+
+
+@dataclass(frozen=True)
+class Crash:
+    trace: Trace
+    plan: Plan
+    failure: Failure
+
+    @property
+    def call(self) -> Call | None:
+        return self.failure.call
+
+    @property
+    def place(self) -> Place:
+        return self.failure.call or self.failure.scope
+
+    @cached_property
+    def intake(self) -> Intake | None:
+        """That of the layer that failed; a transformer answers for the layers within it."""
+        scope = self.failure.scope
+        blocks = [outer for outer in scope.lineage() if isinstance(outer.module, ATTENTION_LAYERS)]
+        for outer in reversed(blocks):
+            if (intake := intake_at(outer)) and intake.is_misfit:
+                return intake
+        return (self.call and intake_at(self.call)) or intake_at(scope)
+
+    @property
+    def is_misfit(self) -> bool:
+        return bool(self.intake and self.intake.is_misfit)
+
+    @property
+    def raising_site(self) -> Site | None:
+        """The model's statement that was running, for a failure that is not in a torch call."""
+        return best_site(s for s in self.failure.stack if OWNERS[s.file] in (USER, LIBRARY))
+
+    def given(self, value: Value) -> Input | None:
+        """The plan's input that a value is, if it is one."""
+        inputs = inputs_in((self.plan.args, self.plan.kwargs))
+        return next((given for given in inputs if given.name == value.name), None)
+
+    def diagnosis(
+        self,
+        rule: str,
+        message: str,
+        help: str,
+        *,
+        rank: Rank = Rank.CLEAR,
+        about: Value | None = None,
+        label: str = "",
+        at: Place | None = None,
+        site: Site | None = None,
+        fix: Site | None = None,
+        repair: Repair | None = None,
+        is_hunch: bool = False,
+        is_doubtful: bool = False,
+    ) -> Diagnosis:
+        """`about` is the tensor at fault, whose shape and origin label the line."""
+        label = label or (phrases.provenance(about) if about else "")
+        at = at or (self.intake.place if self.intake and self.is_misfit else self.place)
+        found = finding(self.trace, rule, message, help, at=at, fix=fix, label=label, site=site)
+        return Diagnosis([found], rank, repair, is_hunch, is_doubtful)

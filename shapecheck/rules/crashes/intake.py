@@ -1,0 +1,200 @@
+"""What a layer takes, set beside what it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shapecheck.rules.crashes import origins, phrases
+from shapecheck.rules.crashes.origins import Place
+from shapecheck.trace.graph import Call, Scope, Value
+
+_SPATIAL_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+_MAP_NORMS = {
+    1: (nn.BatchNorm1d, nn.InstanceNorm1d),
+    2: (nn.BatchNorm2d, nn.InstanceNorm2d),
+    3: (nn.BatchNorm3d, nn.InstanceNorm3d),
+}
+ATTENTION_LAYERS = (
+    nn.MultiheadAttention,
+    nn.Transformer,
+    nn.TransformerEncoder,
+    nn.TransformerDecoder,
+    nn.TransformerEncoderLayer,
+    nn.TransformerDecoderLayer,
+)
+
+
+class Intake(NamedTuple):
+    place: Place
+    family: str  # "dense" (linear, recurrent, attention), "conv" or "norm"
+    x: Value
+    axis: int  # that of the features or channels
+    takes: int
+    argument: str  # the constructor's name for `takes`
+    weights: Sequence[tuple[Value, int]] = ()  # those that depend on `takes`, each with the axis
+    dtype: torch.dtype | None = None
+    axes: tuple[str, ...] = ()  # what a batch's axes mean, if their number is fixed
+    ranks: Sequence[int] = range(1, 65)
+    groups: int = 1
+
+    @property
+    def got(self) -> int:
+        return self.x.shape[self.axis]
+
+    @property
+    def has_wrong_rank(self) -> bool:
+        return self.x.ndim not in self.ranks
+
+    @property
+    def has_wrong_size(self) -> bool:
+        return not self.has_wrong_rank and self.got != self.takes
+
+    @property
+    def is_misfit(self) -> bool:
+        return self.has_wrong_rank or self.has_wrong_size
+
+    @property
+    def name(self) -> str:
+        weight = self.weights[0][0].weight if self.weights else None
+        if weight and not phrases.is_a_layers_own(self.place):
+            return f"`{weight.name}`"
+        return phrases.name_of(self.place)
+
+    @property
+    def unit(self) -> str:
+        is_flat = self.x.ndim == 2 and self.family == "norm"
+        return "feature" if self.axis == -1 or is_flat else "channel"
+
+    @property
+    def complaint(self) -> str:
+        """Such as "`fc` takes 400 features"."""
+        return f"{self.name} takes {phrases.counted(self.takes, self.unit)}"
+
+
+def intake_at(place: Place) -> Intake | None:
+    if not place.inputs:
+        return None
+    if isinstance(place, Scope):
+        return _of_module(place)
+    if match := origins.CONVOLUTION.fullmatch(place.name):
+        return _convolution(place, transposed=bool(match[1]), spatial=int(match[2]))
+    reader = _READERS.get(place.name)
+    return reader(place) if reader else None
+
+
+def map_axes(spatial: int) -> tuple[str, ...]:
+    return "batch", "channels", *_SPATIAL_AXES[spatial]
+
+
+def _linear(call: Call) -> Intake | None:
+    x, weight = call.arg(0, "input"), call.arg(1, "weight")
+    if not (isinstance(x, Value) and isinstance(weight, Value) and weight.ndim == 2):
+        return None
+    takes = weight.shape[1]
+    return Intake(call, "dense", x, -1, takes, "in_features", [(weight, 1)], weight.dtype)
+
+
+def _product(call: Call) -> Intake | None:
+    """A hand-written linear layer."""
+    if len(call.inputs) < 2:
+        return None
+    x, weight = call.inputs[-2:]
+    if x.weight or not (weight.weight and weight.weight.is_parameter and weight.ndim == 2):
+        return None
+    intake = Intake(call, "dense", x, -1, weight.shape[0], "", [(weight, 0)], weight.dtype)
+    return intake if call.name == "matmul" else intake._replace(ranks=[2])
+
+
+def _convolution(call: Call, transposed: bool, spatial: int) -> Intake | None:
+    x, weight, groups = call.arg(0, "input"), call.arg(1, "weight"), call.arg(6, "groups", 1)
+    if not (isinstance(x, Value) and isinstance(weight, Value) and weight.ndim == spatial + 2):
+        return None
+    takes = weight.shape[0] if transposed else weight.shape[1] * groups
+    return Intake(
+        *(call, "conv", x, -spatial - 1, takes, "in_channels"),
+        weights=[(weight, 0 if transposed else 1)],
+        dtype=weight.dtype,
+        axes=map_axes(spatial),
+        ranks=(spatial + 1, spatial + 2),
+        groups=1 if transposed else groups,
+    )
+
+
+def _channel_norm(call: Call) -> Intake | None:
+    x, *weights = call.inputs
+    if not weights or weights[0].ndim != 1:
+        return None
+    argument = "num_channels" if call.name == "group_norm" else "num_features"
+    return Intake(
+        *(call, "norm", x, 1, weights[0].shape[0], argument),
+        weights=[(weight, 0) for weight in weights],
+        dtype=weights[0].dtype,
+        ranks=range(2, 65),
+    )
+
+
+def _layer_norm(call: Call) -> Intake | None:
+    x, *weights = call.inputs
+    shape = call.arg(1, "normalized_shape")
+    if not (isinstance(shape, Sequence) and len(shape) == 1):
+        return None
+    sized = [(weight, 0) for weight in weights]
+    dtype = weights[0].dtype if weights else None
+    return Intake(call, "norm", x, -1, shape[0], "normalized_shape", sized, dtype)
+
+
+_READERS = {
+    "linear": _linear,
+    **dict.fromkeys(["matmul", "mm", "addmm"], _product),
+    **dict.fromkeys(["batch_norm", "instance_norm", "group_norm"], _channel_norm),
+    **dict.fromkeys(["layer_norm", "rms_norm"], _layer_norm),
+}
+
+
+def _of_module(scope: Scope) -> Intake | None:
+    """For the layers that check their input in Python, before any torch call."""
+    module, x = scope.module, scope.inputs[0]
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        is_cell = isinstance(module, nn.RNNCellBase)
+        axes = ("batch", "features") if is_cell else sequence_axes(module)
+        dtype = next(module.parameters()).dtype
+        ranks = (len(axes) - 1, len(axes))
+        return Intake(
+            scope, "dense", x, -1, module.input_size, "input_size", (), dtype, axes, ranks
+        )
+    if isinstance(module, ATTENTION_LAYERS):
+        return _attention(scope, module)
+    for spatial, (batch_norm, instance_norm) in _MAP_NORMS.items():
+        if isinstance(module, batch_norm | instance_norm):
+            axes = map_axes(spatial)
+            is_fixed = spatial > 1 and isinstance(module, batch_norm)
+            ranks = (len(axes) - (not is_fixed), len(axes))
+            axis = 1 if isinstance(module, batch_norm) else -spatial - 1
+            intake = Intake(scope, "norm", x, axis, module.num_features, "num_features")
+            checks_size = isinstance(module, instance_norm) and module.affine
+            if x.ndim not in ranks or checks_size:
+                return intake._replace(axes=axes, ranks=ranks)
+    return None
+
+
+def _attention(scope: Scope, module: nn.Module) -> Intake | None:
+    heads = next((m for m in module.modules() if isinstance(m, nn.MultiheadAttention)), None)
+    if heads is None:
+        return None
+    sizes = {"embed_dim": heads.embed_dim, "kdim": heads.kdim, "vdim": heads.vdim}
+    takes_two = not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+    wanted = sizes.items() if module is heads else [("d_model", heads.embed_dim)] * (1 + takes_two)
+    dtype, axes = heads.out_proj.weight.dtype, sequence_axes(heads)
+    intakes = [
+        Intake(scope, "dense", x, -1, size, argument, (), dtype, axes, (2, 3))
+        for x, (argument, size) in zip(scope.inputs, wanted, strict=False)
+    ]
+    return next((intake for intake in intakes if intake.is_misfit), intakes[0])
+
+
+def sequence_axes(module: nn.Module) -> tuple[str, ...]:
+    return ("batch", "steps", "features") if module.batch_first else ("steps", "batch", "features")

@@ -1,0 +1,120 @@
+"""Trace a tensor back to what gave it its shape, its dtype or its device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from shapecheck.rules.building import sizing_site
+from shapecheck.rules.findings import scope_of
+from shapecheck.trace.graph import Call, Scope, Value, ancestors
+
+Place = Call | Scope
+
+RESHAPES = frozenset(["view", "reshape", "flatten", "unflatten", "view_as", "reshape_as", "ravel"])
+TRANSPOSES = frozenset(["permute", "transpose", "t", "T", "mT", "movedim", "swapaxes", "swapdims"])
+JOINS = frozenset(["cat", "concat", "concatenate"])
+RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
+LOSSES = frozenset(
+    """cross_entropy nll_loss multi_margin_loss binary_cross_entropy
+    binary_cross_entropy_with_logits mse_loss l1_loss smooth_l1_loss huber_loss kl_div
+    poisson_nll_loss soft_margin_loss multilabel_soft_margin_loss hinge_embedding_loss""".split()
+)
+CONVOLUTION = re.compile(r"conv(_transpose)?(\d)d")
+POOLING = re.compile(r"\w*pool(\d)d\w*")
+
+_KEEPS_CHANNELS = JOINS | {"interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"}
+
+
+def _earliest(value: Value, passes_on: Callable[[Call, Value], bool]) -> Value:
+    while call := value.call:
+        earlier = next((item for item in call.inputs if passes_on(call, item)), None)
+        if earlier is None:
+            break
+        value = earlier
+    return value
+
+
+def shaper(value: Value) -> Value:
+    """The value that first had this shape, before any activations, norms and dropout."""
+    return _earliest(
+        value,
+        lambda call, earlier: (
+            earlier.shape == value.shape and not call.macs and call.name not in TRANSPOSES
+        ),
+    )
+
+
+def typer(value: Value) -> Value:
+    """The value that brought this dtype into the model."""
+    return _earliest(value, lambda _, earlier: earlier.dtype == value.dtype)
+
+
+def placer(value: Value) -> Value:
+    """The value that was first on this device."""
+    return _earliest(value, lambda _, earlier: earlier.block.device == value.block.device)
+
+
+def made_by(value: Value) -> str:
+    """The name of the call that gave a value its shape, if one did."""
+    call = shaper(value).call
+    return call.name if call else ""
+
+
+def trail(value: Value) -> Iterator[Call]:
+    """The calls that led to a value along their first operands, latest first."""
+    while call := value.call:
+        yield call
+        if not call.inputs:
+            return
+        value = call.inputs[0]
+
+
+def calls_behind(values: Sequence[Value]) -> list[Call]:
+    """Every call that these values depend on, latest first."""
+    calls = {value.call for value in ancestors(values) if value.call}
+    return sorted(calls, key=lambda call: -call.index)
+
+
+def is_feature_map(value: Value) -> bool:
+    """Whether a convolution made it, so that its channels are known to come first."""
+    call = shaper(value).call
+    if call is None:
+        return False
+    if call.name in _KEEPS_CHANNELS or POOLING.fullmatch(call.name):
+        return is_feature_map(call.inputs[0])
+    return bool(CONVOLUTION.fullmatch(call.name))
+
+
+def is_unbatched(value: Value) -> bool:
+    """Whether a convolution made it from one sample with no batch axis."""
+    match = CONVOLUTION.fullmatch(made_by(value))
+    return match is not None and value.ndim == int(match[2]) + 1
+
+
+def has_features_last(value: Value) -> bool:
+    return made_by(value) in {"linear", "embedding", "multi_head_attention_forward", *RECURRENT}
+
+
+def is_held(value: Value) -> bool:
+    """Whether it is a weight, or made from weights and constants alone."""
+    return not any(earlier.name for earlier in ancestors([value]))
+
+
+def kind_of(place: Place) -> object:
+    return place.name if isinstance(place, Call) else type(place.module)
+
+
+def role(place: Place) -> Hashable:
+    """What identifies a place from one run to the next, and in each copy of a repeated block."""
+    if isinstance(place, Call) and place.site:
+        return place.site
+    scope = scope_of(place)
+    return type(scope.module), sizing_site(scope) or re.sub(r"\d+(?=\.)", "", scope.name)
+
+
+def source_of(value: Value) -> Hashable:
+    """The same, for where a value comes from."""
+    if value.call:
+        return role(value.call), value.shape
+    return value.weight.name if value.weight else value.name or value.spec

@@ -1,0 +1,163 @@
+"""Name layers, tensors and sizes as their author would."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from math import prod
+
+import torch
+from torch import nn
+
+from shapecheck.ops.spec import Shape
+from shapecheck.rules import source
+from shapecheck.rules.crashes import origins
+from shapecheck.rules.crashes.origins import Place
+from shapecheck.rules.findings import scope_of, site_of
+from shapecheck.trace.graph import Call, Value
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@"}
+_CASTS = {torch.float32: "float", torch.float64: "double", torch.int64: "long", torch.bool: "bool"}
+_INDEXING = {"getitem": "indexing", "setitem": "the assignment"}
+
+
+def is_a_layers_own(place: Place) -> bool:
+    """Whether it is a module, or a call within one of torch's, and so has no line of its own."""
+    return not isinstance(place, Call) or place.site is None
+
+
+def name_of(place: Place) -> str:
+    scope = scope_of(place)
+    if isinstance(place, Call) and (place.site or scope.module is None):
+        plain = place.name.removeprefix("i") if place.name[1:] in _OPERATORS else place.name
+        return _INDEXING.get(plain) or f"`{_OPERATORS.get(plain, plain)}`"
+    kind = type(scope.module).__name__
+    if scope.name in ("", "(loss)"):
+        return f"`{kind}`"
+    return f"`{scope.name}` ({kind})" if scope.name[-1].isdigit() else f"`{scope.name}`"
+
+
+def located(place: Place) -> str:
+    """Such as "`pool` on line 18"."""
+    return name_of(place) + on_line(place)
+
+
+def on_line(place: Place) -> str:
+    site = site_of(place)
+    return f" on line {site.line}" if site and site.is_users else ""
+
+
+def maker(value: Value) -> str:
+    if value.name:
+        return "the target" if value.name == "target" else f"the input `{value.name}`"
+    if value.call:
+        return located(value.call)
+    return f"`{value.weight.name}`" if value.weight else "a tensor that the model holds"
+
+
+def provenance(value: Value) -> str:
+    return f"{value.shape}, from {maker(origins.shaper(value))}"
+
+
+def variable(place: Place) -> str:
+    """What the user's line calls the tensor that it passes; `x` if it has no simple name."""
+    site = place.site or scope_of(place).site
+    match source.call_at(site) if site else None:
+        case ast.Call(ast.Attribute(ast.Name(name), method)) if (
+            isinstance(place, Call) and method == place.name and name not in ("torch", "F")
+        ):
+            return name
+        case ast.Call(_, [ast.Name(name), *_]):
+            return name
+    return "x"
+
+
+def insertion(place: Place, expression: str, layer: str = "") -> str:
+    """Advice to add a step, where `expression` is written in terms of `{x}`."""
+    if layer and is_in_sequential(place):
+        return f"add `{layer}` before this layer"
+    name = variable(place)
+    step = f"`{name} = {expression.format(x=name)}`"
+    if is_in_sequential(place):
+        return f"apply {step} to this layer's input"
+    return f"add {step} before this call"
+
+
+def is_in_sequential(place: Place) -> bool:
+    parent = scope_of(place).parent
+    return (
+        is_a_layers_own(place) and parent is not None and isinstance(parent.module, nn.Sequential)
+    )
+
+
+def product(sizes: Sequence[int]) -> str:
+    factors = " × ".join(map(str, sizes))
+    return f"{factors} = {prod(sizes)}" if len(sizes) > 1 else factors
+
+
+def numbers(sizes: Iterable[object]) -> str:
+    return ", ".join(map(str, sizes))
+
+
+def listed(items: Iterable[object]) -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun.replace('axis', 'axe')}s"
+
+
+def aligning_index(small: Shape, large: Shape) -> str:
+    """Such as ":, None, None, :", which puts each of the smaller tensor's axes under its like."""
+    sizes = [size for size in small if size != 1]
+    if len(small) >= len(large) or not sizes:
+        return ""
+    fits = [
+        axes
+        for axes in combinations(range(len(large)), len(small))
+        if all(size in (1, large[axis]) for size, axis in zip(small, axes, strict=True))
+    ]
+    if not fits:
+        return ""
+    # Of equal sizes, a mask's belongs to the keys, which come last.
+    axes = max(fits, key=lambda axes: (axes[0] == 0, axes[::-1] if len(small) > 1 else ()))
+    if len(large) == 4 and large[1] == small[-1] and len(small) <= 2:
+        axes = min(fits)  # channels
+    return ", ".join(":" if axis in axes else "None" for axis in range(len(large)))
+
+
+def cast_to(dtype: torch.dtype) -> str:
+    return f"{_CASTS[dtype]}()" if dtype in _CASTS else f"to({dtype})"
+
+
+def size_story(value: Value, axis: int) -> str:
+    """Why an axis has its size, with the arithmetic."""
+    value = origins.shaper(value)
+    call, size = value.call, value.shape[axis]
+    if call and call.name in origins.JOINS and call.inputs[0].shape[axis] != size:
+        parts = " + ".join(str(part.shape[axis]) for part in call.inputs)
+        return f"{located(call)} joins {parts} = {size}"
+    if call and (factors := flattened_sizes(value)):
+        before = call.inputs[0]
+        return f"{maker(origins.shaper(before))} gives {before.shape}, and {product(factors)}"
+    if _is_bidirectional(value, size):
+        return f"a bidirectional layer gives both directions: 2 × {size // 2} = {size}"
+    return f"{maker(value)} {'gives' if call else 'has'} {size}"
+
+
+def flattened_sizes(value: Value) -> Sequence[int]:
+    """The axes that a reshape merged into the last one, if it did."""
+    if value.call and value.call.name in origins.RESHAPES and value.ndim:
+        shape = value.call.inputs[0].shape[value.ndim - 1 :]
+        if len(shape) > 1 and prod(shape) == value.shape[-1]:
+            return shape
+    return ()
+
+
+def _is_bidirectional(value: Value, size: int) -> bool:
+    layer = next((call for call in origins.trail(value) if call.macs), None)
+    if layer is None or layer.name not in origins.RECURRENT:
+        return False
+    return size == layer.outputs[0].shape[-1] == 2 * layer.outputs[1].shape[-1]

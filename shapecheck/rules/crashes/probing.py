@@ -1,0 +1,42 @@
+"""Try the model on inputs of other sizes, so that any size that a finding suggests is known to work."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.ops.spec import Shape
+from shapecheck.rules.crashes.crash import Crash
+from shapecheck.rules.crashes.repairs import with_input
+from shapecheck.trace import follow
+from shapecheck.trace.graph import Trace, Value, ancestors
+
+USUAL_SIDES = (16, 28, 32, 48, 64, 84, 96, 112, 128, 224, 227, 256, 299, 384, 512)
+
+
+def input_behind(crash: Crash, value: Value) -> Value | None:
+    """The model's input that a value was computed from; of several, the one with most axes."""
+    behind = ancestors([value])
+    inputs = [given for given in crash.trace.inputs if given in behind]
+    return max(inputs, key=lambda given: given.ndim, default=None)
+
+
+def resized(shape: Shape, axes: Collection[int], size: int) -> Shape:
+    return tuple(size if axis in axes else old for axis, old in enumerate(shape))
+
+
+def forward_with(crash: Crash, fed: Value, shape: Shape) -> Trace | None:
+    given = crash.given(fed)
+    if given is None:
+        return None
+    plan = replace(with_input(given, shape=shape)(crash.plan), loss=None, target=None, mode="eval")
+    try:
+        return follow(plan)[0]
+    except CannotCheckError:
+        return None
+
+
+def first_that_works(crash: Crash, fed: Value, shapes: Iterable[Shape]) -> Shape | None:
+    traces = ((shape, forward_with(crash, fed, shape)) for shape in shapes)
+    return next((shape for shape, trace in traces if trace and not trace.failure), None)

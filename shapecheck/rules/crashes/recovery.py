@@ -1,0 +1,146 @@
+"""Keep going: name each failure's cause, repair it, and run again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from shapecheck.errors import CannotCheckError
+from shapecheck.report import Finding
+from shapecheck.rules import source
+from shapecheck.rules.building import sizing_site_in
+from shapecheck.rules.context import rule_functions
+from shapecheck.rules.crashes import origins, phrases
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.trace import Plan, follow
+from shapecheck.trace.graph import Trace
+from shapecheck.trace.sites import Site
+
+MAX_REPAIRS = 20
+
+_PHASES = ("forward", "loss", "backward")
+_MOST_NAMED = 3
+
+
+class Run(NamedTuple):
+    trace: Trace
+    plan: Plan
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """However many calls a repair makes, they stand for one: that of their line."""
+        if (failure := self.trace.failure) is None:
+            return len(_PHASES), 0
+        places = [(call.scope, call.site) for call in self.trace.calls]
+        places.append((failure.scope, failure.call.site if failure.call else None))
+        return _PHASES.index(failure.phase), sum(1 for _ in groupby(places))
+
+
+class Recovery(NamedTuple):
+    run: Run  # the furthest that could be trusted
+    findings: list[Finding]  # if the run is unfinished, the last is what stopped it
+    repaired: bool
+
+
+def recover(trace: Trace, plan: Plan) -> Recovery:
+    run = Run(trace, plan)
+    findings: list[Finding] = []
+    diagnosis, after = _diagnosed(run)
+    for _ in range(MAX_REPAIRS):
+        if after is None:
+            break
+        found = [_with_other_layers(found, run.trace, after.trace) for found in diagnosis.findings]
+        if after.trace.failure is None:
+            return Recovery(after, findings + found, True)
+        following, beyond = _diagnosed(after)
+        if _is_cascade(diagnosis, run, after, following):
+            break
+        findings += found
+        run, diagnosis, after = after, following, beyond
+    return Recovery(run, [*findings, *diagnosis.findings], bool(findings))
+
+
+def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:
+    """The diagnosis whose repair carries the run furthest, and that run."""
+    best: tuple[Diagnosis, Run] | None = None
+    unproven: tuple[Diagnosis, Run | None] | None = None
+    for diagnosis in sorted(_diagnoses(run), key=lambda diagnosis: diagnosis.rank):
+        if best and (diagnosis.is_doubtful or best[1].trace.failure is None):
+            continue
+        after = _repaired(run, diagnosis)
+        if after and after.progress > (best[1] if best else run).progress:
+            best = diagnosis, after
+        elif not diagnosis.is_hunch:
+            unproven = unproven or (diagnosis, after)
+            if diagnosis.repair is None:
+                break
+    chosen = best or unproven
+    assert chosen is not None, "forward-raises explains any failure"
+    return chosen
+
+
+def _diagnoses(run: Run) -> Iterator[Diagnosis]:
+    assert run.trace.failure is not None
+    crash = Crash(*run, run.trace.failure)
+    for diagnose in rule_functions("diagnose", "error"):
+        yield from diagnose(crash)
+
+
+def _repaired(run: Run, diagnosis: Diagnosis) -> Run | None:
+    try:
+        return Run(*follow(diagnosis.repair(run.plan))) if diagnosis.repair else None
+    except CannotCheckError:
+        return None
+
+
+def _is_cascade(diagnosis: Diagnosis, before: Run, after: Run, following: Diagnosis) -> bool:
+    """Whether the failure after a repair may be the repair's doing, and not the user's."""
+    if _place(following.findings[0]) == _place(diagnosis.findings[0]):
+        return True
+    if after.progress <= before.progress:  # one call may have two faults, each with its rule
+        return after.progress < before.progress or following.rank >= Rank.GENERAL
+    return diagnosis.is_doubtful and _rests_on_repair(before, after)
+
+
+def _place(finding: Finding) -> tuple[object, ...]:
+    return finding.rule, finding.module, finding.line, finding.column, finding.message
+
+
+def _rests_on_repair(before: Run, after: Run) -> bool:
+    failure = after.trace.failure
+    assert failure is not None
+    if failure.call is None or after.plan.replaced != before.plan.replaced:
+        return True
+    behind = origins.calls_behind(failure.call.inputs)
+    return any(place.repaired for call in behind for place in (call, *call.scope.lineage()))
+
+
+def _with_other_layers(finding: Finding, before: Trace, after: Trace) -> Finding:
+    """Name the further lines that must change, as the repair's run has shown them."""
+    changes: dict[Site | str, str] = {}
+    for path, size in _resized_layers(before, after):
+        site = sizing_site_in(after.model, path)
+        is_named = site and (site.file, site.line) == (finding.fix_file, finding.fix_line)
+        if path != finding.module and not is_named:
+            where = f" (line {site.line})" if site else ""
+            changes.setdefault(site or path, f"`{path}`{where} take {size}")
+    if not changes:
+        return finding
+    named, unnamed = list(changes.values())[:_MOST_NAMED], len(changes) - _MOST_NAMED
+    named += [f"change {unnamed} more like them"] * (unnamed > 0)
+    finding = replace(finding, help=f"{finding.help}\nalso make {phrases.listed(named)}")
+    first = next(iter(changes))
+    if finding.fix_line or isinstance(first, str):
+        return finding
+    text = source.text_at(first)
+    return replace(finding, fix_file=first.file, fix_line=first.line, fix_source=text)
+
+
+def _resized_layers(before: Trace, after: Trace) -> Iterator[tuple[str, int]]:
+    shapes = {weight.name: weight.tensor.shape for weight in before.weights}
+    for weight in after.weights:
+        old, new = shapes.get(weight.name, ()), weight.tensor.shape
+        for size in (size for was, size in zip(old, new, strict=False) if was != size):
+            yield weight.name.rpartition(".")[0], size

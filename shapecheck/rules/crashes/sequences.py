@@ -1,0 +1,164 @@
+"""States and masks that do not fit the sequence that a recurrent or attention layer is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shapecheck.ops.spec import Shape, expands_to
+from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.crashes.intake import sequence_axes
+from shapecheck.rules.findings import building_site, site_of
+from shapecheck.trace.graph import Call, Scope, Value
+from shapecheck.trace.sites import Site
+
+
+def mismatches(crash: Crash, rule: str) -> Iterator[Diagnosis]:
+    scope, call = crash.failure.scope, crash.call
+    if isinstance(scope.module, nn.RNNBase | nn.RNNCellBase):
+        yield from _state(crash, rule, scope)
+    elif call and call.name == "multi_head_attention_forward":
+        yield from _attention_layer(crash, rule, call)
+    elif call and call.name == "scaled_dot_product_attention":
+        yield from _fused_attention(crash, rule, call)
+
+
+def _made_at(value: Value) -> Site | None:
+    call = origins.shaper(value).call
+    return call and site_of(call)
+
+
+def _states(scope: Scope) -> list[tuple[Value, Shape]]:
+    """Each state that a recurrent layer was given, with the shape that it must have."""
+    layer: Any = scope.module
+    x, *rest = scope.inputs
+    states = [value for value in rest if value.dtype.is_floating_point]
+    if isinstance(layer, nn.RNNCellBase):
+        return [(state, (*x.shape[:-1], layer.hidden_size)) for state in states]
+    if len(states) < len(rest):  # a packed sequence, whose batch size is among its values
+        batch = states[0].shape[1:2] if states else ()
+    else:
+        batch = (x.shape[0 if layer.batch_first else 1],) if x.ndim == 3 else ()
+    rows = layer.num_layers * (1 + layer.bidirectional)
+    sizes = layer.proj_size or layer.hidden_size, layer.hidden_size
+    return [(state, (rows, *batch, size)) for state, size in zip(states, sizes, strict=False)]
+
+
+def _fitting_states(held: repairs.Held) -> object:
+    for state, shape in _states(held.place):
+        held.change(state, partial(repairs.stand_in, shape=shape))
+    return held.run()
+
+
+def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
+    wrong = [pair for pair in _states(scope) if pair[0].shape != pair[1]] if scope.inputs else []
+    if not wrong:
+        return
+    (state, shape), x = wrong[0], scope.inputs[0]
+    layer: Any = scope.module
+    message = f"{phrases.name_of(scope)} takes a {shape} state for a {x.shape} input, but got {state.shape}"
+    if isinstance(layer, nn.RNNCellBase):
+        help = f"make it (batch, hidden) = {shape}"
+    else:
+        rows = f"{layer.num_layers} × 2" if layer.bidirectional else layer.num_layers
+        first = "layers × directions" if layer.bidirectional else "layers"
+        help = f"make it ({first}, batch, hidden) = ({rows}, {phrases.numbers(shape[1:])})"
+        if x.ndim == 2 and state.ndim == 3:
+            help = f"give the input all of ({', '.join(sequence_axes(layer))}): `unsqueeze` it"
+        elif (
+            x.ndim == 3
+            and not layer.batch_first
+            and state.shape == (shape[0], x.shape[0], shape[2])
+        ):
+            yield from _batch_first(crash, rule, scope, message, state)
+    yield crash.diagnosis(
+        rule,
+        message,
+        help,
+        rank=Rank.LIKELY,
+        about=state,
+        at=scope,
+        fix=_made_at(state),
+        repair=repairs.wherever(scope, _fitting_states),
+        is_doubtful=x.ndim < state.ndim,
+    )
+
+
+def _batch_first(
+    crash: Crash, rule: str, scope: Scope, message: str, about: Value
+) -> Iterator[Diagnosis]:
+    def instead(held: repairs.Held) -> object:
+        held.place.module.batch_first = True
+        return held.run()
+
+    x = scope.inputs[0]
+    if any(given.shape[:1] == x.shape[:1] for given in crash.trace.inputs):
+        yield crash.diagnosis(
+            rule,
+            message,
+            f"it reads {x.shape} as {x.shape[0]} steps of a batch of {x.shape[1]}: "
+            "if the batch comes first, build it with `batch_first=True`",
+            about=about,
+            at=scope,
+            fix=building_site(scope),
+            repair=repairs.wherever(scope, instead, lambda _: True),
+            is_hunch=True,
+        )
+
+
+def _attention_layer(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
+    """By now the operands are (steps, batch, features), whatever the layer's `batch_first`."""
+    query, key, value = call.args[:3]
+    if not query.ndim == key.ndim == value.ndim == 3:
+        return
+    (queries, batch, _), keys, heads = query.shape, key.shape[0], call.args[4]
+    name, scope = phrases.name_of(call), call.scope
+    may_be_swapped = not getattr(scope.module, "batch_first", True)
+    if key.shape[1] != batch:
+        message = f"{name} got queries for a batch of {batch}, and keys for {key.shape[1]}"
+        if may_be_swapped and queries == keys:
+            yield from _batch_first(crash, rule, scope, message, key)
+        return
+    masks = {
+        "attn_mask": ("(queries, keys)", [(queries, keys), (batch * heads, queries, keys)]),
+        "key_padding_mask": ("(batch, keys)", [(batch, keys)]),
+    }
+    for argument, (meaning, shapes) in masks.items():
+        mask = call.kwargs.get(argument)
+        if mask is None or mask.shape in shapes:
+            continue
+        message = f"{name} takes a {shapes[0]} `{argument}` but got {mask.shape}"
+        if may_be_swapped:
+            yield from _batch_first(crash, rule, scope, message, mask)
+        help = f"make it {meaning} = {shapes[0]}"
+        if argument == "attn_mask" and mask.shape == (batch, keys):
+            help = "a (batch, keys) mask hides padding: pass it as the `key_padding_mask`"
+        elif argument == "attn_mask" and mask.ndim == 3:
+            help += f", or (batch × heads, queries, keys) = {shapes[1]}"
+        yield _wrong_mask(crash, rule, call, mask, shapes[0], message, help)
+
+
+def _fused_attention(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
+    mask, (query, key) = call.arg(3, "attn_mask"), call.inputs[:2]
+    scores = (*query.shape[:-1], *key.shape[-2:-1])
+    if mask is not None and not expands_to(mask.shape, scores):
+        index = phrases.aligning_index(mask.shape, scores)
+        help = (
+            f"line it up with the scores, as `mask[{index}]`" if index else "size it from the input"
+        )
+        message = f"`{call.name}` cannot fit a {mask.shape} mask to {scores} scores"
+        yield _wrong_mask(crash, rule, call, mask, scores[-2:], message, help)
+
+
+def _wrong_mask(
+    crash: Crash, rule: str, call: Call, mask: Value, shape: Shape, message: str, help: str
+) -> Diagnosis:
+    repair = repairs.with_operand(call, mask, partial(repairs.stand_in, shape=shape))
+    fix = _made_at(mask)
+    return crash.diagnosis(
+        rule, message, help, rank=Rank.LIKELY, about=mask, fix=fix, repair=repair
+    )

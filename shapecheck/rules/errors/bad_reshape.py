@@ -1,0 +1,251 @@
+"""A `view` or `reshape` asks for a shape that does not fit the tensor.
+
+A reshape keeps the number of elements. With `view(-1, n)` and the wrong `n`, either that fails, or
+the `-1` quietly changes the batch size and something later fails: the finding points at the `view`
+in both cases. `view` also refuses a tensor whose axes have been reordered; `reshape` takes it.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,3,32,32 --loss CrossEntropyLoss --target 8
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 16, 4, stride=4)
+        self.classifier = nn.Linear(256, 10)
+
+    def forward(self, x):
+        x = self.conv(x).relu()
+        x = x.view(-1, 256)
+        return self.classifier(x)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,3,32,32 --loss CrossEntropyLoss --target 8
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 16, 4, stride=4)
+        self.classifier = nn.Linear(1024, 10)
+
+    def forward(self, x):
+        x = self.conv(x).relu()
+        x = x.flatten(1)
+        return self.classifier(x)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from shapecheck.ops.spec import Shape
+from shapecheck.rules.building import building_site
+from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.rules.crashes.intake import intake_at
+from shapecheck.trace.graph import Call, Value
+
+RULE = "bad-reshape"
+
+_MOST_SUSPECTS = 2  # each costs a run
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    call = crash.call
+    if call and (shape := _requested(call)):
+        yield _refused(crash, call, shape)
+    elif call and call.name in ("pixel_shuffle", "pixel_unshuffle") and call.inputs[0].ndim > 2:
+        yield _uneven_shuffle(crash, call)
+    behind = origins.calls_behind(crash.place.inputs)
+    suspects = [earlier for earlier in behind if _changes_batch(crash, earlier)]
+    yield from (_changed_batch(crash, suspect) for suspect in suspects[:_MOST_SUSPECTS])
+
+
+def _requested(call: Call) -> Shape:
+    """The shape as it is written, with any -1."""
+    if call.name in ("view_as", "reshape_as"):
+        return call.inputs[-1].shape
+    sizes = [*call.args[1:], *call.kwargs.values()]
+    if call.name == "unflatten" and len(sizes) == 2 and isinstance(sizes[1], list | tuple):
+        shape, axis = call.inputs[0].shape, sizes[0]
+        if not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
+            return ()
+        sizes = [*shape[:axis], *sizes[1], *shape[axis:][1:]]
+    elif call.name not in ("view", "reshape"):
+        return ()
+    elif len(sizes) == 1 and isinstance(sizes[0], list | tuple):
+        sizes = list(sizes[0])
+    return tuple(sizes) if all(isinstance(size, int) for size in sizes) else ()
+
+
+def _holds(shape: Shape, count: int) -> bool:
+    known = prod(size for size in shape if size != -1)
+    return (shape.count(-1) == 1 and known > 0 and count % known == 0) or known == count
+
+
+def _refused(crash: Crash, call: Call, shape: Shape) -> Diagnosis:
+    x = call.inputs[0]
+    message = f"{phrases.name_of(call)} cannot turn {x.shape} into {shape}"
+    if shape.count(-1) > 1:
+        return crash.diagnosis(RULE, message, "only one size may be -1", about=x)
+    if _holds(shape, x.spec.numel):
+        return _not_contiguous(crash, call, message, shape)
+    if shape[0] != -1 and x.ndim and _holds(shape[1:], prod(x.shape[1:])) and _is_batch(crash, x):
+        if -1 not in shape or prod(x.shape[1:]) % shape[0]:
+            return crash.diagnosis(
+                RULE,
+                f"{message}: the batch has {x.shape[0]} samples, not {shape[0]}",
+                f"write `{phrases.variable(call)}.size(0)` in place of {shape[0]}",
+                about=x,
+                repair=repairs.wherever(call, lambda h: h.args[0].reshape(x.shape[0], *shape[1:])),
+            )
+    if len(shape) == 2 and x.ndim > 2 and (shape[0] == x.shape[0] or _is_map(x)):
+        message += f": each sample has {prod(x.shape[1:])} values, not {shape[1]}"
+        repair = _flattening(call, shape[1])
+        return crash.diagnosis(RULE, message, _to_flatten(call), about=x, repair=repair)
+    return _wrong_count(crash, call, message, shape)
+
+
+def _is_batch(crash: Crash, x: Value) -> bool:
+    return x.shape[:1] in [given.shape[:1] for given in crash.trace.inputs]
+
+
+def _is_map(x: Value) -> bool:
+    return origins.is_feature_map(x) or x.ndim > 3 or bool(origins.shaper(x).name)
+
+
+def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Diagnosis:
+    x = call.inputs[0]
+    causes = (c for c in origins.trail(x) if c.name in origins.TRANSPOSES | origins.RECURRENT)
+    cause = next(causes, None)
+    since = f" after {phrases.located(cause)}" if cause else ""
+    return crash.diagnosis(
+        RULE,
+        f"{message}: the sizes fit, but the tensor is not contiguous in memory{since}",
+        "use `reshape` in place of `view`, or call `.contiguous()` first",
+        about=x,
+        repair=repairs.wherever(call, lambda held: held.args[0].reshape(shape)),
+    )
+
+
+def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagnosis:
+    x = call.inputs[0]
+    written = shape
+    if shape[0] == -1 and x.ndim > 1 and len(shape) >= x.ndim:
+        shape = (x.shape[0], *shape[1:])
+    kept = 0
+    while kept < min(x.ndim, len(shape)) - 1 and shape[kept] == x.shape[kept]:
+        kept += 1
+    has, wants = x.shape[kept:], [size for size in shape[kept:] if size != -1]
+    relation = "is not a multiple of" if -1 in shape else "is not"
+    message += f": {phrases.product(has or (1,))} {relation} {phrases.product(wants)}"
+    help = f"change the sizes in {written} to hold {prod(has)} values"
+    maker, fix = origins.shaper(x).call, None
+    if maker and maker.name == "linear" and len(has) == 1 and -1 not in shape:
+        help += f", or make {phrases.located(maker)} give {prod(wants)} features"
+        fix = building_site(maker.scope) if phrases.is_a_layers_own(maker) else None
+    return crash.diagnosis(
+        RULE,
+        message,
+        help,
+        about=x,
+        fix=fix,
+        repair=None if -1 in shape else _giving(call, shape),
+        is_doubtful=fix is None,
+    )
+
+
+def _giving(call: Call, shape: Shape) -> Repair:
+    return repairs.wherever(call, lambda held: repairs.stand_in(held.args[0], shape))
+
+
+def _to_flatten(call: Call) -> str:
+    sizes = call.inputs[0].shape[1:]
+    step = (
+        "nn.Flatten()" if phrases.is_a_layers_own(call) else f"{phrases.variable(call)}.flatten(1)"
+    )
+    return f"use `{step}`, which keeps the batch and gives {phrases.product(sizes)} features"
+
+
+def _flattening(call: Call, assumed: int) -> Repair:
+    """The layers that were built for the same wrong size are part of the same mistake."""
+    features = prod(call.inputs[0].shape[1:])
+
+    def is_built_for_it(other: Call) -> bool:
+        intake = intake_at(other)
+        return bool(
+            intake and intake.x.ndim == 2 and intake.takes == assumed != intake.got == features
+        )
+
+    def refit(held: repairs.Held) -> object:
+        intake = intake_at(held.place)
+        assert intake is not None
+        return repairs.refit(held, intake, features).run()
+
+    flatten = repairs.wherever(call, lambda held: held.args[0].flatten(1))
+    return repairs.together(flatten, repairs.intercept(call, is_built_for_it, refit))
+
+
+def _changes_batch(crash: Crash, call: Call) -> bool:
+    """Folding steps or frames into the batch leaves the last axes as they are, and is no suspect."""
+    if call.name not in origins.RESHAPES or call.repaired:
+        return False
+    x, result = call.inputs[0], call.outputs[0]
+    if x.ndim < 2 or not result.ndim or result.shape[0] == x.shape[0] or not _is_batch(crash, x):
+        return False
+    if result.ndim == 1:
+        return x.ndim > 2 and _is_map(x) and not origins.is_held(x)
+    is_fold = x.shape[1 - result.ndim :] == result.shape[1:] and not origins.is_feature_map(x)
+    splits_evenly = result.shape[0] in (x.shape[0] * size for size in x.shape[1:2])
+    is_guessed = _requested(call)[:1] == (-1,) or (result.ndim == 2 and not splits_evenly)
+    return is_guessed and not is_fold and not origins.is_held(x)
+
+
+def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
+    x, result = call.inputs[0], call.outputs[0]
+    batch, victim = x.shape[0], phrases.located(crash.place)
+    if crash.failure.phase == "loss":
+        victim = "the loss"
+    if result.ndim == 1:
+        change = f"merges all {batch} samples into one row of {result.shape[0]}"
+    else:
+        change = f"turns a batch of {batch} into {result.shape[0]} rows"
+    if result.ndim <= 2:
+        help, repair = _to_flatten(call), _flattening(call, result.shape[-1])
+    else:
+        has, wants = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
+        help = f"each sample has {has} values, not {wants}: change the sizes, or what comes before"
+        repair = _giving(call, (batch, *result.shape[1:]))
+    return crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(call)} {change}, so {victim} fails",
+        help,
+        rank=Rank.CAUSE,
+        label=f"{x.shape} becomes {result.shape}",
+        at=call,
+        repair=repair,
+        is_hunch=True,
+    )
+
+
+def _uneven_shuffle(crash: Crash, call: Call) -> Diagnosis:
+    x, factor = call.inputs[0], [*call.args, *call.kwargs.values()][1]
+    if call.name == "pixel_shuffle":
+        need = f"channels that are a multiple of {factor} × {factor} = {factor * factor}"
+        got, help = str(x.shape[-3]), f"make {phrases.maker(origins.shaper(x))} give such a number"
+    else:
+        need = f"a height and width that are multiples of {factor}"
+        got, help = f"{x.shape[-2]} × {x.shape[-1]}", "pad or crop the map first"
+    return crash.diagnosis(
+        RULE, f"{phrases.name_of(call)} needs {need} but got {got}", help, about=x
+    )

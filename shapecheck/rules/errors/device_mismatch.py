@@ -1,0 +1,150 @@
+"""Tensors on different devices meet in one call.
+
+`model.to(device)` moves parameters and buffers, and nothing else. A tensor that `forward` makes
+starts on the CPU, as does one that is kept as a plain attribute, and so does the batch. No GPU is
+needed to find this: shapecheck follows the device that your code asks for.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,16
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.fc(x.cuda())
+        return x + torch.randn(x.shape)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,16
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.fc(x.cuda())
+        return x + torch.randn(x.shape, device=x.device)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from shapecheck import torch_private
+from shapecheck.rules.building import assigning_site
+from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis
+from shapecheck.rules.findings import site_of
+from shapecheck.trace.devices import CPU, DeviceMismatchError, is_accelerator
+from shapecheck.trace.graph import Call, Value
+from shapecheck.trace.sites import Site
+from shapecheck.trace.storage import block_of
+
+RULE = "device-mismatch"
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    call = crash.call
+    if call is None:
+        return
+    if isinstance(crash.failure.error, DeviceMismatchError):
+        yield _mixed(crash, call)
+    elif call.name == "pack_padded_sequence" and is_accelerator(call.inputs[-1].block.device):
+        lengths = call.inputs[-1]
+        yield crash.diagnosis(
+            RULE,
+            f"`{call.name}` takes its lengths on the CPU, but they are on {lengths.block.device}",
+            "pass `lengths.cpu()`",
+            about=lengths,
+            repair=repairs.with_operand(call, lengths, lambda tensor: tensor.cpu()),
+        )
+
+
+def _mixed(crash: Crash, call: Call) -> Diagnosis:
+    placed = [value for value in call.inputs if _is_placed(value)]
+    home = next(value for value in _by_authority(placed) if is_accelerator(value.block.device))
+    stray = next(value for value in placed if value.block.device != home.block.device)
+    device, origin = home.block.device, origins.placer(stray)
+    source = origins.source_of(origin)
+
+    def strays(other: Call) -> list[Value]:
+        if all(value.block.device != device for value in other.inputs):
+            return []
+        away = [v for v in other.inputs if _is_placed(v) and v.block.device != device]
+        if origin.weight:  # one call moves the whole model
+            return [value for value in away if origins.placer(value).weight]
+        return [value for value in away if origins.source_of(origins.placer(value)) == source]
+
+    def move(held: repairs.Held) -> object:
+        for value in strays(held.place):
+            held.change(value, lambda tensor: tensor.to(device))
+        return held.run()
+
+    help, fix = _advice(call, origin, device)
+    return crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(call)} got one tensor on {stray.block.device} and another on {device}",
+        help,
+        label=f"{stray.shape} on {stray.block.device}, from {phrases.maker(origin)}",
+        fix=fix,
+        repair=repairs.intercept(call, strays, move),
+    )
+
+
+def _is_placed(value: Value) -> bool:
+    """A number on the CPU goes with any device."""
+    return value.block.device is not None and (value.block.device is not CPU or value.ndim > 0)
+
+
+def _by_authority(values: list[Value]) -> list[Value]:
+    return sorted(values, key=lambda value: value.weight is None)
+
+
+def _advice(call: Call, origin: Value, device: torch.device | None) -> tuple[str, Site | None]:
+    if origin.name:
+        return f'move it to the model: `{origin.name} = {origin.name}.to("{device}")`', None
+    if origin.weight:
+        return f'`{origin.weight.name}` has not been moved: call `model.to("{device}")`', None
+    if origin.call and origin.call.inputs:
+        move = phrases.located(origin.call)
+        return f'{move} moves it away: remove that, or add `.to("{device}")`', site_of(origin.call)
+    if origin.call:
+        name = origin.call.name
+        if origin.call.func in torch_private.factories():
+            return f"pass `device=x.device` to {phrases.located(origin.call)}", site_of(origin.call)
+        return f"add `.to(x.device)` after `{name}`", site_of(origin.call)
+    return _for_held_tensor(call, origin)
+
+
+def _for_held_tensor(call: Call, origin: Value) -> tuple[str, Site | None]:
+    for scope in call.scope.lineage():
+        for name, item in vars(scope.module).items() if scope.module is not None else ():
+            if isinstance(item, torch.Tensor) and block_of(item) is origin.block:
+                assert scope.module is not None
+                return (
+                    f"`model.to(…)` does not move a plain attribute: "
+                    f'use `self.register_buffer("{name}", …)`',
+                    assigning_site(scope.module, name),
+                )
+    return (
+        "`model.to(…)` moves only what is registered: keep layers in an `nn.ModuleList` and "
+        "tensors in buffers, or add `.to(x.device)`",
+        None,
+    )

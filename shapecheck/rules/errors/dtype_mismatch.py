@@ -1,0 +1,181 @@
+"""A tensor has a dtype that a layer or a call does not take.
+
+Layers compute in the dtype of their weights, float32 unless you change it. numpy and pandas give
+float64, and images are read as uint8. Indices, as for `nn.Embedding`, must be integers, and masks
+must be bool. The finding names where the dtype came from.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,20:float64
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(20, 4)
+
+    def forward(self, x):
+        return self.fc(x)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,20:float64
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(20, 4)
+
+    def forward(self, x):
+        return self.fc(x.float())
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from shapecheck.ops.spec import dtype_name
+from shapecheck.rules.crashes import origins, phrases, repairs, sizing
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.rules.crashes.origins import Place
+from shapecheck.rules.findings import site_of
+from shapecheck.trace.graph import Call, Value
+from shapecheck.trace.sites import Site
+
+RULE = "dtype-mismatch"
+
+# The argument that must hold indices, or a mask.
+_INDICES = {
+    **dict.fromkeys(["embedding", "embedding_bag"], (0, "input")),
+    **dict.fromkeys(["gather", "index_select", "index_add", "index_copy"], (2, "index")),
+    **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce", "index_fill"], (2, "index")),
+    **dict.fromkeys(["one_hot", "bincount"], (0, "input")),
+    **dict.fromkeys(["getitem", "setitem", "take_along_dim", "take"], (1, "indices")),
+}
+_MASKS = {
+    **dict.fromkeys(["masked_fill", "masked_select", "masked_scatter"], (1, "mask")),
+    "where": (0, "condition"),
+    "scaled_dot_product_attention": (3, "attn_mask"),
+}
+_LOGICAL = ("invert", "and", "or", "xor", "bitwise_not", "bitwise_and", "bitwise_or")
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Need(NamedTuple):
+    value: Value
+    dtype: torch.dtype
+    what: str = ""  # "indices" or "a mask"; empty for ordinary numbers
+    is_certain: bool = False
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    for need in _needs(crash):
+        yield from _diagnoses(crash, need)
+
+
+def _needs(crash: Crash) -> Iterator[Need]:
+    intake, call = crash.intake, crash.call
+    if intake and intake.dtype and intake.x.dtype != intake.dtype:
+        weight = intake.weights[0][0] if intake.weights else None
+        if weight and weight.dtype != _floating(crash) == intake.x.dtype:
+            yield Need(weight, intake.x.dtype)
+        else:  # autocast lets the two kinds of half meet float32
+            yield Need(intake.x, intake.dtype, is_certain=intake.x.dtype not in _HALVES)
+    elif call and (special := list(_indices_and_masks(call))):
+        yield from special
+    elif call.name not in origins.LOSSES if call else intake:
+        yield from _odd_ones_out(crash)
+
+
+def _indices_and_masks(call: Call) -> Iterator[Need]:
+    if call.name in _INDICES:
+        given = call.arg(*_INDICES[call.name])
+        for value in given if isinstance(given, tuple) else [given]:
+            if isinstance(value, Value) and value.dtype not in (torch.int64, torch.bool):
+                yield Need(value, torch.int64, "indices", value.dtype.is_floating_point)
+    masks = call.inputs if call.name in _LOGICAL else []
+    if call.name in _MASKS:
+        masks = [call.arg(*_MASKS[call.name])]
+    for mask in masks:
+        if isinstance(mask, Value) and mask.dtype != torch.bool:
+            yield Need(mask, torch.bool, "a mask")
+
+
+def _odd_ones_out(crash: Crash) -> Iterator[Need]:
+    """No table can list what each call takes: try those operands that are not the model's dtype."""
+    floating, operands = _floating(crash), crash.place.inputs
+    is_attention = bool(crash.intake and crash.intake.argument in ("embed_dim", "d_model"))
+    takes_indices = crash.call and crash.call.name in _INDICES
+    for value in operands:
+        if value.dtype == floating or value.dtype.is_complex:
+            continue
+        if is_attention and not value.dtype.is_floating_point:
+            yield Need(value, torch.bool, "a mask")
+        elif not takes_indices or value.dtype.is_floating_point or value is operands[0]:
+            yield Need(value, floating)
+
+
+def _floating(crash: Crash) -> torch.dtype:
+    """The dtype that most of the model's parameters have."""
+    dtypes = [w.tensor.dtype for w in crash.trace.weights if w.tensor.is_floating_point()]
+    return max(dict.fromkeys(dtypes), key=dtypes.count, default=torch.get_default_dtype())
+
+
+def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
+    value, dtype = need.value, need.dtype
+    origin, cast = origins.typer(value), phrases.cast_to(dtype)
+    wanted = {"indices": "int64 indices", "a mask": "a bool mask"}.get(need.what, dtype_name(dtype))
+
+    def diagnosis(help: str, repair: Repair, fix: Site | None = None) -> Diagnosis:
+        return crash.diagnosis(
+            RULE,
+            f"{phrases.name_of(crash.place)} takes {wanted} but got {dtype_name(value.dtype)}",
+            help,
+            rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
+            label=f"{value.spec}, from {phrases.maker(origin)}",
+            fix=fix,
+            repair=repair,
+            is_hunch=not need.is_certain,
+        )
+
+    if given := crash.given(origin):
+        help = f"the input is {dtype_name(value.dtype)}: pass `{given.name}.{cast}`"
+        if value.dtype == torch.uint8 and dtype.is_floating_point:
+            help += ", and divide by 255 if it is an image"
+        elif dtype.is_floating_point and not value.dtype.is_floating_point and value.ndim == 2:
+            help += "; if it holds token ids, put an `nn.Embedding` first"
+        if not need.what or value is origin:
+            yield diagnosis(help, repairs.with_input(given, dtype=dtype))
+    if origin.call and not need.what:
+        help = f"add `.{cast}` to the result of {phrases.located(origin.call)}"
+        repair = repairs.wherever(origin.call, lambda held: held.run().to(dtype))
+        yield diagnosis(help, repair, site_of(origin.call))
+    fix = sizing.definition_of(origin.weight) if origin.weight else None
+    help = f"convert it with `.{cast}` " + ("where it is made" if fix else "before this call")
+    yield diagnosis(help, _casting(crash, need, origin), fix)
+
+
+def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
+    """Cast at each place of this kind that the same dtype reaches from the same source."""
+    source, position = origins.source_of(origin), list(crash.place.inputs).index(need.value)
+
+    def applies(other: Place) -> bool:
+        if origins.kind_of(other) != origins.kind_of(crash.place) or len(other.inputs) <= position:
+            return False
+        value = other.inputs[position]
+        return value.dtype == need.value.dtype and origins.source_of(origins.typer(value)) == source
+
+    def cast(held: repairs.Held) -> object:
+        return held.change(held.place.inputs[position], lambda x: x.to(need.dtype)).run()
+
+    return repairs.intercept(crash.place, applies, cast)

@@ -1,0 +1,130 @@
+"""An in-place write changes a tensor that backward needs.
+
+Autograd keeps some tensors to compute gradients: the outputs of `relu`, `sigmoid`, `tanh` and
+`softmax`, and the inputs of products. `+=`, `x[i] = …`, methods that end in `_` and `inplace=True`
+write over them. Forward runs, and `backward()` then raises, far from the cause.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.fc(x).relu()
+        y += x
+        return y
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,16
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.fc(x).relu()
+        y = y + x
+        return y
+```
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shapecheck.report import Finding
+from shapecheck.rules import source
+from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.findings import building_site, finding
+from shapecheck.trace.graph import Call, Overwrite, Trace
+
+RULE = "inplace-breaks-backward"
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    trace, call = crash.trace, crash.call
+    if trace.overwrites and not crash.plan.tolerate_overwrites:
+        first_of_each = {origins.role(each.write): each for each in reversed(trace.overwrites)}
+        overwrites = sorted(first_of_each.values(), key=lambda each: each.write.index)
+        findings = [_overwritten(trace, overwrite) for overwrite in overwrites]
+        yield Diagnosis(findings, Rank.CLEAR, lambda plan: replace(plan, tolerate_overwrites=True))
+    elif call and _writes(call) and call.grad_enabled:
+        yield from _refused_write(crash, call)
+
+
+def _overwritten(trace: Trace, overwrite: Overwrite) -> Finding:
+    needed_by, write = overwrite
+    block = write.outputs[0].block
+    part = "output" if any(value.block is block for value in needed_by.outputs) else "input"
+    return finding(
+        trace,
+        RULE,
+        f"{phrases.name_of(write)} writes in place over the {part} of "
+        f"{phrases.located(needed_by)}, which backward needs",
+        _out_of_place(write),
+        at=write,
+        fix=write.site or building_site(write.scope),
+        label=f"overwrites a {write.outputs[0].shape} tensor",
+    )
+
+
+def _writes(call: Call) -> bool:
+    name = getattr(call.func, "__name__", "")
+    is_marked = name.endswith("_") and not name.endswith("__")
+    is_operator = name.startswith("__i") and name != "__invert__"
+    return is_marked or is_operator or call.name == "setitem" or bool(call.kwargs.get("inplace"))
+
+
+def _refused_write(crash: Crash, call: Call) -> Iterator[Diagnosis]:
+    """Autograd refuses at once a write to a leaf, or to one of the views that `chunk` gives."""
+    x = call.inputs[0]
+    if not x.requires_grad:
+        return
+    if x.weight or x.call is None or not x.call.inputs:
+        what = f"`{x.weight.name}`" if x.weight else "a leaf tensor"
+        message = f"{phrases.name_of(call)} writes in place over {what}, which needs a gradient"
+        help = f"{_out_of_place(call)}; to change a parameter itself, use `with torch.no_grad():`"
+    elif len(x.call.outputs) > 1:
+        message = (
+            f"{phrases.name_of(call)} writes in place over one of the views from "
+            f"{phrases.located(x.call)}, which autograd cannot follow"
+        )
+        help = _out_of_place(call)
+    else:
+        return
+    repair = repairs.with_operand(call, x, lambda tensor: tensor.clone())
+    yield crash.diagnosis(RULE, message, help, about=x, repair=repair, is_hunch=True)
+
+
+def _out_of_place(write: Call) -> str:
+    if write.kwargs.get("inplace") or phrases.is_a_layers_own(write):
+        return "remove `inplace=True`"
+    assert write.site is not None
+    for node in source.nodes_at(write.site):
+        match node:
+            case ast.AugAssign(ast.Subscript(base)) | ast.Subscript(base):
+                name = ast.unparse(base)
+                return (
+                    f"write to a copy: add `{name} = {name}.clone()` before this line; "
+                    "in a loop, gather the pieces in a list and `torch.stack` them"
+                )
+            case ast.AugAssign(target, operator, value):
+                plain = ast.unparse(ast.BinOp(target, operator, value))
+                return f"make a new tensor: `{ast.unparse(target)} = {plain}`"
+    return f"make a new tensor: use `{write.name}`, not `{write.name}_`, and keep its result"

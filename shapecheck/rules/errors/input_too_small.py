@@ -1,0 +1,148 @@
+"""A feature map has become smaller than the kernel that slides over it.
+
+Each stride, and each convolution without padding, shrinks the map. A network that was designed for
+large images runs out of pixels on small ones. The finding gives the smallest input that gets
+through.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,3,16,16
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 7, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 5),
+    )
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,3,23,23
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 7, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 5),
+    )
+```
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shapecheck.rules.building import building_site
+from shapecheck.rules.crashes import origins, phrases, probing, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis
+from shapecheck.trace.graph import Call, Value
+
+RULE = "input-too-small"
+
+_MOST_GROWTH = 64  # times the size that was given
+_USUAL_TRIES = 3
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    call = crash.call
+    if call is None or crash.is_misfit or not (least := _shortfall(call)):
+        return
+    x = call.inputs[0]
+    sizes = x.shape[-len(least) :]
+    shape = (*x.shape[: -len(least)], *map(max, sizes, least))
+    if call.name.startswith("avg_pool"):
+        change = f"use `nn.AdaptiveAvgPool{len(least)}d(1)`, which takes any size"
+    else:
+        change = "use a smaller kernel or more padding here, or fewer strides before"
+    short = [axis for axis in range(-len(least), 0) if sizes[axis] < least[axis]]
+    larger = _larger_input(crash, x, short)
+    yield crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(call)} needs a map of at least {_sides(least)} but got {_sides(sizes)}",
+        f"{larger}\nor {change}" if larger else change,
+        about=x,
+        fix=call.site or building_site(call.scope),
+        repair=repairs.with_operand(call, x, lambda small: repairs.stand_in(small, shape)),
+        is_doubtful=True,
+    )
+
+
+def _sides(sizes: Sequence[int]) -> str:
+    return " × ".join(map(str, sizes)) if len(sizes) > 1 else f"length {sizes[0]}"
+
+
+def _shortfall(call: Call) -> Sequence[int]:
+    """The least sizes that a call takes on its last axes, if its input falls short of them."""
+    try:
+        least = _least_sizes(call)
+    except (TypeError, ValueError, IndexError):  # its settings are malformed: another mistake
+        return ()
+    sizes = call.inputs[0].shape[-len(least) :] if least else ()
+    return least if any(size < need for size, need in zip(sizes, least, strict=False)) else ()
+
+
+def _least_sizes(call: Call) -> Sequence[int]:
+    x = call.inputs[0]
+    if (match := origins.CONVOLUTION.fullmatch(call.name)) and not match[1]:
+        kernel = call.inputs[1].shape[2:]
+        return _window(len(kernel), kernel, call.arg(4, "padding", 0), call.arg(5, "dilation", 1))
+    if (match := origins.POOLING.fullmatch(call.name)) and not call.name.startswith("adaptive"):
+        dilation = call.arg(4, "dilation", 1) if call.name.startswith("max") else 1
+        padding = call.arg(3, "padding", 0) if call.name.startswith(("max", "avg")) else 0
+        fits = x.ndim - int(match[1]) in (1, 2)
+        return _window(int(match[1]), call.arg(1, "kernel_size"), padding, dilation) if fits else ()
+    if call.name == "pad" and call.arg(2, "mode") == "reflect":
+        pads = call.arg(1, "pad")
+        return [max(pair) + 1 for pair in zip(pads[::2], pads[1::2], strict=True)][::-1]
+    if call.name == "instance_norm" and x.spec.numel == x.shape[0] * x.shape[1]:
+        return [2] * (x.ndim - 2)
+    return ()
+
+
+def _window(axes: int, *settings: Any) -> Sequence[int]:
+    def per_axis(setting: Any) -> Sequence[int]:
+        sizes = (
+            [0 if setting == "valid" else setting] if isinstance(setting, int | str) else setting
+        )
+        return list(sizes) * axes if len(sizes) == 1 else sizes
+
+    each = zip(*map(per_axis, settings), strict=True)
+    return [max(1, dilation * (kernel - 1) + 1 - 2 * pad) for kernel, pad, dilation in each]
+
+
+def _larger_input(crash: Crash, x: Value, short: Sequence[int]) -> str:
+    fed = probing.input_behind(crash, x)
+    if fed is None or fed.ndim < 2:
+        return ""
+    same_axes = [[fed.ndim + axis for axis in short]] if fed.ndim == x.ndim else []
+    for axes in [*same_axes, [1]]:  # a sequence's steps may have been moved to the end since
+        if least := _least_size(crash, fed, axes):
+            sides = [least, *[side for side in probing.USUAL_SIDES if side > least][:_USUAL_TRIES]]
+            shapes = [probing.resized(fed.shape, axes, side) for side in sides]
+            works = probing.first_that_works(crash, fed, shapes)
+            example = f", and {works} runs to the end" if works not in (None, shapes[0]) else ""
+            return f"`{fed.name}` is {fed.shape}, and must be at least {shapes[0]}{example}"
+    return ""
+
+
+def _least_size(crash: Crash, fed: Value, axes: Sequence[int]) -> int | None:
+    def is_enough(size: int) -> bool:
+        trace = probing.forward_with(crash, fed, probing.resized(fed.shape, axes, size))
+        if trace is None or trace.failure is None:
+            return trace is not None
+        call = trace.failure.call
+        return len(trace.calls) > len(crash.trace.calls) and not (call and _shortfall(call))
+
+    given = max(1, min(fed.shape[axis] for axis in axes))
+    limits = (given << doublings for doublings in range(1, _MOST_GROWTH.bit_length()))
+    limit = next(filter(is_enough, limits), None)
+    return limit and bisect_left(range(limit), True, lo=limit // 2 + 1, key=is_enough)

@@ -1,0 +1,283 @@
+"""The loss cannot compare the model's output with the target.
+
+`CrossEntropyLoss` and `NLLLoss` take scores of (batch, classes, …) and int64 class indices of
+(batch, …): the class axis comes second, and the target has none. `BCELoss`, `BCEWithLogitsLoss` and
+the regression losses take a floating target of the output's own shape.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss BCEWithLogitsLoss --target 32
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(20, 1)
+
+    def forward(self, x):
+        return self.fc(x)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 32,20 --loss BCEWithLogitsLoss --target 32
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(20, 1)
+
+    def forward(self, x):
+        return self.fc(x).squeeze(1)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shapecheck.ops.spec import Shape, dtype_name
+from shapecheck.rules.building import building_site
+from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.rules.findings import site_of
+from shapecheck.trace.graph import Call, Value, ancestors
+from shapecheck.trace.sites import Site
+
+RULE = "loss-target-mismatch"
+
+_BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss")
+
+
+class Advice(NamedTuple):
+    help: str
+    output: Callable[[Tensor], Tensor] | None = None  # how it changes the model's output
+    fix: Site | None = None
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    call = crash.call
+    if crash.failure.phase == "backward":  # some losses take two dtypes, but their gradients do not
+        losses = [call for call in crash.trace.calls if call.name in origins.LOSSES]
+        mixed = [loss for loss in losses if _dtype_for(loss) != loss.inputs[1].dtype]
+        yield from (_wrong_dtype(crash, loss, is_hunch=True) for loss in mixed)
+    elif call and call.name in origins.LOSSES and len(call.inputs) > 1:
+        if call.inputs[1].shape not in _shapes_for(call):
+            yield _wrong_shape(crash, call)
+        elif _dtype_for(call) != call.inputs[1].dtype:
+            yield _wrong_dtype(crash, call, is_hunch=False)
+        yield from _wrong_weight(crash, call)
+    elif call and not ancestors(call.inputs).isdisjoint(crash.trace.targets):
+        yield _in_own_loss(crash, call)
+
+
+def _index_shape(scores: Shape) -> Shape:
+    return scores[:1] + scores[2:] if len(scores) > 1 else ()
+
+
+def _shapes_for(loss: Call) -> list[Shape]:
+    output, target = loss.inputs[:2]
+    if loss.name not in _BY_CLASS:
+        return [output.shape]
+    takes_probabilities = loss.name == "cross_entropy" and target.dtype.is_floating_point
+    return [_index_shape(output.shape), *[output.shape] * takes_probabilities]
+
+
+def _dtype_for(loss: Call) -> torch.dtype:
+    output, target = loss.inputs[:2]
+    return torch.int64 if loss.name in _BY_CLASS and target.shape != output.shape else output.dtype
+
+
+def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Repair:
+    """Give the loss a target that suits the output."""
+
+    def instead(held: repairs.Held) -> object:
+        scores, target = held.place.inputs[:2]
+        given = held.change(scores, output or (lambda same: same)).argument(0, "input")
+        by_class = loss.name in _BY_CLASS
+        shape = _index_shape(tuple(given.shape)) if by_class else given.shape
+        dtype = torch.int64 if by_class else given.dtype
+        return held.change(target, lambda old: repairs.stand_in(old, shape).to(dtype)).run()
+
+    return repairs.wherever(loss, instead)
+
+
+def _wrong_dtype(crash: Crash, loss: Call, is_hunch: bool) -> Diagnosis:
+    target, wanted = loss.inputs[1], _dtype_for(loss)
+    kind = "class indices" if wanted == torch.int64 else "target"
+    return crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(loss)} takes {'a ' * (kind == 'target')}{dtype_name(wanted)} {kind} "
+        f"but got {dtype_name(target.dtype)}",
+        f"pass `target.{phrases.cast_to(wanted)}`",
+        label=f"the output is {loss.inputs[0].spec}",
+        at=loss,
+        repair=_repair(loss),
+        is_hunch=is_hunch,
+    )
+
+
+def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
+    output, target = loss.inputs[:2]
+    by_class = loss.name in _BY_CLASS
+    advice = _for_classes(output, target) if by_class else _for_values(output, target)
+    advice = advice or _for_any(output, target, _shapes_for(loss)[0])
+    return crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(loss)} takes a {_shapes_for(loss)[0]} target for a {output.shape} output, "
+        f"but got {target.shape}",
+        advice.help,
+        about=output,
+        fix=advice.fix,
+        repair=_repair(loss, advice.output),
+    )
+
+
+def _for_classes(output: Value, target: Value) -> Advice | None:
+    scores, labels = output.shape, target.shape
+    wanted = _index_shape(scores)
+    if len(scores) < 2:
+        return Advice(
+            "the output must be (batch, classes); for one score a sample, use `BCEWithLogitsLoss`"
+        )
+    if len(scores) > 2 and labels == scores[:-1]:
+        return Advice(
+            f"the {scores[-1]} classes must be on axis 1: pass `output.movedim(-1, 1)`, or "
+            "`output.flatten(0, -2)` and `target.flatten()`",
+            lambda x: x.movedim(-1, 1),
+        )
+    if labels == (scores[0], 1, *scores[2:]):
+        return Advice("remove the target's axis of size 1: `target.squeeze(1)`")
+    if labels == scores:
+        return Advice("the target looks one-hot: pass class indices, `target.argmax(1)`")
+    if labels[:-1] == wanted and labels[-1:] in ((1,), scores[1:2]):
+        step = "squeeze" if labels[-1] == 1 else "argmax"
+        return Advice(f"the target must have no class axis: `target.{step}(-1)`")
+    if labels == scores[:1] and prod(scores[2:]) == 1:
+        return Advice("flatten the output: `output.flatten(1)`", lambda x: x.flatten(1))
+    if labels == scores[:1] and origins.is_feature_map(output):
+        axes = tuple(range(2, len(scores)))
+        return Advice(
+            f"the output has scores for each position: pool them, with `output.mean({axes})`",
+            lambda x: x.mean(axes),
+        )
+    if labels == scores[:1] and len(scores) == 3:
+        return _one_step(output)
+    if len(scores) == 2 and len(labels) > 1 and prod(labels) == scores[0]:
+        return Advice("flatten the target as the output is: `target.flatten()`")
+    return None
+
+
+def _one_step(output: Value) -> Advice:
+    if output.shape[1] == 1:
+        return Advice("remove the output's axis of size 1: `output.squeeze(1)`", lambda x: x[:, 0])
+    return Advice(
+        f"the output has scores for each of {output.shape[1]} steps, and the target one for each "
+        "sample: keep the last step, `output[:, -1]`, or pool with `output.mean(1)`",
+        lambda x: x[:, -1],
+    )
+
+
+def _for_values(output: Value, target: Value) -> Advice | None:
+    values, labels = output.shape, target.shape
+    if _without_ones(values) == _without_ones(labels):
+        ones = [axis for axis, size in enumerate(values) if size == 1]
+        if len(values) == len(labels) + 1 and ones:
+            axis = ones[-1]
+            return Advice(f"remove the output's axis of size 1: `output.squeeze({axis})`")
+        return Advice("they differ only by axes of size 1: pass `target.view_as(output)`")
+    if len(values) == 2 and _without_ones(labels) == values[:1]:
+        maker = origins.shaper(output).call
+        return Advice(
+            f"the output has {values[1]} values for each sample, and the target 1: make the last "
+            "layer give 1, or use `CrossEntropyLoss` if the target holds class indices",
+            fix=_definition(maker),
+        )
+    if len(values) == 3 and labels in ((values[0], values[2]), values[:1]):
+        return _one_step(output)._replace(output=None)
+    return None
+
+
+def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
+    if output.ndim and target.ndim and output.shape[0] != target.shape[0]:
+        return _changed_batch(output, target.shape[0])
+    if len(wanted) == target.ndim and output.ndim > 3 and wanted[-2:] != target.shape[-2:]:
+        return Advice(
+            f"the output is {output.shape[-2]} × {output.shape[-1]}: pad the convolutions, or "
+            f"resize it with `F.interpolate(output, size={target.shape[2 - output.ndim :]})`"
+        )
+    maker = origins.shaper(output)
+    return Advice(
+        f"make {phrases.maker(maker)} give what the target has, or pass a {wanted} target",
+        fix=_definition(maker.call),
+    )
+
+
+def _changed_batch(output: Value, batch: int) -> Advice:
+    rows = f"the output has {output.shape[0]} rows for {batch} targets"
+    calls = list(origins.trail(output))
+    for call in calls:
+        layer = call.scope.module
+        if call.name in origins.RECURRENT and not getattr(layer, "batch_first", True):
+            if call.inputs[0].shape[0] == batch:
+                return Advice(
+                    f"{rows}: {phrases.name_of(call)} reads its input as (steps, batch, features); "
+                    "pass it `batch_first=True`",
+                    fix=building_site(call.scope),
+                )
+    for call in calls:
+        if call.inputs and call.inputs[0].shape[:1] == (batch,):
+            step = f"{call.inputs[0].shape} into {call.outputs[-1].shape}"
+            last = "; its final state is (layers, batch, hidden), so take `[-1]`"
+            help = f"{rows}: {phrases.located(call)} turns {step}"
+            if call.name in origins.RECURRENT:
+                return Advice(help + last)
+            return Advice(f"{help}; keep the batch axis first", fix=site_of(call))
+    return Advice(f"{rows}: give the input and the target the same batch size")
+
+
+def _definition(call: Call | None) -> Site | None:
+    return call and (call.site or building_site(call.scope))
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _wrong_weight(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
+    output, _, *weights = loss.inputs
+    if not (weights and loss.name in _BY_CLASS and output.ndim > 1):
+        return
+    weight, classes = weights[0], output.shape[1]
+    if (weight.shape, weight.dtype) != ((classes,), output.dtype):
+        yield crash.diagnosis(
+            RULE,
+            f"{phrases.name_of(loss)} has class weights of {weight.spec} for {classes} classes",
+            f"give `weight` one {dtype_name(output.dtype)} number for each class",
+            about=output,
+            repair=repairs.with_operand(
+                loss, weight, lambda old: repairs.stand_in(old, (classes,)).to(output.dtype)
+            ),
+        )
+
+
+def _in_own_loss(crash: Crash, call: Call) -> Diagnosis:
+    outputs = phrases.listed(value.spec for value in crash.trace.outputs)
+    targets = phrases.listed(value.spec for value in crash.trace.targets)
+    return crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(call)} in the loss cannot take "
+        f"{phrases.listed(value.spec for value in call.inputs)}",
+        f"the output is {outputs}, and the target is {targets}",
+        rank=Rank.LIKELY,
+    )

@@ -1,0 +1,57 @@
+"""A convolution was built for another number of channels than it gets.
+
+`in_channels` must equal the channels of its input: the `out_channels` of the convolution before,
+the sum of the parts after a `cat`, or, for the first layer, 1 for grey images and 3 for colour.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,3,32,32
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(
+        nn.Conv2d(3, 32, 3),
+        nn.ReLU(),
+        nn.Conv2d(16, 64, 3),
+    )
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,3,32,32
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(
+        nn.Conv2d(3, 32, 3),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 3),
+    )
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapecheck.rules.crashes import origins, phrases, sizing
+from shapecheck.rules.crashes.crash import Crash, Diagnosis
+
+RULE = "wrong-in-channels"
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    intake = crash.intake
+    if not (intake and intake.family == "conv" and intake.has_wrong_size):
+        return
+    yield from sizing.joined_along_the_wrong_axis(crash, intake, RULE)
+    otherwise = ""
+    if name := origins.shaper(intake.x).name:
+        otherwise = f"give `{name}` {phrases.counted(intake.takes, 'channel')}"
+        if intake.got == 1 and intake.x.ndim == 4:
+            otherwise += f": `{name}.repeat(1, {intake.takes}, 1, 1)`"
+    yield sizing.wrong_size(crash, intake, RULE, otherwise)

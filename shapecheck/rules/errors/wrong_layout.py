@@ -1,0 +1,114 @@
+"""A layer gets the right sizes, but on the wrong axes.
+
+Convolutions and BatchNorm take channels on axis 1. Linear, LayerNorm, recurrent and attention
+layers take features on the last axis. Images from numpy, PIL or OpenCV have their channels last,
+and so does the output of an embedding. Move the axis with `permute` or `transpose`; `view` and
+`reshape` would give the right shape, but scramble the values.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,40:int64
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(1000, 64)
+        self.conv = nn.Conv1d(64, 32, 3)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        return self.conv(x)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,40:int64
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(1000, 64)
+        self.conv = nn.Conv1d(64, 32, 3)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        x = x.transpose(1, 2)
+        return self.conv(x)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.crashes.intake import Intake
+
+RULE = "wrong-layout"
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    intake = crash.intake
+    if not (intake and intake.has_wrong_size and intake.x.ndim > 2):
+        return
+    x, wanted = intake.x, intake.axis % intake.x.ndim
+    found = _features_axis(intake) if intake.axis == -1 else _channels_axis(intake)
+    if found is None:
+        return
+    order = [axis for axis in range(x.ndim) if axis != found]
+    order.insert(wanted, found)
+    back = [order.index(axis) for axis in range(x.ndim)]
+    shape = tuple(x.shape[axis] for axis in order)
+    message = (
+        f"{intake.complaint} on {_axis_name(wanted, x.ndim)}, but a {x.shape} tensor has "
+        f"{intake.got} there, and {intake.takes} on {_axis_name(found, x.ndim)}"
+    )
+    diagnosis = partial(crash.diagnosis, RULE, message, rank=Rank.LIKELY, about=x)
+    source = origins.shaper(x)
+    if given := crash.given(source):
+        yield diagnosis(
+            f"the input is laid out wrongly: pass `{given.name}.{_moving(order)}`, which is {shape}",
+            repair=repairs.with_input(given, shape=shape),
+        )
+    step = f"{phrases.insertion(intake.place, f'{{x}}.{_moving(order)}')}, to get {shape}"
+    one_way = diagnosis(step, repair=repairs.feeding(intake, lambda x: x.permute(order)))
+    round_trip = diagnosis(
+        f"{step}, and `.{_moving(back)}` after it",
+        repair=repairs.feeding(intake, lambda x: x.permute(order), lambda y: y.permute(back)),
+    )
+    yield from (round_trip, one_way) if intake.family == "norm" else (one_way, round_trip)
+
+
+def _features_axis(intake: Intake) -> int | None:
+    x = intake.x
+    return 1 if x.shape[1] == intake.takes and not origins.has_features_last(x) else None
+
+
+def _channels_axis(intake: Intake) -> int | None:
+    """A height or a width may equal the channels by chance."""
+    x = intake.x
+    if origins.is_feature_map(x):
+        return None
+    is_square = x.ndim > 3 and x.shape[-1] == x.shape[-2] != x.shape[-3]
+    if x.shape[-1] == intake.takes and not is_square:
+        return x.ndim - 1
+    return 2 if x.ndim == 5 and x.shape[2] == intake.takes else None
+
+
+def _axis_name(axis: int, ndim: int) -> str:
+    return "the last axis" if axis == ndim - 1 else f"axis {axis}"
+
+
+def _moving(order: Sequence[int]) -> str:
+    moved = [axis for axis, source in enumerate(order) if axis != source]
+    if len(moved) == 2:
+        return f"transpose({phrases.numbers(moved)})"
+    return f"permute({phrases.numbers(order)})"

@@ -1,0 +1,216 @@
+"""A tensor has more or fewer axes than a layer or a call takes.
+
+`Conv2d` takes (batch, channels, height, width), so grey images need a channel axis of size 1, and
+one image needs a batch axis. A convolution accepts an image without one, and the mistake shows only
+later: the finding names the input all the same. `BatchNorm1d`, `2d` and `3d` differ only in how
+many axes they take.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 64,28,28
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 16, 3)
+
+    def forward(self, x):
+        return self.conv(x)
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 64,28,28
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 16, 3)
+
+    def forward(self, x):
+        x = x.unsqueeze(1)
+        return self.conv(x)
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from math import isqrt, prod
+
+from shapecheck.ops.spec import Shape
+from shapecheck.rules.crashes import axes, origins, phrases, probing, repairs, sizing
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.findings import scope_of, site_of
+from shapecheck.trace.graph import Call
+
+RULE = "wrong-rank"
+
+_IMAGE_CHANNELS = (1, 3, 4)
+
+
+def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    for call in origins.calls_behind(crash.place.inputs):
+        if call.name == "squeeze" and _drops_the_batch(call):
+            yield _squeezed_batch(crash, call)
+    yield from _no_batch_axis(crash)
+    intake = crash.intake
+    if intake and (intake.has_wrong_rank or _lacks_an_axis(intake)):
+        yield from _for_layer(crash, intake)
+    else:
+        for problem in axes.problems(crash):
+            yield crash.diagnosis(
+                RULE,
+                problem.message,
+                problem.help,
+                rank=Rank.LIKELY,
+                about=problem.x,
+                site=problem.site,
+            )
+
+
+def _drops_the_batch(call: Call) -> bool:
+    shape = call.inputs[0].shape
+    return len(call.args) == 1 and not call.kwargs and shape[:1] == (1,) and not call.repaired
+
+
+def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
+    x = call.inputs[0]
+    others = tuple(axis for axis, size in enumerate(x.shape) if axis and size == 1)
+    return crash.diagnosis(
+        RULE,
+        f"`squeeze()` also removes the batch axis when the batch is 1, so "
+        f"{phrases.located(crash.place)} fails",
+        f"name the axes to remove: `squeeze({phrases.numbers(others)})`" if others else "remove it",
+        rank=Rank.CAUSE,
+        label=f"{x.shape} becomes {call.outputs[0].shape}",
+        at=call,
+        fix=site_of(crash.place) if call.site is None else None,
+        repair=repairs.wherever(call, lambda held: held.args[0].squeeze(others)),
+        is_hunch=True,
+    )
+
+
+def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
+    """Layers take one sample without a batch axis, and the code after them does not."""
+    for call in reversed(origins.calls_behind(crash.place.inputs)):
+        intake = intake_at(call)
+        if intake is None or intake.x.ndim != intake.ranks[0] or call.repaired:
+            continue
+        fed = probing.input_behind(crash, intake.x)
+        if fed and fed.ndim == intake.x.ndim and (given := crash.given(fed)):
+            shape, got = (1, *fed.shape), crash.place.inputs[0]
+            yield crash.diagnosis(
+                RULE,
+                f"the input `{fed.name}` is {fed.shape}, with no batch axis, so "
+                f"{phrases.name_of(crash.place)} got {got.shape}",
+                f"pass `{fed.name}.unsqueeze(0)`, which is {shape}",
+                rank=Rank.CAUSE,
+                about=got,
+                repair=repairs.with_input(given, shape=shape),
+                is_hunch=True,
+            )
+        return
+
+
+def _lacks_an_axis(intake: Intake) -> bool:
+    """Torch takes a batch that is short of an axis for one sample, and objects to its size."""
+    x = intake.x
+    if not (intake.has_wrong_size and intake.axes and x.ndim == len(intake.axes) - 1):
+        return False
+    if intake.family == "dense":
+        return intake.takes == 1
+    is_one_image = x.ndim == 3 and (x.shape[0] in _IMAGE_CHANNELS or x.shape[2] == intake.takes)
+    return intake.takes == 1 or not (
+        is_one_image or (origins.is_feature_map(x) and x.shape[1] != intake.takes)
+    )
+
+
+def _for_layer(crash: Crash, intake: Intake) -> Iterator[Diagnosis]:
+    x = intake.x
+    takes = f"({', '.join(intake.axes)})" if intake.axes else f"at least {intake.ranks[0]} axes"
+    if len(intake.ranks) == 1 and not intake.axes:
+        takes = "a matrix"
+    message = f"{intake.name} takes {takes} but got {x.shape}, which has {phrases.counted(x.ndim, 'axis')}"
+    if intake.has_wrong_size:
+        message += (
+            f": it reads that as one sample with {intake.got} {intake.unit}s, not {intake.takes}"
+        )
+    diagnosis = partial(crash.diagnosis, RULE, message, about=x)
+    if (twin := _layer_for(intake)) and intake.family == "norm":
+        repair = repairs.at_misfits(intake, _as_any_rank)
+        yield diagnosis(f"use `{twin}` here", fix=sizing.definition(intake), repair=repair)
+        return
+    for expression, shape in _reshapes(intake):
+        given = crash.given(origins.shaper(x))
+        help = f"{phrases.insertion(intake.place, expression)}, to get {shape}"
+        if given:
+            name = given.name
+            yield diagnosis(
+                f"pass `{expression.format(x=name)}`, which is {shape}",
+                repair=repairs.with_input(given, shape=shape),
+            )
+        yield diagnosis(help, repair=repairs.feeding(intake, lambda x, to=shape: x.reshape(to)))  # type: ignore[misc]
+    help = f"give it {takes}, with {phrases.counted(intake.takes, intake.unit)}"
+    if twin:
+        help = f"use `{twin}` here, or {help}"
+    elif intake.family == "conv" and x.ndim > len(intake.axes):
+        help += "; to run it on each frame, fold the frames into the batch with `flatten(0, 1)`"
+    yield diagnosis(help, rank=Rank.LIKELY, fix=sizing.definition(intake) if twin else None)
+
+
+def _layer_for(intake: Intake) -> str:
+    """The 1d, 2d or 3d layer of the same family that takes this input."""
+    x, kind = intake.x, type(scope_of(intake.place).module).__name__
+    is_map = x.ndim > 2 or (x.ndim == 2 and kind.startswith("Batch"))
+    if kind.endswith(("1d", "2d", "3d")) and is_map and x.ndim <= 5:
+        if (intake.family == "norm" and not origins.is_unbatched(x)) or x.shape[1] == intake.takes:
+            return f"nn.{kind[:-2]}{max(1, x.ndim - 2)}d"
+    return ""
+
+
+def _as_any_rank(held: repairs.Held, intake: Intake) -> object:
+    shape = intake.x.shape
+    ones = [1] * (len(intake.axes) - 3)
+    return held.change(intake.x, lambda x: x.reshape(*shape[:2], -1, *ones)).run().reshape(shape)
+
+
+def _reshapes(intake: Intake) -> Iterator[tuple[str, Shape]]:
+    """Ways to give a layer the axes that it takes, each with its size in the right place."""
+    if not intake.axes:
+        return
+    rank = len(intake.axes)
+    for expression, shape in _rearrangements(intake.x.shape, rank, intake.takes):
+        if len(shape) == rank and shape[intake.axis] == intake.takes:
+            yield expression, shape
+
+
+def _rearrangements(shape: Shape, rank: int, takes: int) -> Iterator[tuple[str, Shape]]:
+    if not shape:
+        return
+    is_square = len(shape) == 2 and shape[0] == shape[1]
+    if is_square:
+        yield "{x}[None, None]", (1, 1, *shape)
+    if len(shape) == 2 and rank == 4:
+        yield "{x}[:, :, None, None]", (*shape, 1, 1)
+        side = isqrt(shape[1] // max(takes, 1))
+        if side > 1 and takes * side * side == shape[1]:
+            yield f"{{x}}.view(-1, {takes}, {side}, {side})", (shape[0], takes, side, side)
+        elif not is_square:
+            yield "{x}[None, None]", (1, 1, *shape)
+    yield "{x}.unsqueeze(1)", (shape[0], 1, *shape[1:])
+    yield "{x}.unsqueeze(-1)", (*shape, 1)
+    yield "{x}.unsqueeze(0)", (1, *shape)
+    for axis in (*range(1, len(shape)), 0):
+        if shape[axis] == 1:
+            yield f"{{x}}.squeeze({axis})", shape[:axis] + shape[axis + 1 :]
+    if len(shape) > rank:
+        yield f"{{x}}.flatten({rank - 1})", (*shape[: rank - 1], prod(shape[rank - 1 :]))
