@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -31,6 +33,19 @@ UNKNOWN = "?"
 _MISTAKES_AT_ANY_SIZE = ("missing-flatten", "wrong-layout", "wrong-rank", "device-mismatch")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each probe stays alive to the end, so searching them for garbage would only take time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def examine_named(
     name: str,
     plan: Plan,

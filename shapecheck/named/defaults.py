@@ -16,6 +16,7 @@ from shapecheck.trace import Input
 from shapecheck.trace.graph import Call
 
 BATCH, LENGTH, CHANNELS, IMAGE_SIDE, VOLUME_SIDE = 8, 128, 3, 224, 64
+TURNS = 32  # for a name that a Python loop runs over
 
 _BATCH_NAMES = ("b", "batch", "batch_size", "bs", "bsz")
 _COMMON_SIZES = (32, 28, 64, 256, 128, 96, 512, 16, 384, 299, 840, 1024, 1)
@@ -78,13 +79,17 @@ def search(
         if further is None:
             break
         best = further
-    return _rounded(prober, best, start) if best.runs else best
+    if not best.runs:
+        return best
+    best = _rounded(prober, best, start)
+    return _first_to_run(prober, best, [n for n in prober.looped_names(best) if n in free], [TURNS])
 
 
 def _rounded(prober: Prober, found: Probe, usual: Sizes) -> Probe:
     """Of the sizes that work, people expect the usual one, or else a round one."""
-    for name in usual:
-        found = _first_to_run(prober, found, [name], [usual[name]])
+    for name, size in usual.items():
+        multiple = size - size % found.sizes[name]
+        found = _first_to_run(prober, found, [name], [size, multiple or size])
     for size in set(found.sizes.values()):
         if moved := [name for name in usual if usual[name] != found.sizes[name] == size]:
             steps = (step for step in _ROUND_STEPS if size % step)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from math import gcd, lcm
 from types import CodeType
@@ -15,6 +16,7 @@ Expr: TypeAlias = Any  # sympy has no types
 Sizes: TypeAlias = Mapping[str, int]
 
 _CACHED = 4096
+_LARGEST_KINK = 2**20
 _FUNCTIONS: dict[str, Any] = {"min": min, "max": max}
 
 
@@ -58,6 +60,23 @@ def without_coefficient(expr: Expr) -> Expr:
     """`T+1` for `2*T+2`, so that like terms of a sum of products meet."""
     content, rest = expr.as_content_primitive()
     return rest if content.is_Integer or not expr.is_Add else expr
+
+
+def kinks(expr: Expr, sizes: Sizes) -> Iterator[tuple[str, int]]:
+    """Where each `min` or `max` changes sides, as one name grows and the others stay."""
+    for clamp in expr.atoms(sympy.Min, sympy.Max):
+        difference = clamp.args[0] - clamp.args[1]
+        for name in (each.name for each in difference.free_symbols):
+            if (size := _change_of_sign(difference, name, sizes)) < _LARGEST_KINK:
+                yield name, size
+
+
+def _change_of_sign(expr: Expr, name: str, sizes: Sizes) -> int:
+    def is_positive(size: int) -> bool:
+        return evaluate(expr, {**sizes, name: size}) > 0
+
+    first = is_positive(1)
+    return bisect_left(range(_LARGEST_KINK), True, lo=1, key=lambda n: is_positive(n) != first)
 
 
 def evaluate(expr: Expr, sizes: Sizes) -> int:

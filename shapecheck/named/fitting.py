@@ -15,6 +15,9 @@ Numbers = tuple[int, ...]  # one for each of the sizes
 
 _MOST_FACTORS = 5  # a batch of volumes, attending to one more axis
 _MOST_SEARCHED = 12  # of the expressions at hand
+# With fewer steps, or over a narrower range, a branch or a curve could pass for a rounding.
+_FEWEST_STEPS = 4
+_LEAST_SPREAD = 4
 _DIVISORS = (*range(2, 129), 160, 192, 200, 224, 256, 320, 384, 400, 500, 512, 1000, 1024, 2048)
 
 
@@ -86,7 +89,7 @@ class Fitter:
 
     def _combination(self, observed: Numbers, terms: Sequence[Sequence[Expr]]) -> Iterator[Expr]:
         weights = _solve([self._product(term) for term in terms], observed)
-        if weights and all(weight.denominator in _SMALL_DENOMINATORS for weight in weights):
+        if weights:
             yield sympy.Add(*(sympy.Mul(w, *term) for w, term in zip(weights, terms, strict=True)))
 
     def _roundings(self, observed: Numbers, expr: Expr) -> Iterator[Expr]:
@@ -94,7 +97,7 @@ class Fitter:
         given = self.values(expr)
         for sign in (0, 1, -1):
             rounded = [n - sign * x for n, x in zip(observed, given, strict=True)]
-            if found := _staircase(given, rounded):
+            if len(set(observed)) >= _FEWEST_STEPS and (found := _staircase(given, rounded)):
                 yield sign * expr + found(expr)
 
     def _clamps(self, observed: Numbers, known: Sequence[Expr]) -> Iterator[Expr]:
@@ -103,9 +106,6 @@ class Fitter:
             for pair in combinations([limit, *known], 2):
                 if tuple(map(pick, *map(self.values, pair))) == observed:
                     yield bound(*pair)
-
-
-_SMALL_DENOMINATORS = frozenset([1, 3, 6, *(2**n for n in range(12))])
 
 
 def _solve(columns: Sequence[Numbers], observed: Numbers) -> list[Fraction] | None:
@@ -135,7 +135,7 @@ def _staircase(given: Numbers, observed: Sequence[int]) -> Callable[[Expr], Expr
     """`height * ((slope*x + offset) // divisor) + base`, if that gives the observed numbers."""
     points = sorted(zip(given, observed, strict=True))
     (low, bottom), (high, top) = points[0], points[-1]
-    if low == high or bottom == top:
+    if high < _LEAST_SPREAD * max(low, 1) or bottom == top or len(set(observed)) < _FEWEST_STEPS:
         return None
     height = gcd(*(n - bottom for n in observed)) * (1 if top > bottom else -1)
     base = bottom % height
@@ -144,7 +144,8 @@ def _staircase(given: Numbers, observed: Sequence[int]) -> Callable[[Expr], Expr
         slope = round(divisor * (top - bottom) / height / (high - low))
         gaps = [divisor * step - slope * x for x, step in steps]
         offsets = range(max(gaps), min(gaps) + divisor)
-        if slope and (offset := _usual_offset(offsets, divisor)) is not None:
+        simple = slope == 1 or (slope and divisor <= 100)  # a stride, or a percentage
+        if simple and (offset := _usual_offset(offsets, divisor)) is not None:
             break
     else:
         return None

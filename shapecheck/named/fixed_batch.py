@@ -13,19 +13,18 @@ from shapecheck.trace.graph import Call, Trace
 
 def fixed_batch(region: Region, batch: str) -> Finding | None:
     trace, size = region.anchor.trace, region.anchor.sizes[batch]
-    others = [region.probe((batch,), size * times) for times in (2, 3)]
-    assert trace is not None
-    if not all(other.refusal for other in others):
+    if trace is None or any(probe.sizes[batch] not in (1, size) for probe in region.members):
         return None
     for call in reshapes_in(trace):
-        if (axis := _fixed_axis(call, size, others[0])) is not None:
+        if (axis := _fixed_axis(call, size, region.probe((batch,), 2 * size))) is not None:
             return _finding(trace, call, axis, batch, size)
     return None
 
 
 def _fixed_axis(call: Call, size: int, other: Probe) -> int | None:
     """The axis that is asked to stay `size`, although the operand's follows the batch."""
-    assert other.trace is not None
+    if other.trace is None or other.refusal is None:
+        return None
     failed = other.trace.failure and other.trace.failure.call
     calls = [*reshapes_in(other.trace), *([failed] if failed else [])]
     partner = next((each for each in calls if place_of(each) == place_of(call)), None)

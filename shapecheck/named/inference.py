@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from shapecheck.named.alignment import Alignment
+from shapecheck.named.expressions import kinks
 from shapecheck.named.formulas import Derivation, Evidence, Formulas
 from shapecheck.named.probes import Probe, Prober
 from shapecheck.named.region import Region
@@ -13,6 +14,7 @@ from shapecheck.trace.graph import Trace, Value
 
 _FRESH_PROBES = 3
 _ROUNDS = 3
+_MOST_KINKS = 6
 
 
 class Inference:
@@ -61,14 +63,25 @@ class Inference:
 
     def _verified(self, region: Region) -> Formulas:
         """A fresh run that refutes a formula joins those that the next attempt is derived from."""
-        for _ in range(_ROUNDS):
+        for attempt in range(_ROUNDS):
             evidence = [*map(self._evidence, region.members)]
             formulas = Derivation(self._trace, self._given, evidence, region.multiples).formulas
             region.sample(_FRESH_PROBES)
+            _try_kinks(formulas, region)
             fresh = [*region.members][len(evidence) :]
-            if not sum(formulas.drop_refuted(self._evidence(probe)) for probe in fresh):
+            refuted = [formulas.drop_refuted(self._evidence(probe)) for probe in fresh]
+            if not any(refuted) and (attempt or not formulas.gaps):  # more runs may fill a gap
                 break
         return formulas
+
+
+def _try_kinks(formulas: Formulas, region: Region) -> None:
+    """A branch can pass for a `min` or a `max`, until it is tried on either side of the turn."""
+    axes = {axis for axes in formulas.axes.values() for axis in axes if axis is not None}
+    turns = {turn for axis in axes for turn in kinks(axis, region.anchor.sizes)}
+    for name, size in sorted(turns)[-_MOST_KINKS:]:
+        for near in (size - 2, size + 1, 3 * size):
+            region.visit(name, max(near, 1))
 
 
 def _is_between(anchor: Probe, factor: float, probe: Probe) -> bool:

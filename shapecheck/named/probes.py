@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +35,13 @@ class Probe:
         """The places in the source that ran, in order, however often each did."""
         return dict.fromkeys(map(place_of, self.trace.calls if self.trace else ()))
 
+    @cached_property
+    def turns(self) -> int:
+        """The most times that any one place ran."""
+        return max(
+            Counter(map(place_of, self.trace.calls if self.trace else ())).values(), default=0
+        )
+
 
 class Prober:
     def __init__(self, plan: Plan) -> None:
@@ -46,6 +54,12 @@ class Prober:
         if key not in self._probes:
             self._probes[key] = self._run(sizes)
         return self._probes[key]
+
+    def looped_names(self, probe: Probe) -> list[str]:
+        """Those that a Python loop runs over, as in a recurrent cell that is unrolled."""
+        suspects = (name for name, size in probe.sizes.items() if 2 < size <= probe.turns + 2)
+        shorter = {name: self.at({**probe.sizes, name: probe.sizes[name] - 1}) for name in suspects}
+        return [name for name, other in shorter.items() if other.runs and other.turns < probe.turns]
 
     def _run(self, sizes: Sizes) -> Probe:
         plan = replace(resized(self.plan, sizes), forward_only=True, max_calls=self.max_calls)

@@ -10,7 +10,7 @@ from shapecheck.named.alignment import Place, place_of
 from shapecheck.named.arithmetic import slides_a_window
 from shapecheck.ops.spec import map_leaves
 from shapecheck.rules.findings import best_site, site_of
-from shapecheck.trace.graph import Call, Failure, Trace, Value
+from shapecheck.trace.graph import Call, Failure, Trace, Value, Weight, ancestors
 
 RESHAPES = ("view", "reshape")
 
@@ -62,8 +62,9 @@ def _failed(trace: Trace, failure: Failure) -> Refusal:
 
 
 def _located(call: Call) -> str:
-    site = site_of(call)
-    return f"`{call.name}` ({site})" if site else f"`{call.scope.name or call.name}`"
+    if call.site and call.site.is_users:
+        return f"`{call.name}` ({call.site})"
+    return f"`{call.name}` in `{call.scope.name}`" if call.scope.name else f"`{call.name}`"
 
 
 def _rejected_shapes(call: Call) -> str:
@@ -112,9 +113,19 @@ def _requirement(call: Call) -> str | None:
         if takes and weights and takes not in given.shape[: 2 - weights[0].ndim][-1:]:
             return f"{layer} takes {takes} channels"
         return f"a smaller input leaves too little for {layer}"
-    if len(call.inputs) == 2 and len(weights) == 1 and (weight := weights[0].weight):
-        return f"`{weight.name}` has shape {tuple(weight.tensor.shape)}"
-    return None
+    table = (
+        next(filter(None, map(_table_behind, call.inputs)), None) if call.inputs[2:] == [] else None
+    )
+    return table and f"`{table.name}` has shape {tuple(table.tensor.shape)}"
+
+
+def _table_behind(value: Value) -> Weight | None:
+    """The parameter or buffer that sets a size of a value that no input went into."""
+    sources = [source for source in ancestors([value]) if source.call is None]
+    if any(source.name for source in sources):
+        return None
+    tables = (s.weight for s in sources if s.weight and max(s.shape, default=0) in value.shape)
+    return min(tables, key=lambda table: table.name, default=None)
 
 
 def _scrambled(trace: Trace, call: Call) -> Refusal | None:

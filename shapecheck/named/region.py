@@ -13,10 +13,10 @@ from shapecheck.named.spans import Span, survey
 
 Group = tuple[str, ...]  # names that must be equal; most often just one
 
-FAR = 4099  # each name is tried alone at this size, and past any landmark that is farther
+FAR = 4099  # each name is tried at this size, and past any landmark that is farther
 _LARGE = 700  # names are tried together up to this size, or a few times the anchor's
-_NUDGES = (1, 6, 19, 44, 13)  # between them, each remainder by 2, 3, 4 and 5 but none
-_SAMPLES = 4
+_NUDGES = (1, 6, 19, 44, 13)  # any three in turn leave different remainders by 2, and by 4
+_FIRST_SAMPLES = 2
 
 
 class Region:
@@ -33,9 +33,12 @@ class Region:
         self._random = Random(0)
         self._compared = compared_numbers(anchor.trace)
         self._landmarks = {*self._compared, *table_sizes(anchor.trace)}
+        self._looped = prober.looped_names(anchor)
         self._reach = cache(self._farthest)
-        self._survey([probe for probe in self._nudged() if self._is_outside(probe)])
-        self.sample(_SAMPLES)
+        self._outsiders = [probe for probe in self._nudged() if self._is_outside(probe)]
+        self._settled = set() if self._outsiders else set(self._harmless_extremes())
+        self._survey()
+        self.sample(_FIRST_SAMPLES)
 
     @property
     def multiples(self) -> dict[str, int]:
@@ -53,6 +56,12 @@ class Region:
         draws = (self._draw() for _ in range(3 * count))
         fresh = (probe for probe in draws if probe not in known and self._admit(probe))
         return list(islice(fresh, count))
+
+    def visit(self, name: str, size: int) -> None:
+        """Make a member of this size, or of the next one that is in step, if it is inside."""
+        group, span = next(item for item in self.spans.items() if name in item[0])
+        if inside := [n for n in range(size, size + span.period) if n in span]:
+            self._admit(self.probe(group, inside[0]))
 
     def try_corners(self) -> None:
         """A limit on a product of names shows only when each is near its own."""
@@ -78,15 +87,25 @@ class Region:
     def _admit(self, probe: Probe) -> bool:
         """A probe that the spans wrongly cover makes them narrower, or else is an exception."""
         if self._is_outside(probe) and self._covers(probe) and not self.exceptions:
-            self._survey([*self._outsiders, probe])
+            self._outsiders.append(probe)
+            self._settled.clear()
+            self._survey()
             self.exceptions += [probe] * self._covers(probe)
         return probe in self.members
 
     def _nudged(self) -> Iterator[Probe]:
-        for turn in range(_SAMPLES):
+        for turn in range(3):
             nudges = (_NUDGES[(turn + 2 * n) % len(_NUDGES)] for n in range(len(self.anchor.sizes)))
             pairs = zip(self.anchor.sizes.items(), nudges, strict=True)
             yield self._prober.at({name: size + nudge for (name, size), nudge in pairs})
+
+    def _harmless_extremes(self) -> Iterator[tuple[Group, int]]:
+        """Most models take any size, and one probe can show that for an end of each name."""
+        for name in self.anchor.sizes:
+            sizes = {**dict.fromkeys(self.anchor.sizes, 1), name: self._far((name,))}
+            if not self._holds(self._prober.at(sizes)):
+                return
+            yield from (((each,), size) for each, size in sizes.items())
 
     def _draw(self) -> Probe:
         sizes: dict[str, int] = {}
@@ -95,30 +114,31 @@ class Region:
         return self._prober.at({name: sizes[name] for name in self.anchor.sizes})
 
     def _ceiling(self, group: Group) -> int:
-        size, reach = self.anchor.sizes[group[0]], self._reach(group)
-        return min(reach, max(_LARGE, 3 * size) if reach >= FAR else 2 * size)
+        return min(self._reach(group), max(_LARGE, 3 * self.anchor.sizes[group[0]]))
+
+    def _far(self, group: Group) -> int:
+        """Each turn of a loop takes time, so a name that sets their number is kept small."""
+        size = self.anchor.sizes[group[0]]
+        return size + max(_NUDGES) + 1 if group[0] in self._looped else max(FAR, 2 * size + 1)
 
     def _farthest(self, group: Group) -> int:
-        """A loop over a name makes large sizes slow, and the prober gives up on those."""
-        size = self.anchor.sizes[group[0]]
-        far = max(FAR, 2 * size + 1)
-        while far > size and self.probe(group, far).trace is None:
+        """As far as the model can be followed."""
+        size, far = self.anchor.sizes[group[0]], self._far(group)
+        while far > size and not self._can_follow(group, far):
             far = size + (far - size) // 16
         return far
 
-    def _survey(self, outsiders: Sequence[Probe]) -> None:
-        self._outsiders = outsiders
-        blamed = {
-            name: size
-            for name in self.anchor.sizes
-            if (size := self._first_outside(name, outsiders))
-        }
-        self.spans = {
-            group: self._span(group, blamed.get(group[0])) for group in self._groups(list(blamed))
-        }
+    def _can_follow(self, group: Group, size: int) -> bool:
+        return (group, size) in self._settled or self.probe(group, size).trace is not None
 
-    def _first_outside(self, name: str, outsiders: Sequence[Probe]) -> int | None:
-        sizes = (probe.sizes[name] for probe in outsiders)
+    def _survey(self) -> None:
+        blamed = {name: size for name in self.anchor.sizes if (size := self._first_outside(name))}
+        groups, self.spans = self._groups(list(blamed)), {}
+        for group in groups:
+            self.spans[group] = self._span(group, blamed.get(group[0]))
+
+    def _first_outside(self, name: str) -> int | None:
+        sizes = (probe.sizes[name] for probe in self._outsiders)
         return next((n for n in sizes if self._is_outside(self.probe((name,), n))), None)
 
     def _groups(self, blamed: Sequence[str]) -> list[Group]:
@@ -130,27 +150,21 @@ class Region:
     def _move_only_together(self, group: Group) -> bool:
         size, *others = {self.anchor.sizes[name] for name in group}
         return not others and any(
-            not any(self._holds(self.probe((name,), other)) for name in group)
-            and self._holds(self.probe(group, other))
+            self._holds(self.probe(group, other))
+            and not any(self._holds(self.probe((name,), other)) for name in group)
             for other in (2 * size, max(size // 2, 2))
         )
 
     def _span(self, group: Group, outside: int | None) -> Span:
         reach = self._reach(group)
-        distant = [size + 1 for size in self._landmarks if size >= reach >= FAR]
-        marks = [
-            size
-            for size in (reach, *distant, *self._compared, outside)
-            if size and self.probe(group, size).trace is not None
-        ]
+        distant = [size + 1 for size in self._landmarks if size >= reach]
+        marks = (reach, *distant, *self._compared, outside)
         # A neighbour's edges are as likely as any: height and width are mostly alike.
         edges = [size - n for span in self.spans.values() for size in span.outside for n in (0, 1)]
-        span = survey(
-            lambda size: self._holds(self.probe(group, size)),
+        return survey(
+            lambda size: (group, size) in self._settled or self._holds(self.probe(group, size)),
             self.anchor.sizes[group[0]],
-            marks,
+            [size for size in marks if size and self._can_follow(group, size)],
             {*self._landmarks, *edges},
             closely=outside is not None,
         )
-        self.spans[group] = span
-        return span
