@@ -27,6 +27,7 @@ pop_function_mode = _C._pop_torch_function_stack
 push_dispatch_mode = _C._push_on_torch_dispatch_stack
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_autograd_node = _C._current_autograd_node
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
 make_subclass = torch.Tensor._make_subclass
 set_grad_enabled = _C._set_grad_enabled
 factories = torch.utils._device._device_constructors
@@ -146,7 +147,8 @@ def modes_on() -> Iterator[None]:
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What DataParallel, DistributedDataParallel or `torch.compile` has wrapped."""
     distributes = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-    return module._modules.get("module" if distributes else "_orig_mod")
+    name, children = "module" if distributes else "_orig_mod", module._modules
+    return children[name] if name in children else None  # noqa: SIM401  (TorchScript's has no `get`)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -154,7 +156,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-def run_fake_kernel(op: OpOverload, dynamic_size: Callable[..., int], args: Any, kwargs: Any) -> Any:
+def run_fake_kernel(
+    op: OpOverload, dynamic_size: Callable[..., int], args: Any, kwargs: Any
+) -> Any:
     """A custom operator's shape function, told what to take for each size that depends on data.
 
     NotImplemented if the operator has none.

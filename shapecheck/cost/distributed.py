@@ -102,10 +102,16 @@ def _sharded(trace: Trace, devices: int) -> Spread:
     return result
 
 
-def _gather_for_forward(result: Spread, root: _Unit, blocks: list[_Unit], starts: dict[str, int]) -> None:
+def _gather_for_forward(
+    result: Spread, root: _Unit, blocks: list[_Unit], starts: dict[str, int]
+) -> None:
     """Each all-gather's buffer is copied out, and is freed only once the next one has begun."""
     blocks.sort(key=lambda unit: unit.forward[0])
-    begins = [starts["forward"], *(unit.forward[0] for unit in blocks), starts["loss"]]
+    begins = [
+        starts["forward"],
+        *(unit.forward[0] for unit in blocks),
+        starts.get("loss", result.ticks),
+    ]
     for unit, begin, following in zip([root, *blocks], begins, begins[1:], strict=False):
         result.hold(_BUFFERS, unit.nbytes, begin, following - 1)
     for unit in blocks:

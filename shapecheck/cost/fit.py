@@ -39,7 +39,10 @@ class _Batches:
         self.smallest = 1 if self.size == 1 or self._runs(1) else 2  # BatchNorm needs two
 
     def resized(self, batch: int) -> Plan:
-        return replace(self.plan, replaced={given: self._resized(one, batch) for given, one in self.inputs.items()})
+        return replace(
+            self.plan,
+            replaced={given: self._resized(one, batch) for given, one in self.inputs.items()},
+        )
 
     def _resized(self, one: Input, batch: int) -> Input:
         """A target may have a row for each token, and so a multiple of the batch."""
@@ -73,7 +76,11 @@ class _Batches:
             low = max(batch for batch in seen if batch < high)
             if high - low <= max(1, slack * low):
                 return low
-            self.memory(min(max(_next_try(seen, low, high, limit), low + 1 + int(slack * low / 2)), high - 1))
+            self.memory(
+                min(
+                    max(_next_try(seen, low, high, limit), low + 1 + int(slack * low / 2)), high - 1
+                )
+            )
 
 
 def _next_try(seen: dict[int, int], low: int, high: int, limit: int) -> int:
@@ -120,4 +127,8 @@ def _alternatives(plan: Plan, hardware: Hardware) -> Iterator[tuple[str, Plan, H
     if plan.training and hardware.optimizer != "sgd":
         yield "--optimizer sgd", plan, replace(hardware, optimizer="sgd")
     devices = 2 * hardware.devices if hardware.strategy == "fsdp" else 8
-    yield f"--strategy fsdp --devices {devices}", plan, replace(hardware, strategy="fsdp", devices=devices)
+    yield (
+        f"--strategy fsdp --devices {devices}",
+        plan,
+        replace(hardware, strategy="fsdp", devices=devices),
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shapecheck.ops.fallback import by_meta_kernel
 from shapecheck.ops.miniature import by_miniature
 from shapecheck.ops.spec import (
     Spec,
@@ -112,6 +113,11 @@ enter(
 )
 
 
+def _fourier(use: Use) -> Any:
+    require(use.args[0].dtype != torch.bfloat16, "Fourier transforms do not take bfloat16")
+    return by_meta_kernel(use)
+
+
 def _fourier_flops(use: Use, result: Spec) -> int:
     """The usual 5·N·log2(N) for each transform."""
     signal = max(use.args[0], result, key=lambda spec: spec.numel)
@@ -124,5 +130,5 @@ def _distance_flops(use: Use, result: Spec) -> int:
     return int(3 * result.numel * use.args[0].shape[-1])
 
 
-enter("_fft_r2c _fft_c2r _fft_c2c", None, other_flops=_fourier_flops)
+enter("_fft_r2c _fft_c2r _fft_c2c", _fourier, other_flops=_fourier_flops)
 enter("_cdist_forward _euclidean_dist _pdist_forward", None, other_flops=_distance_flops)

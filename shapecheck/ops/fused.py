@@ -117,7 +117,7 @@ def attention(query: Spec, key: Spec, value: Spec, name: str, device: str) -> Ke
 # Values kept for backward, for each hidden unit at each step of each layer and direction.
 _KEPT_PER_UNIT = {
     "cuda": {"lstm": 6, "gru": 6, "rnn_tanh": 2, "rnn_relu": 2},
-    "cpu": {"lstm": 15, "gru": 7, "rnn_tanh": 2, "rnn_relu": 2},
+    "cpu": {"lstm": 16, "gru": 6, "rnn_tanh": 2, "rnn_relu": 2},
 }
 
 
@@ -154,6 +154,6 @@ def recurrent(
         operand_macs=(first_layer_macs, *[0] * len(states), *weight_macs),
         shared_macs=sum(weight_macs) - first_layer_macs,
         kept_bytes=_KEPT_PER_UNIT[device][kind] * units * x.dtype.itemsize,
-        forward_scratch=gates + between_layers,
+        forward_scratch=gates + between_layers + weights[0].nbytes + weights[1].nbytes,
         backward_scratch=gates + between_layers,
     )

@@ -19,6 +19,7 @@ from shapecheck.ops.table import Use
 from shapecheck.torch_private import OpOverload, schema
 
 _SIZE_ARGUMENTS = {"normalized_shape", "input_sizes", "self_size", "size", "num_weights"}
+_NUMBER = r"(?<![\d.A-Za-wyz_])\d+"  # as in "7x10", but not in "float16"
 _HALVES = (torch.float16, torch.bfloat16)
 _ABOVE_ANY_AXIS = 7  # in a message, sizes from here up cannot be mistaken for axis numbers
 
@@ -57,7 +58,7 @@ def resized(spec: Spec, sizes: Mapping[int, int]) -> Spec:
 @cache
 def _size_positions(op: OpOverload) -> tuple[int, ...]:
     arguments = enumerate(schema(op).arguments)
-    return tuple(position for position, argument in arguments if argument.name in _SIZE_ARGUMENTS)
+    return tuple(at for at, one in arguments if one.name in _SIZE_ARGUMENTS and not one.kwarg_only)
 
 
 def _renumbering(use: Use, first: int) -> dict[int, int]:
@@ -124,5 +125,5 @@ def _reason_at_full_size(use: Use) -> str:
         try:
             run_for_real(op, args, dict(kwargs))
         except RefusalError as refusal:
-            return re.sub(r"\b\d+\b", lambda number: full.get(number[0], number[0]), str(refusal))
+            return re.sub(_NUMBER, lambda number: full.get(number[0], number[0]), str(refusal))
     return f"{op.overloadpacket.__name__} does not take {', '.join(map(str, specs_in(use.args)))}"

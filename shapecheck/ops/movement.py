@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from math import ceil
+from math import ceil, isfinite
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from shapecheck.ops.fallback import by_meta_kernel
 from shapecheck.ops.miniature import by_miniature
 from shapecheck.ops.spec import (
     Spec,
+    axis_order,
     channels_last_order,
     dense,
     expands_to,
@@ -28,7 +29,7 @@ def _made_to_size(use: Use) -> Spec:
     given = use.named()
     shape, like = given["size"], given.get("self")
     require(min(shape, default=0) >= 0, f"cannot make a tensor of negative size {shape}")
-    dtype = given["dtype"] or (like.dtype if like else _default_dtype(given))
+    dtype = use.kwargs.get("dtype") or (like.dtype if like else _default_dtype(given))
     if "stride" in given:
         return Spec(shape, given["stride"], dtype)
     channels_last = given.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
@@ -60,12 +61,22 @@ def _random_like(use: Use) -> Any:
     return result
 
 
+def _sampled_classes(use: Use) -> Spec:
+    weights, count = use.args[:2]
+    require(not _is_whole(weights.dtype), f"cannot sample from {weights.dtype} weights")
+    require(weights.ndim in (1, 2), f"multinomial needs 1-D or 2-D weights, not {weights.shape}")
+    most = count if use.named()["replacement"] else weights.shape[-1]
+    require(0 < count <= most, f"cannot draw {count} of {weights.shape[-1]} classes")
+    return dense((*weights.shape[:-1], count), torch.int64)
+
+
 def _arange(use: Use) -> Spec:
     given = use.named()
     start, end, step = given.get("start", 0), given["end"], given.get("step", 1)
     require(
         step != 0 and (end - start) * step >= 0, f"cannot count from {start} to {end} by {step}"
     )
+    require(isfinite(end - start), f"cannot count from {start} to {end}")
     whole = all(isinstance(number, int) for number in (start, end, step))
     dtype = given["dtype"] or (torch.int64 if whole else torch.get_default_dtype())
     return dense((ceil((end - start) / step),), dtype)
@@ -122,6 +133,8 @@ def _padded(x: Spec, padding: Sequence[int], value: float = 0) -> Spec:
         left = shape[-axis] + min(before, 0) + min(after, 0)
         require(left >= 0, f"padding {tuple(padding)} crops more than all of {x.shape}")
         shape[-axis] += before + after
+    if max(padding, default=0) <= 0:  # only a crop, which keeps the layout
+        return dense(shape, x.dtype, axis_order(x))
     return feature_map(shape, x.dtype, is_channels_last(x))
 
 
@@ -152,7 +165,8 @@ enter(
 )
 enter("rand randn", _random_to_size)
 enter("rand_like randn_like randint_like bernoulli uniform random exponential", _random_like)
-enter("normal", lambda use: _random_like(use) if "_" in use.op.name()[:13] else by_meta_kernel(use))
+enter("normal", lambda use: (_random_like if "normal_" in use.op.name() else by_meta_kernel)(use))
+enter("multinomial", _sampled_classes)
 enter("arange", _arange)
 enter("linspace logspace", _spaced)
 enter("cat", on_arguments(_joined))
@@ -173,7 +187,7 @@ enter(
 )
 enter("index_add index_reduce scatter_add scatter_reduce", by_miniature, other_flops=per_input())
 enter(
-    """eye randperm multinomial poisson geometric cauchy log_normal _standard_gamma
+    """eye randperm poisson geometric cauchy log_normal _standard_gamma
     _sample_dirichlet binomial tril_indices triu_indices hann_window hamming_window kaiser_window
     blackman_window bartlett_window fft_fftfreq fft_rfftfreq diag_embed block_diag rot90 put
     slice_scatter select_scatter diagonal_scatter as_strided_scatter nonzero_static range

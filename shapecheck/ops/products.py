@@ -19,6 +19,8 @@ from shapecheck.ops.spec import (
 )
 from shapecheck.ops.table import Use, enter, on_arguments, per_output
 
+_ONEDNN_THRESHOLD = 20_480  # elements of a single sample, from torch's `use_mkldnn`
+
 
 def _product_macs(use: Use, result: Spec) -> int:
     left, right = [arg for arg in use.args if type(arg) is Spec][-2:]
@@ -127,6 +129,33 @@ def _convolution_backward_macs(use: Use, result: Any) -> int:
     return sum(use.args[-1][:2]) * _sliding_macs(x, weight, gradient, transposed=use.args[7])
 
 
+def _reorders(use: Use, x: Spec, weight: Spec) -> bool:
+    """Whether oneDNN would run it, copying its operands to and from a layout of its own."""
+    worthwhile = x.shape[0] > 1 or x.numel > _ONEDNN_THRESHOLD
+    plain = not (is_channels_last(x) or is_channels_last(weight))
+    return use.device == "cpu" and x.dtype == torch.float32 and worthwhile and plain
+
+
+def _reordered_bytes(x: Spec) -> int:
+    return x.nbytes if x.shape[1] > 3 else 0  # an image's few channels are read as they are
+
+
+def _convolution_scratch(use: Use, result: Spec) -> int:
+    x, weight = use.args[:2]
+    return (
+        max(_reordered_bytes(x) + weight.nbytes, result.nbytes) if _reorders(use, x, weight) else 0
+    )
+
+
+def _convolution_backward_scratch(use: Use, result: Any) -> int:
+    gradient, x, weight = use.args[:3]
+    return (
+        max(gradient.nbytes + _reordered_bytes(x), weight.nbytes)
+        if _reorders(use, x, weight)
+        else 0
+    )
+
+
 enter("mm bmm mv dot vdot", by_miniature, macs=_product_macs)
 enter(
     "addmm _addmm_activation baddbmm addbmm addmv",
@@ -138,5 +167,15 @@ enter("addr", by_miniature, macs=per_output())
 enter("_int_mm _scaled_mm", None, macs=_leading_product_macs)
 enter("_grouped_mm", lambda use: _grouped_product(*use.args), macs=_grouped_macs)
 enter("_trilinear", by_miniature, macs=_bilinear_macs)
-enter("convolution _convolution", on_arguments(_convolution), macs=_convolution_macs)
-enter("convolution_backward", _convolution_backward, macs=_convolution_backward_macs)
+enter(
+    "convolution _convolution",
+    on_arguments(_convolution),
+    macs=_convolution_macs,
+    scratch=_convolution_scratch,
+)
+enter(
+    "convolution_backward",
+    _convolution_backward,
+    macs=_convolution_backward_macs,
+    scratch=_convolution_backward_scratch,
+)

@@ -21,6 +21,10 @@ class Spec(NamedTuple):
         return prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 

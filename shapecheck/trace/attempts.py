@@ -19,6 +19,7 @@ from shapecheck.trace.sites import OURS, OWNERS, PYTHON, Site
 
 MAX_ATTEMPTS = 24
 
+_CONDITIONS = 3  # that one `if` or `assert` is taken to join
 _PHASES = ("forward", "loss", "backward")
 _NO_GPU = re.compile(
     r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
@@ -41,10 +42,13 @@ def follow(plan: Plan) -> tuple[Trace, Plan]:
 
 
 def _better_run(trace: Trace, plan: Plan) -> tuple[Trace, Plan] | None:
+    best = trace, plan
     for other in _other_plans(trace, plan):
-        if (attempt := _try(other)) and _progress(attempt) > _progress(trace):
-            return attempt, other
-    return None
+        if (attempt := _try(other)) and _progress(attempt) > _progress(best[0]):
+            best = attempt, other
+            if attempt.failure is None:
+                break
+    return None if best[0] is trace else best
 
 
 def _try(plan: Plan) -> Trace | None:
@@ -68,7 +72,7 @@ def _other_plans(trace: Trace, plan: Plan) -> Iterator[Plan]:
             yield replace(plan, replaced={**plan.replaced, given: replace(given, dtype=dtype)})
     if failure.phase == "loss" and plan.target is None and not objective.is_torchs_own(plan.loss):
         yield replace(plan, target_by_class=not plan.target_by_class)
-    if guess := _guess_behind_raise(trace):
+    for guess in _conditions_behind_raise(trace):
         yield replace(plan, flipped=plan.flipped | {guess.call.site})
     if _guessed_numbers(trace) and not plan.second_guess:
         yield replace(plan, second_guess=True)
@@ -94,20 +98,19 @@ def _guessed_numbers(trace: Trace) -> bool:
     return any(guess.kind != "branch" for guess in trace.guesses)
 
 
-def _guess_behind_raise(trace: Trace) -> Guess | None:
-    """The guess that a `raise` or `assert` follows directly, with only values read in between."""
+def _conditions_behind_raise(trace: Trace) -> list[Guess]:
+    """The last few guessed conditions, if a `raise` or `assert` follows with no layer between."""
     failure = trace.failure
     assert failure is not None
-    if failure.call or not trace.guesses or not _is_raise(failure.stack[0]):
-        return None
-    codes = {site.code for site in failure.stack}
-    here = [g for g in trace.guesses if g.call.site is None or g.call.site.code in codes]
-    branches = [guess for guess in here if guess.kind == "branch"]
-    for guess in (branches or here)[-1:]:
-        since = trace.calls[guess.call.index + 1 :]
-        if all(call.scope is guess.call.scope and not call.macs for call in since):
-            return guess
-    return None
+    if failure.call or not _is_raise(failure.stack[0]):
+        return []
+    conditions = [guess for guess in trace.guesses if guess.kind == "branch"][-_CONDITIONS:]
+    return [
+        guess
+        for guess in reversed(conditions)
+        if guess.call.scope is failure.scope
+        and all(c.scope is failure.scope and not c.macs for c in trace.calls[guess.call.index :])
+    ]
 
 
 def _is_raise(site: Site) -> bool:
@@ -124,12 +127,10 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
         raise _cannot_follow(trace, f"it needs something that is not here ({message})")
     if _NO_VALUES.search(message) or _is_our_fault(failure):
         raise _cannot_follow(trace, f"it does something that meta tensors cannot ({message})")
-    guess = _guess_behind_raise(trace)
-    if guess and guess.kind == "branch":
+    for guess in _conditions_behind_raise(trace):
+        # Only a failure that stays put, or a guard tripped on the way to it, clears the guess.
         flipped = _try(replace(plan, flipped=plan.flipped ^ {guess.call.site}))
-        same = flipped and flipped.failure and flipped.failure.stack[0] == failure.stack[0]
-        elsewhere = flipped and flipped.failure and _progress(flipped) < _progress(trace)
-        if not same and not elsewhere and not _raised_after_guard(failure, flipped):
+        if not (flipped and flipped.failure and _fails_no_later(flipped.failure, failure)):
             raise _cannot_follow(trace, f"it fails after {guess.text}")
     if _guessed_numbers(trace):
         other = _try(replace(plan, second_guess=not plan.second_guess))
@@ -139,12 +140,9 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
             raise _cannot_follow(trace, f"it fails ({message}) after{where} {guess.text}")
 
 
-def _raised_after_guard(failure: Failure, flipped: Trace | None) -> bool:
-    """Whether going the other way only trips a guard that lies before the failure."""
-    other = flipped and flipped.failure
-    if not other or other.stack[0].code is not failure.stack[0].code:
-        return False
-    return other.stack[0].offset < failure.stack[0].offset
+def _fails_no_later(other: Failure, failure: Failure) -> bool:
+    first, second = other.stack[0], failure.stack[0]
+    return first.code is not second.code or first.offset <= second.offset
 
 
 def _is_our_fault(failure: Failure) -> bool:

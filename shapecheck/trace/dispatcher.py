@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ops import NeedsValuesError, Outcome, outcome
-from shapecheck.ops.spec import META, Spec, map_leaves, spec_of
+from shapecheck.ops.spec import META, Spec, map_leaves, require, spec_of
 from shapecheck.torch_private import DispatchMode, OpOverload, functions_off, schema
 from shapecheck.trace import reads
 from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived
@@ -40,9 +40,16 @@ def traits_of(op: OpOverload) -> Traits:
     arguments = enumerate(schema(op).arguments)
     written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_VIEWS
+    is_view |= "Tensor" not in str(schema(op)).partition("(")[2]  # a profiler's mark, say
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     special = reads.OPERATORS.get(name) if op.namespace == "aten" else None
+    if "c10d" in op.namespace:
+        special = _refuse_collective
     return Traits(name.removesuffix("_"), is_view, tuple(written), is_random, special)
+
+
+def _refuse_collective(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    dispatcher.state.give_up(f"`{op.overloadpacket.__name__}` would wait for other processes")
 
 
 class Dispatcher(DispatchMode):
@@ -66,14 +73,14 @@ class Dispatcher(DispatchMode):
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)
+        if traits.written and (outs := [name for _, name in traits.written if name in kwargs]):
+            return self._into(op, outs, args, kwargs)
         if traits.special:
             result = traits.special(self, op, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         if traits.is_view:
             return self._view(op, traits, args, kwargs)
-        if traits.written and (outs := [name for _, name in traits.written if name in kwargs]):
-            return self._into(op, outs, args, kwargs)
         try:
             return self._compute(op, traits, args, kwargs)
         except NeedsValuesError as error:
@@ -90,17 +97,13 @@ class Dispatcher(DispatchMode):
         """An `out=` form: compute as usual, then copy."""
         rest = {key: value for key, value in kwargs.items() if key not in outs}
         targets = [kwargs[name] for name in outs]
-        if not any(isinstance(arg, (Tensor, list)) for arg in args[:1]) or "self" not in str(
-            schema(op)
-        ):
-            results: Any = op(*args, **kwargs)
-            self.state.uncounted.add(op.overloadpacket.__name__)
-            return results
         with self:
             results = op.overloadpacket(*args, **rest)
             for target, result in zip(
                 targets, [results] if len(outs) == 1 else results, strict=True
             ):
+                castable = torch.can_cast(result.dtype, target.dtype)
+                require(castable, f"a {result.dtype} result does not fit a {target.dtype} `out`")
                 target.resize_(result.shape).copy_(result)
         return targets[0] if len(outs) == 1 else tuple(targets)
 

@@ -56,6 +56,8 @@ def stand_ins(device: str) -> list[tuple[Any, str, Callable[..., Any]]]:
         (torch, "compile", _unchanged),
         (torch.cuda, "current_device", lambda: 0),
     ]
+    if torch.distributed.is_available():  # so that code takes its path for one process
+        patches.append((torch.distributed, "is_initialized", lambda: False))
     patches += [(torch, name, _nothing) for name in ("save", "seed", "set_rng_state")]
     cuda = ("manual_seed", "manual_seed_all", "set_rng_state", "set_device", "synchronize")
     patches += [(torch.cuda, name, _nothing) for name in cuda]

@@ -55,7 +55,7 @@ def _comparison(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: An
     return same if left_exact and right_exact else _condition(dispatcher.state, same)
 
 
-def _nonzero(dispatcher: Dispatcher, op: OpOverload, mask: Tensor, **out: Any) -> Tensor:
+def _nonzero(dispatcher: Dispatcher, op: OpOverload, mask: Tensor) -> Tensor:
     state = dispatcher.state
     operand = state.operand(mask)
     routed = operand.contents is not None and operand.contents.routed
@@ -218,7 +218,8 @@ def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str)
         with for_real():
             result = op(*args, **kwargs)
     except Exception as error:
-        if guessed or isinstance(error, NotImplementedError):
+        wrong_dtype = "not implemented for" in str(error)
+        if not wrong_dtype and (guessed or isinstance(error, NotImplementedError)):
             reason = str(error).partition("\n")[0]
             state.give_up(f"`{name}` needs real values, and did not run on stand-ins: {reason}")
         raise
@@ -235,6 +236,35 @@ def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str)
     return map_leaves(result, Tensor, lifted)
 
 
+def _lookup(dispatcher: Dispatcher, op: OpOverload, table: Tensor, ids: Tensor, *rest: Any) -> Any:
+    """Positions past the end of their table are a common crash, and often have known values."""
+    if table.ndim:
+        _check_range(dispatcher.state, ids, len(table), "rows", ignored=None)
+    return NotImplemented
+
+
+def _class_loss(
+    dispatcher: Dispatcher, op: OpOverload, scores: Tensor, target: Tensor, *rest: Any
+) -> Any:
+    classes = scores.shape[1 if scores.ndim > 1 else 0]
+    _check_range(dispatcher.state, target, classes, "classes", ignored=rest[2])
+    return NotImplemented
+
+
+def _check_range(state: State, indices: Tensor, count: int, of: str, ignored: int | None) -> None:
+    state.repeatable = False
+    if indices.dtype not in (torch.int64, torch.int32) or not state.operand(indices).is_exact:
+        return
+    values, _ = state.read(indices)
+    with for_real():
+        used = values if ignored is None else values[values != ignored]
+        low, high = map(int, used.aminmax()) if used.numel() else (0, -1)
+    require(
+        low >= 0 and high < count,
+        f"the index {low if low < 0 else high} is out of range for {count} {of}",
+    )
+
+
 def _nothing(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> None:
     """A check on values, taken to pass."""
 
@@ -245,6 +275,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "equal": _comparison,
     "allclose": _comparison,
     "nonzero": _nonzero,
+    "embedding": _lookup,
+    "nll_loss_forward": _class_loss,
+    "nll_loss2d_forward": _class_loss,
     "index": _index,
     "masked_select": _masked_select,
     "repeat_interleave": _repeats,

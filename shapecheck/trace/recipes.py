@@ -15,7 +15,7 @@ from shapecheck.trace.storage import Ledger
 
 MAX_RECIPES = 50_000
 
-VIEWS, FRESH, IN_PLACE, SAME = "views", "fresh", "in place", "same"
+VIEWS, FRESH, IN_PLACE = "views", "fresh", "in place"
 
 
 class Recipe(NamedTuple):
@@ -62,7 +62,7 @@ def recipe_for(
             return None
         return Recipe(IN_PLACE, (), None, *costs)
     if not changes:
-        return Recipe(SAME if result is first else VIEWS)
+        return Recipe(VIEWS)
     blocks = {value.block for value in outputs}
     if len(blocks) < len(outputs) or sum(block.size for block in blocks) != sum(changes):
         return None

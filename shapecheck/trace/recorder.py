@@ -13,7 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from shapecheck import torch_private
 from shapecheck.ops.spec import META, Spec
-from shapecheck.torch_private import UninitializedTensor, dispatch_off, next_sequence_number
+from shapecheck.torch_private import (
+    UninitializedTensor,
+    dispatch_off,
+    in_transform,
+    next_sequence_number,
+)
 from shapecheck.trace import recipes, specials
 from shapecheck.trace.contents import derived
 from shapecheck.trace.devices import CPU, common_label, label_for
@@ -52,6 +57,8 @@ class Recorder(TorchFunctionMode):
         if func in specials.QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
+        if in_transform():  # its tensors are wrappers; the dispatcher records what they hold
+            return func(*args, **({**kwargs, "device": META} if kwargs.get("device") else kwargs))
         if self.state.call is not None:
             return self.lowering.run_nested(func, args, kwargs)
         if types and any(issubclass(kind, UninitializedTensor) for kind in types):
@@ -167,7 +174,7 @@ class Recorder(TorchFunctionMode):
             self.values.record_results(call, result, tensors)
         else:
             with dispatch_off():
-                result = tensors[0] if kind is recipes.SAME else call.func(*args, **kwargs)
+                result = call.func(*args, **kwargs)
             self.values.record_results(call, result, ())
         call.macs, call.other_flops = recipe.macs, recipe.other_flops
         if recipe.scratch:

@@ -106,7 +106,11 @@ def _destination(func: Any, args: Any, kwargs: Any) -> tuple[Any, torch.dtype | 
         return label_of(other[0]) or WITH_THE_MODEL, other[0].dtype, None
     if func is Tensor.to:
         options = {key: value for key, value in kwargs.items() if key != "copy"}
-        numbered = [f"cuda:{item}" if type(item) is int else item for item in args[1:4]]
+        numbered = [
+            f"cuda:{item}" if type(item) is int else item
+            for item in args[1:]
+            if type(item) is not bool
+        ]
         if type(options.get("device")) is int:
             options["device"] = f"cuda:{options['device']}"
         device, dtype, memory_format = torch_private.parse_to(*numbered, **options)
@@ -140,7 +144,8 @@ def _convert(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     elif old is None:
         new = None
     options = {"memory_format": memory_format} if memory_format else {}
-    if new != old or kwargs.get("copy"):
+    flags = [item for item in args[1:] if type(item) is bool]  # non_blocking, then copy
+    if new != old or kwargs.get("copy") or any(flags[1:]):
         options |= {"device": new or WITH_THE_MODEL, "copy": True}
     return recorder.record(Tensor.to, (tensor,), {"dtype": dtype or tensor.dtype, **options})
 
@@ -149,9 +154,10 @@ def on_lazy_tensor(func: Any, args: Any, kwargs: Any) -> Any:
     """A lazy layer's parameter has no shape to record yet."""
     if func == _tensor.device.__get__:
         return WITH_THE_MODEL
-    if func in (Tensor.to, Tensor.cpu, Tensor.cuda):
-        return Tensor.to(args[0], _destination(func, args, kwargs)[1] or args[0].dtype)
-    return func(*args, **kwargs)
+    with torch_private.functions_off(), torch_private.dispatch_off():
+        if func in (Tensor.to, Tensor.cpu, Tensor.cuda):
+            return Tensor.to(args[0], _destination(func, args, kwargs)[1] or args[0].dtype)
+        return func(*args, **kwargs)
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -243,6 +249,14 @@ def _to_python(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
             return func(own, *args[1:], **kwargs)
 
     return recorder.record(func, args, kwargs, run)
+
+
+@handles(torch.tensor_split, Tensor.tensor_split)
+def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    """Torch reads the split points straight from CPU memory."""
+    if len(args) > 1 and isinstance(args[1], Tensor):
+        args = (args[0], _to_python(recorder, Tensor.tolist, args[1:2], {}), *args[2:])
+    return recorder.record(func, args, kwargs)
 
 
 @handles(Tensor.__repr__)

@@ -17,7 +17,7 @@ from shapecheck.trace import census, guards, objective
 from shapecheck.trace.backward import inspect_saved_tensors
 from shapecheck.trace.feeding import Feeder
 from shapecheck.trace.graph import Failure, Scope, Trace
-from shapecheck.trace.plan import Plan
+from shapecheck.trace.plan import Input, Plan
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
 from shapecheck.trace.sites import OWNERS, USER, raising_sites
@@ -31,7 +31,8 @@ AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 def run(plan: Plan) -> Trace:
     """The trace, whole or up to the model's failure."""
     try:
-        return _Step(plan).run()
+        with torch.inference_mode(False):
+            return _Step(plan).run()
     except (GaveUp, RecursionError) as error:
         reason = "it recurses without end" if isinstance(error, RecursionError) else error
         site = next((site for site in raising_sites(error) if site.is_users), None)
@@ -65,7 +66,7 @@ class _Step:
             try:
                 self._set_mode()
                 self._run_phases(args, kwargs)
-            except RecursionError:
+            except (RecursionError, CannotCheckError):
                 raise
             except (Exception, SystemExit) as error:
                 self._note_failure(error)
@@ -105,6 +106,8 @@ class _Step:
             output = call_as_root(self.trace.model, *args, **kwargs)
             with functions_off():
                 self.trace.outputs = self.session.values.all_in(output)
+            if self.plan.loss is None and not self.plan.training:
+                return
             self._enter("loss")
             losses = self._losses(output)
             del output  # as in `loss = criterion(model(x), y)`
@@ -160,7 +163,11 @@ class _Step:
             output = prediction
         if plan.target is None and not objective.takes_target(loss):
             return call_as_root(loss, output)
-        target = plan.target
+        target = (
+            plan.replaced.get(plan.target, plan.target)
+            if isinstance(plan.target, Input)
+            else plan.target
+        )
         if target is None:
             target = objective.inferred_target(plan.loss, prediction, plan.target_by_class)
         target = self.feeder.feed(
@@ -225,8 +232,6 @@ class _Step:
 def _autograd(plan: Plan) -> Iterator[None]:
     """The step's own settings, whatever the caller's are."""
     with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
         if torch.is_autocast_enabled("cpu") and plan.precision:
             stack.enter_context(torch.autocast("cpu", enabled=False))
         with functions_off():

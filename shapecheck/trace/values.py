@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shapecheck.ops.spec import Spec, map_leaves, spec_of
+from shapecheck.torch_private import in_transform
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.state import State
 from shapecheck.trace.storage import Block, block_of
@@ -101,7 +102,7 @@ class Values:
     def all_in(self, tree: Any) -> list[Value]:
         """The values that a module takes or returns. Call with function modes off."""
         found = []
-        for tensor in tensors_in(tree):
+        for tensor in () if in_transform() else tensors_in(tree):
             try:
                 found.append(self.of(tensor))
             except ForeignTensorError:
