@@ -10,17 +10,19 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from shapecheck.rules.context import Context
+from shapecheck.rules.flow.families import ELEMENTWISE, LOSSES
 from shapecheck.rules.flow.parts import Part
-from shapecheck.rules.flow.paths import calls_in, upstream
+from shapecheck.rules.flow.paths import calls_in, maker, upstream
 from shapecheck.trace.graph import Call, Trace, Value, Weight, ancestors
 
 STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn"])  # their gradient is zero
-EXITS = frozenset(["numpy", "array", "tolist", "item"])  # from tensors to plain numbers
 
+_SCALARS = frozenset(["item", "float"])
+_EXITS = _SCALARS | {"numpy", "array", "tolist"}
 _ENTRIES = frozenset(["lift_fresh", "tensor", "as_tensor", "asarray", "new_tensor"])
 _TEACHER = re.compile(
     r"(?<![a-z])(teacher|target|targ|tgt|ema|momentum|shadow|old|ref|reference|frozen|fixed)"
-    r"(?![a-z])"
+    r"(?![a-z])|_[km]$"
 )
 
 
@@ -98,7 +100,8 @@ def _explain(trace: Trace, weights: list[Weight]) -> Starved:
         elif not values:
             starved.idle.append(weight)
         elif kept.isdisjoint(values):
-            starved.discarded[weight] = ends[values[0]]
+            end = ends[values[0]]
+            (starved.cut if is_exit(end) else starved.discarded)[weight] = end
     return starved
 
 
@@ -119,12 +122,14 @@ def _cuts(trace: Trace) -> dict[Value, Call | None]:
     """For each value that the objective depends on, the first call that stops its gradient."""
     cuts: dict[Value, Call | None] = dict.fromkeys(trace.objectives or trace.outputs)
     returns = False  # whether plain numbers later come back as a tensor that matters
+    following: Call | None = None
     for call in reversed(trace.calls):
         needed = [cuts[value] for value in call.outputs if value in cuts]
         if needed:
+            following = call
             returns |= call.name in _ENTRIES
             cut = call if _stops_gradient(call, cuts) else next(filter(None, needed), None)
-        elif returns and call.name in EXITS and (call.name != "item" or _feeds_tensor(trace, call)):
+        elif is_exit(call) and (_share_line(call, following) if call.name in _SCALARS else returns):
             cut = call
         else:
             continue
@@ -133,10 +138,15 @@ def _cuts(trace: Trace) -> dict[Value, Call | None]:
     return cuts
 
 
-def _feeds_tensor(trace: Trace, item: Call) -> bool:
-    """A single number is more often read to be logged, unless its own line makes a tensor."""
-    entries = calls_in(trace, _ENTRIES)
-    return item.site is not None and any(c.site and c.site.line == item.site.line for c in entries)
+def is_exit(call: Call) -> bool:
+    """Whether a call turns a tensor into plain numbers."""
+    return not call.outputs and call.name in _EXITS
+
+
+def _share_line(read: Call, use: Call | None) -> bool:
+    """A single number is most often read to be logged, unless its own line computes with it."""
+    here, there = read.site, use and use.site
+    return bool(here and there and (here.file, here.line) == (there.file, there.line))
 
 
 def _stops_gradient(call: Call, needed: dict[Value, Call | None]) -> bool:
@@ -149,10 +159,16 @@ def _stops_gradient(call: Call, needed: dict[Value, Call | None]) -> bool:
 
 def _kept(trace: Trace) -> set[Value]:
     """What goes into something that the model returns, stores or branches on."""
-    values = [*trace.outputs, *(value for guess in trace.guesses for value in guess.call.inputs)]
+    read = (value for guess in trace.guesses for value in guess.call.inputs)
+    values = [*trace.outputs, *(value for value in read if not _is_loss_term(value))]
     for call in trace.calls:
         values += [v for v in call.outputs if v.block.died is None and not v.block.kind]
     return ancestors(values)
+
+
+def _is_loss_term(value: Value) -> bool:
+    last = maker(value, ELEMENTWISE)
+    return value.requires_grad and last is not None and last.name in LOSSES
 
 
 def _dead_ends(trace: Trace) -> dict[Value, Call]:
@@ -169,12 +185,12 @@ def is_teacher(trace: Trace, part: Part) -> bool:
     """Whether a part is updated by hand, or is named as the slow copy of one that learns."""
     if any(weight.block.version for weight in part.weights):
         return True
-    words = _TEACHER.findall(part.path.lower())
-    if not words or part.module is None:
+    name = part.path.lower()
+    if not (part.module is not None and list(part.module.children()) and _TEACHER.search(name)):
         return False
     shapes = _shapes(part.module)
     others = (m for m in trace.modules if m is not part.module and type(m) is type(part.module))
-    return "teacher" in words or any(_shapes(other) == shapes for other in others)
+    return "teacher" in name or any(_shapes(other) == shapes for other in others)
 
 
 def _shapes(module: nn.Module) -> list[tuple[int, ...]]:

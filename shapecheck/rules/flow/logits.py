@@ -8,9 +8,10 @@ from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import called, grouped, layer_site
 from shapecheck.rules.flow.families import LOG_SOFTMAXES
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, makers, operand
-from shapecheck.trace.graph import Call, Trace, Value, ancestors
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, makers, operand, upstream
+from shapecheck.trace.graph import Call, Trace, Value
 
+LOG_LOSSES = ("nll_loss", "kl_div", "ctc_loss")
 BINARY_LOSSES = frozenset(["binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"])
 
 # Clamped or resized probabilities are still probabilities.
@@ -20,18 +21,15 @@ _KEEPS_RANGE = PASSIVE | {"clamp", "clip", "clamp_min", "interpolate", "expand",
 def class_losses(trace: Trace) -> list[Call]:
     """Each cross-entropy, whether it is one call or a `log_softmax` on the way to a loss."""
     found = calls_in(trace, ("cross_entropy",))
-    return found + [call for call in calls_in(trace, LOG_SOFTMAXES) if _is_in_loss(trace, call)]
-
-
-def _is_in_loss(trace: Trace, log_softmax: Call) -> bool:
-    readers = downstream(trace, log_softmax.outputs, lambda call: call.name in PASSIVE)
-    if any(call.name in ("nll_loss", "kl_div", "ctc_loss") for call in readers):
-        return True
-    if not trace.has_loss:
-        return False
-    beyond = downstream(trace, log_softmax.outputs, lambda call: True)
-    is_last = not any(call.macs or call.name == "exp" for call in beyond)
-    return is_last and log_softmax.outputs[0] in ancestors(trace.objectives)
+    halves = calls_in(trace, LOG_SOFTMAXES)
+    if not halves:
+        return found
+    given = map(operand, calls_in(trace, LOG_LOSSES))
+    in_loss = {value.call for value in upstream(given, lambda call: call.name in PASSIVE)}
+    if trace.has_loss:  # it may be written by hand
+        last = upstream(trace.objectives, lambda call: not call.macs and call.name != "exp")
+        in_loss.update(value.call for value in last)
+    return found + [call for call in halves if call in in_loss]
 
 
 def activation_behind(value: Value, names: Collection[str]) -> Call | None:

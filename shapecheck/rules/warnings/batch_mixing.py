@@ -60,7 +60,8 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.authors import called, grouped, is_users_choice, layer_site
-from shapecheck.rules.flow.batch.verdict import Mixing, mixings_in
+from shapecheck.rules.flow.batch.verdict import Mixing, is_unbatched, mixings_in
+from shapecheck.rules.flow.paths import maker
 from shapecheck.trace.graph import Call
 from shapecheck.trace.sites import Site
 
@@ -113,7 +114,10 @@ def _reshape(mixing: Mixing) -> Words:
     if rows.scrambled:
         before = track.states[old]
         folded = getattr(before, "fold", None)
-        if folded:
+        joined = maker(old)
+        if joined and joined.name in families.JOINS and joined.name != "stack":
+            help = "join the parts along their features, with `dim=-1`, and drop the reshape"
+        elif folded:
             help = f"unfold the axes in the order that {folded.inputs[0].shape} had, then transpose"
         elif sorted(old.shape) == sorted(new.shape):
             help = "a reshape does not move axes: use `transpose` or `permute`"
@@ -168,10 +172,10 @@ def _sequence_layer(mixing: Mixing) -> Words:
     track, crossing = mixing.track, mixing.crossing
     call = crossing.call
     verb = "steps" if crossing.kind == "recurrent" else "attends"
-    batch = f"axis {track.axis} of `{track.source.name}`"
-    message = f"{called(call)} {verb} across the {track.size} samples ({batch}), not within each"
-    if crossing.value.ndim == 2:
-        help = "give it (batch, length, features), with `batch_first=True`"
+    batch = f" (axis {track.axis} of `{track.source.name}`)" if mixing.is_sure else ""
+    message = f"{called(call)} {verb} across the {track.size} samples{batch}, not within each"
+    if is_unbatched(crossing):
+        help = "it takes a matrix for one sequence: give it three axes, with `batch_first=True`"
     elif call.site or not hasattr(call.scope.module, "batch_first"):
         help = "transpose its inputs, so that the sequence is on the axis that it runs along"
     elif getattr(call.scope.module, "batch_first", False):

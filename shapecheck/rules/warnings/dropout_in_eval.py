@@ -2,7 +2,8 @@
 
 `F.dropout` drops unless it is told `training=False`, and `F.scaled_dot_product_attention` drops
 whenever `dropout_p` is above zero: neither knows the module's mode. Nor does an `nn.Dropout` that
-is built during `forward` or kept in a plain list. This is found whichever `--mode` is checked.
+is built during `forward` or kept in a plain list, nor a mask made by hand. This is
+found whichever `--mode` is checked.
 
 Dropout that is switched on in so many words, with `training=True`, gets only a note: Monte Carlo
 dropout does that on purpose.
@@ -55,15 +56,19 @@ from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import building_site, finding, site_of
 from shapecheck.rules.flow.authors import arguments_at, called, one_per_line
-from shapecheck.rules.flow.families import DROPOUTS
-from shapecheck.rules.flow.paths import calls_in
+from shapecheck.rules.flow.families import COPIES, DROPOUTS
+from shapecheck.rules.flow.paths import calls_in, downstream
 from shapecheck.trace import follow
-from shapecheck.trace.graph import Call, Trace
+from shapecheck.trace.graph import Call, Scope, Trace
 
 RULE = "dropout-in-eval"
 
 _ATTENTION = "scaled_dot_product_attention"
 _DROPPERS = DROPOUTS | {_ATTENTION, "multi_head_attention_forward"}
+
+_DRAWS = ("bernoulli", "rand", "rand_like", "uniform")
+_THRESHOLDS = frozenset(["gt", "ge", "lt", "le", "floor"])
+_MASKING = _THRESHOLDS | COPIES | {"mul", "div"}
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -79,20 +84,37 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _active(trace: Trace) -> list[Call]:
     """What drops, other than torch's registered layers: only their owner can leave those on."""
-    calls = [
+    calls = one_per_line(
         call
         for call in calls_in(trace, _DROPPERS)
         if (call.site or not call.scope.registered) and _rate(call)
-    ]
-    return one_per_line(call for call in calls if call.site or not _is_in_stray_layer(call))
-
-
-def _is_in_stray_layer(call: Call) -> bool:
-    """A block with weights that is not registered has a finding of its own, with the same fix."""
-    strays = (scope.module for scope in call.scope.lineage() if not scope.registered)
-    return any(
-        weight.requires_grad for module in strays if module for weight in module.parameters()
     )
+    draws = one_per_line(call for call in calls_in(trace, _DRAWS) if call.site)
+    return [call for call in calls if call.site or not _is_among_stray_layers(call)] + [
+        draw for draw in draws if _is_home_made(trace, draw)
+    ]
+
+
+def _is_among_stray_layers(call: Call) -> bool:
+    """Unregistered layers with weights have a finding of their own, with the same fix."""
+    outermost = [scope for scope in call.scope.lineage() if not scope.registered][-1]
+    holder = outermost.name.partition("[")[0]
+    steps = outermost.parent.steps if outermost.parent else []
+    strays = (s.module for s in steps if type(s) is Scope and s.name.partition("[")[0] == holder)
+    return any(w.requires_grad for module in strays if module for w in module.parameters())
+
+
+def _is_home_made(trace: Trace, draw: Call) -> bool:
+    """A random mask that is multiplied in, with what is left scaled up to make amends."""
+
+    def is_part(call: Call) -> bool:
+        return call.name in _MASKING or (call.name == "add" and len(call.inputs) == 1)
+
+    steps = [call for call in downstream(trace, draw.outputs, is_part) if is_part(call)]
+    is_mask = draw.name == "bernoulli" or any(call.name in _THRESHOLDS for call in steps)
+    divisors = [call.arg(1, "other") for call in steps if call.name == "div"]
+    is_rescaled = any(type(divisor) is float and 0 < divisor < 1 for divisor in divisors)
+    return is_mask and is_rescaled and any(c.name == "mul" and len(c.inputs) > 1 for c in steps)
 
 
 def _rate(call: Call) -> float:
@@ -140,6 +162,9 @@ def _sites_active_in_eval(context: Context) -> set[object]:
 
 
 def _stays_on(trace: Trace, call: Call) -> Finding:
+    if call.name in _DRAWS:
+        message = "this random mask still drops values in eval mode"
+        return finding(trace, RULE, message, "apply it only `if self.training`", at=call)
     name, switch, fix = called(call), _switch(call), None
     if call.site is None:
         name, fix = f"this {type(call.scope.module).__name__}", building_site(call.scope)

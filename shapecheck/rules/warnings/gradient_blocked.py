@@ -57,7 +57,7 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import grouped, is_users_choice, listed, running_site
 from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
-from shapecheck.rules.flow.gradients import EXITS, STEPS, is_teacher, starved_in
+from shapecheck.rules.flow.gradients import STEPS, is_exit, is_teacher, starved_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.rules.flow.paths import downstream, operand
 from shapecheck.trace.graph import Call, Trace, Value
@@ -106,9 +106,10 @@ def _makes_target(trace: Trace, cut: Call) -> bool:
 def _compares(trace: Trace, call: Call, frozen: set[Value]) -> bool:
     if call.name in LOSSES:
         return call.name in ELEMENTWISE_LOSSES or operand(call) not in frozen
-    if not trace.has_loss or call.name in ("add", "cat", "stack"):
-        return False
     later = [call, *downstream(trace, call.outputs, lambda call: True)]
+    is_distance = call.name == "sub" and any(c.name in ("pow", "square", "abs") for c in later)
+    if not (trace.has_loss or is_distance) or call.name in ("add", "cat", "stack"):
+        return False
     return not any(c.name in LOSSES or any(v.weight for v in c.inputs) for c in later)
 
 
@@ -135,7 +136,7 @@ def _cause(trace: Trace, cut: Call) -> tuple[str, str]:
     if not cut.grad_enabled:
         return "`no_grad`", "run these layers outside it"
     readers = downstream(trace, cut.outputs, lambda call: call.name == "to")
-    if cut.name in EXITS or any(call.name in EXITS for call in readers):
+    if is_exit(cut) or any(map(is_exit, readers)):
         return "leaving torch for plain numbers", "do this step with torch's own functions"
     if cut.name in ("tensor", "new_tensor", "as_tensor"):
         return f"copying with `{cut.name}`", "use the tensor itself, `.to(dtype)` or `torch.stack`"

@@ -39,6 +39,8 @@ from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.flow.batch.rows import Rows, Vague
+from shapecheck.rules.flow.batch.track import follow_axis
 from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.flow.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, upstream
@@ -55,7 +57,7 @@ def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     tables = [call for call in calls_in(trace, _PAIRED) if _makes_table(call)]
     slips = _slips(trace, tables) if tables and not trace.failure else []
-    for call in one_per_line(slips):
+    for call in slips:
         yield _in_arithmetic(trace, call)
     explained = set(downstream(trace, [call.outputs[0] for call in slips], lambda call: True))
     for loss in one_per_line(calls_in(trace, ELEMENTWISE_LOSSES)):
@@ -92,14 +94,14 @@ def _makes_table(call: Call) -> bool:
 
 def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
     """The tables that nothing shows to be wanted; of those that feed one another, the first."""
-    suspects = [call for call in tables if not _is_asked_for(call)]
+    suspects = _between_samples(trace, [call for call in tables if not _is_asked_for(call)])
     starts = [call.outputs[0] for call in suspects]
     later = list(downstream(trace, starts, lambda call: call.name in _FOLLOWED))
     spread = {*starts, *(value for call in later for value in call.outputs)}
     needed = ancestors([*trace.objectives, *trace.outputs])
     slips: list[Call] = []
     covered: set[Call] = set()
-    for call in suspects:
+    for call in one_per_line(suspects):
         readers = set(downstream(trace, call.outputs, lambda call: call.name in _FOLLOWED))
         is_slip = all(_ignores_pairs(reader, call.outputs[0].shape, spread) for reader in readers)
         if is_slip and call.outputs[0] in needed and covered.isdisjoint(readers | {call}):
@@ -109,25 +111,32 @@ def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
 
 
 def _is_asked_for(table: Call) -> bool:
-    """An axis added by hand, a tensor against itself, or a size that only happens to match."""
+    """An axis added by hand, or a tensor against itself."""
     longer, shorter = sorted(table.inputs, key=lambda value: -value.ndim)
     last = maker(longer, ELEMENTWISE)
     adds_axis = last is not None and last.name in PASSIVE and last.inputs[0].ndim < longer.ndim
-    return (
-        adds_axis
-        or _origin(longer) is _origin(shorter)
-        or not all(map(_comes_from_batch, table.inputs))
-    )
+    return adds_axis or _origin(longer) is _origin(shorter)
+
+
+def _between_samples(trace: Trace, tables: list[Call]) -> list[Call]:
+    """Those whose operands both have a row for each sample, and not just the same size."""
+    source = next((value for value in trace.inputs if value.ndim), None)
+    if source is None or not tables:
+        return []
+    axes = [axis for axis, size in enumerate(source.shape[:2]) if size > 1]
+    tracks = (follow_axis(trace, source, axis) for axis in axes)
+    states = [track.states for track in tracks if track.axis == 0 or not track.refuted]
+    return [
+        call
+        for call in tables
+        if any(all(isinstance(known.get(v), Rows | Vague) for v in call.inputs) for known in states)
+    ]
 
 
 def _origin(value: Value) -> Value:
     while value.call and value.call.name in PASSIVE | {"detach"}:
         value = value.call.inputs[0]
     return value
-
-
-def _comes_from_batch(value: Value) -> bool:
-    return any(earlier.name for earlier in upstream([value], lambda call: True))
 
 
 def _ignores_pairs(reader: Call, shape: Shape, spread: set[Value]) -> bool:

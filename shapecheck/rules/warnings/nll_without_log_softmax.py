@@ -40,12 +40,12 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.flow.logits import LOG_LOSSES
 from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, operand, upstream
 from shapecheck.trace.graph import Call, Trace, Value
 
 RULE = "nll-without-log-softmax"
 
-_WANT_LOGS = ("nll_loss", "kl_div", "ctc_loss")
 _LEARNED = families.LAYERS | families.RECURRENT | {"embedding", "bilinear"}
 _SQUASHES = families.SIGMOIDS | families.SOFTMAXES
 # What these make of a layer's scores is still not confined to 0 to 1.
@@ -62,7 +62,7 @@ _STILL_UNBOUNDED = (
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    for loss in one_per_line(calls_in(trace, _WANT_LOGS)):
+    for loss in one_per_line(calls_in(trace, LOG_LOSSES)):
         last = maker(operand(loss))
         if last and _lacks_logarithm(trace, operand(loss)) and not _only_picks(loss):
             yield _not_logs(trace, last, loss)

@@ -44,6 +44,7 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
+import ast
 import linecache
 import re
 from collections.abc import Iterator
@@ -52,13 +53,14 @@ from types import CodeType
 from torch import nn
 
 from shapecheck.report import Finding
+from shapecheck.rules import source
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import author_of, grouped, is_users_choice, listed, running_site
 from shapecheck.rules.flow.gradients import is_teacher, starved_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
-from shapecheck.trace.sites import OWNERS, TORCH, USER
+from shapecheck.trace.sites import OWNERS, TORCH, USER, Site
 
 RULE = "unused-parameter"
 
@@ -140,14 +142,21 @@ def _is_forgotten(context: Context, alike: list[Part]) -> bool:
     if part.attribute not in names:
         return names.isdisjoint(_BY_COMPUTED_NAME) and not _is_used_by_others(context.trace, part)
     if isinstance(part.parent, nn.ModuleList) and not _is_left_to_chance(context.trace):
-        return _is_short_loop(part.parent, alike)
+        return _is_short_loop(context.trace, part.parent, alike)
     return False
 
 
-def _is_short_loop(layers: nn.ModuleList, alike: list[Part]) -> bool:
+def _is_short_loop(trace: Trace, layers: nn.ModuleList, alike: list[Part]) -> bool:
     """A loop that misses one end of a list, as against an index that picks one of several."""
     idle = [part.module for part in alike if part.parent is layers]
-    return len(layers) > 2 and idle in ([layers[0]], [layers[-1]])
+    sites = (scope.site for scope in trace.root.walk() if scope.module in layers)
+    return idle in ([layers[0]], [layers[-1]]) and any(map(_is_in_loop, filter(None, sites)))
+
+
+def _is_in_loop(site: Site) -> bool:
+    function = source.function_of(site.code)
+    loops = (node for node in ast.walk(function) if isinstance(node, ast.For)) if function else ()
+    return any(loop.lineno <= site.line <= (loop.end_lineno or 0) for loop in loops)
 
 
 def _names_used_by(kind: type) -> set[str]:
@@ -171,7 +180,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _is_used_outside(file: str | None, attribute: str) -> bool:
     """As in `model.discriminator(fake)` in a training loop."""
-    use = re.compile(rf"(?<!\bself)(?<!\bnn)(?<!\bF)(?<!\btorch)\.{re.escape(attribute)}\b")
+    use = re.compile(rf"(?<!\bself)(?<!\bnn)(?<!\bF)(?<!\btorch)\.{re.escape(attribute)}\b(?! =)")
     return any(use.search(line.partition("#")[0]) for line in linecache.getlines(file or ""))
 
 

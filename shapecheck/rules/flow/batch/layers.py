@@ -218,4 +218,7 @@ def _loss(track: Track, call: Call, states: Sequence[State]) -> State:
         merged(track, call, pair)
     elif type(states[0]) is Rows:
         track.blames_reshape(call, call.inputs[0], states[0])
-    return PAIRS if states[0] is PAIRS else None
+    rows = states[0]
+    if call.outputs[0].ndim == 0:
+        return None
+    return rows if rows is PAIRS or (type(rows) is Rows and rows.axes == (0,)) else LOST

@@ -179,6 +179,7 @@ _ALONG: dict[str, tuple[int, int]] = {
     "narrow": (1, 0),
     "multinomial": (9, -1),
 }
+_REORDERS = ("index_select", "flip", "roll", "sort", "argsort")
 _SPLITS = ("chunk", "split", "tensor_split", "split_with_sizes")
 
 
@@ -198,9 +199,10 @@ def _along(track: Track, call: Call, states: Sequence[State]) -> State:
         return LOST
     if call.name in _SPLITS:
         return rows if keeps_whole_batches(track, rows, call.outputs) else LOST
-    if call.name in ("index_select", "flip", "roll") and call.outputs[0].shape == value.shape:
-        return rows  # the same samples in another order
-    return LOST if rows.fold else track.refute()
+    if call.name in _REORDERS and call.outputs[0].shape == value.shape:
+        return rows
+    is_bookkeeping = value.ndim == 1  # lengths, labels or losses, one for each sample
+    return LOST if rows.fold or is_bookkeeping else track.refute()
 
 
 def keeps_whole_batches(track: Track, rows: Rows, pieces: Sequence[Value]) -> bool:

@@ -15,6 +15,8 @@ from shapecheck.trace.graph import Call, Trace, Value, ancestors
 from shapecheck.trace.plan import Plan
 
 _BATCH_NAMES = ("b", "bs", "bsz", "batch", "batch_size")
+_SCALING = PASSIVE | {"mul"}
+_UNLEARNED = PASSIVE | families.ELEMENTWISE
 _SEQUENCE_LAYERS = ("recurrent", "attention")
 
 
@@ -45,8 +47,20 @@ def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
     if second.crossings or second.leaks or not _holds_batch(trace, second):
         return judge.mixings()
     if any(second.states.get(value) is LOST for value in _results(trace, second)):
-        return [mixing._replace(is_sure=False) for mixing in judge.mixings()]
-    return []
+        fits_better = all(v in first.states for v in trace.inputs) and not all(
+            v in second.states for v in trace.inputs
+        )
+        return [m._replace(is_sure=m.is_sure and fits_better) for m in judge.mixings()]
+    # It is a sound sequence-first model. But batches are seldom longer than their sequences.
+    suspects = judge.mixings() if first.size < second.size else []
+    return [m._replace(is_sure=False) for m in suspects if m.crossing.kind in _SEQUENCE_LAYERS]
+
+
+def is_unbatched(crossing: Crossing) -> bool:
+    """Whether a sequence layer was given a matrix, which it takes for one sequence."""
+    return any(value.ndim == 2 for value in crossing.call.scope.inputs[:1]) and (
+        crossing.call.site is None
+    )
 
 
 def _named_axis(plan: Plan, source: Value) -> int | None:
@@ -179,10 +193,12 @@ class _Judge:
         if source.ndim == 1 or (source.ndim <= 3 and source.shape[1] == 1):
             return None
         last = maker(crossing.value, families.ELEMENTWISE | families.TRANSPOSES)
+        if is_unbatched(crossing):
+            return self._is_batch_before(crossing.call)
         if last and last.name in PASSIVE and last.outputs[0].shape[0] == 1:
             return None  # `unsqueeze(0)` says that it is one
-        if crossing.value.ndim == 2:
-            return False
+        if crossing.call.kwargs.get("attn_mask") is not None:
+            return None  # such as a graph's edges
         is_trained = crossing.kind == "attention" and self.trace.has_loss
         return is_trained or self._is_batch_before(crossing.call)
 
@@ -198,26 +214,24 @@ class _Judge:
         assert statistic is not None
         if crossing.value.spec.numel == self.track.size:
             return None  # such as advantages, or weights that sum to one
-        module = crossing.call.scope.module
-        if self._updates_running_value(statistic) or "running_mean" in dir(module):
+        if self._updates_running_value(statistic):
             return None
+        if self.track.source.ndim == 2 and not maker(crossing.value, _UNLEARNED):
+            return self.is_named  # the rows may be the points of one cloud
         if crossing.kind == "centre" and statistic.outputs[0].spec.numel > 1:
             return not self._is_standardised(crossing)  # which would make it a BatchNorm
         return True
 
     def _updates_running_value(self, statistic: Call) -> bool:
+        """Whether the module keeps something of the statistic, as BatchNorm does."""
         later = downstream(self.trace, statistic.outputs, self._keeps_pooled)
-        return any(
-            value.weight and not value.weight.is_parameter
-            for call in later
-            if self._keeps_pooled(call)
-            for value in call.inputs
-        )
+        results = (value for call in later if self._keeps_pooled(call) for value in call.outputs)
+        return any(value.block.died is None for value in results)
 
     def _keeps_pooled(self, call: Call) -> bool:
         return any(type(self.track.states.get(value)) is Pooled for value in call.outputs)
 
     def _is_standardised(self, crossing: Crossing) -> bool:
-        later = downstream(self.trace, crossing.call.outputs, lambda call: call.name in PASSIVE)
+        later = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
         scales = [value for call in later if call.name in ("div", "mul") for value in call.inputs]
         return any(type(self.track.states.get(value)) is Pooled for value in scales)
