@@ -2,7 +2,7 @@
 
 The tracer knows only numbers, so the model is run at many sizes:
 
-- `defaults` finds an *anchor*, sizes at which it runs;
+- `search` finds an *anchor*, sizes at which it runs;
 - `region` maps out the others around it;
 - `formulas` gives each axis and each count an expression that agrees with all those runs;
 - `inference` checks these against runs at fresh sizes.

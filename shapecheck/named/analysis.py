@@ -9,28 +9,24 @@ from dataclasses import replace
 from functools import partial
 
 from shapecheck.cost.memory import Hardware
-from shapecheck.errors import CannotCheckError
 from shapecheck.named import conditions, defaults
 from shapecheck.named.alignment import Step
-from shapecheck.named.expressions import Expr, Sizes, text
-from shapecheck.named.fixed_batch import fixed_batch
-from shapecheck.named.formulas import Formulas
+from shapecheck.named.expressions import Expr, text
+from shapecheck.named.fixed_batch import fixed_in_a_view, fixed_silently, refused_batch
+from shapecheck.named.formulas import Formulas, Typed
 from shapecheck.named.inference import Inference
 from shapecheck.named.probes import Probe, Prober, resized
 from shapecheck.named.region import Region
+from shapecheck.named.search import choose_sizes
 from shapecheck.options import Options
-from shapecheck.report import NamedSizes, Report, TensorSpec
-from shapecheck.rules import Examined, find_mistakes
-from shapecheck.spelling import unknown
+from shapecheck.report import Finding, NamedSizes, Report, TensorSpec
+from shapecheck.rules import Examined, is_ignored
 from shapecheck.summary import summarise
 from shapecheck.trace import Input, Plan
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Trace, Value
 
 UNKNOWN = "?"
-
-# A size that gets past one of these does so by accident.
-_MISTAKES_AT_ANY_SIZE = ("missing-flatten", "wrong-layout", "wrong-rank", "device-mismatch")
 
 
 @contextmanager
@@ -47,95 +43,73 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def examine_named(
-    name: str,
-    plan: Plan,
-    options: Options,
-    hardware: Hardware,
-    examine: Callable[[Plan], Examined],
+    name: str, plan: Plan, options: Options, hardware: Hardware, check: Callable[[Plan], Examined]
 ) -> tuple[Examined, Report]:
     inputs = inputs_in((plan.args, plan.kwargs, plan.target))
     prober = Prober(plan)
-    chosen, anchor = _choose_sizes(prober, _usual_sizes(inputs, options.dim), options.dim)
-    examined = examine(resized(prober.plan, chosen.sizes))
-    trace = examined.trace
-    given = _typed_dims(trace, inputs)
-    formulas, remarks = None, []
-    if anchor.runs and anchor.trace:
-        # Enough for a loop to turn a few times as often, but no more: each turn takes time.
-        prober.max_calls = 4 * len(anchor.trace.calls) + 500
-        accepted = Region(prober, anchor, lambda probe: probe.runs)
-        limits: list[str] = []
-        if chosen is anchor and not (trace.failure or examined.repaired):
-            formulas, valid = Inference(trace, given, prober).widest(accepted)
-            limits += conditions.formula_limits(valid, accepted) if valid is not accepted else ()
-        remarks = [*conditions.accepted_sizes(accepted), *limits]
-        examined = _with_fixed_batch(examined, accepted, defaults.batch_name(inputs), options)
-    describe = partial(_describe, formulas, given)
-    report = summarise(
-        name, examined, hardware, describe, formulas and partial(_macs_formula, formulas)
-    )
-    totals = _totals(formulas.macs[trace.root]) if formulas else {}
-    if formulas:
-        remarks += _what_is_missing(report, totals)
+    chosen, anchor = choose_sizes(prober, defaults.usual_sizes(inputs, options.dim), options.dim)
+    accepted = _accepted_sizes(prober, anchor) if anchor else None
+    chosen, fixed = _mind_the_batch(chosen, accepted, inputs, options)
+    examined = check(resized(prober.plan, chosen.sizes))
+    if fixed and not is_ignored(fixed, options.ignore):
+        examined = _with_finding(examined, fixed)
+    trace, typed = examined.trace, _typed_dims(examined.trace, inputs)
+
+    remarks = list(conditions.accepted_sizes(accepted)) if accepted else []
+    if accepted is None or chosen is not anchor or trace.failure or examined.repaired:
+        report = summarise(name, examined, hardware, partial(_as_typed, typed))
+        totals = {}
+        remarks.append("there are no formulas, since the model does not work at the sizes used")
+    else:
+        formulas, valid = Inference(trace, typed, prober).widest(accepted)
+        writers = partial(_in_names, formulas), partial(_macs_formula, formulas)
+        report = summarise(name, examined, hardware, *writers)
+        totals = _totals(formulas.macs[trace.root])
+        remarks += [*conditions.formula_limits(valid, accepted), *_what_is_missing(report, totals)]
     return examined, replace(report, named=NamedSizes(dict(chosen.sizes), totals, (*remarks,)))
 
 
-def _usual_sizes(inputs: Sequence[Input], asked: Sizes) -> dict[str, int]:
-    sizes = defaults.usual_sizes(inputs) if inputs else {}
-    for name in asked:
-        if not sizes:
-            raise CannotCheckError(
-                f"dim: no input has a dimension named `{name}`; name one as in --input 8,{name},512"
-            )
-        if name not in sizes:
-            raise CannotCheckError(f"dim: {unknown('dimension', name, sizes)}")
-    return sizes
+def _accepted_sizes(prober: Prober, anchor: Probe) -> Region:
+    assert anchor.trace is not None
+    # Enough for a loop to turn a few times as often, but no more: each turn takes time.
+    prober.max_calls = 4 * len(anchor.trace.calls) + 2000
+    return Region(prober, anchor, lambda probe: probe.runs)
 
 
-def _choose_sizes(prober: Prober, usual: Sizes, asked: Sizes) -> tuple[Probe, Probe]:
-    """The sizes to report at, and sizes that work: the same, unless those asked for do not."""
-
-    def is_hopeless(probe: Probe) -> bool:
-        try:
-            findings = find_mistakes(resized(prober.plan, probe.sizes), None, None, ()).findings
-        except CannotCheckError:
-            return False
-        errors = [found.rule for found in findings if found.severity == "error"]
-        return bool(errors) and errors[0] in _MISTAKES_AT_ANY_SIZE
-
-    free = [name for name in usual if name not in asked]
-    chosen = defaults.search(prober, {**usual, **asked}, free, is_hopeless)
-    if chosen.runs or not asked:
-        return chosen, chosen
-    anchor = defaults.search(prober, usual, list(usual), is_hopeless)
-    return prober.at({**anchor.sizes, **asked}) if anchor.runs else chosen, anchor
+def _mind_the_batch(
+    chosen: Probe, accepted: Region | None, inputs: Sequence[Input], options: Options
+) -> tuple[Probe, Finding | None]:
+    """A model that takes just one batch size is wrong: at a `view`, or as another size shows."""
+    batch = defaults.batch_name(inputs)
+    if accepted is None or batch is None:
+        return chosen, None
+    if (refused := refused_batch(accepted, batch, inputs)) is None:
+        return chosen, fixed_silently(accepted, batch)
+    fixed = fixed_in_a_view(accepted.anchor, refused, batch)
+    return chosen if fixed or batch in options.dim or not chosen.runs else refused, fixed
 
 
-def _typed_dims(trace: Trace, inputs: Sequence[Input]) -> dict[Value, Sequence[int | str]]:
-    dims = {given.name: given.dims for given in inputs}
-    fed = (*trace.inputs, *trace.targets)
-    return {value: typed for value in fed if (typed := dims.get(value.name or ""))}
-
-
-def _with_fixed_batch(
-    examined: Examined, accepted: Region, batch: str | None, options: Options
-) -> Examined:
-    found = fixed_batch(accepted, batch) if batch else None
-    if found is None or found.rule in options.ignore:
-        return examined
+def _with_finding(examined: Examined, found: Finding) -> Examined:
+    """In place of any other at its line, which would be the same mistake at one size."""
     place = found.file, found.line
     others = [other for other in examined.findings if (other.file, other.line) != place]
     return examined._replace(findings=[found, *others])
 
 
-def _describe(
-    formulas: Formulas | None, given: Mapping[Value, Sequence[int | str]], value: Value
-) -> TensorSpec:
-    names = given.get(value)
-    if names is None and formulas:
-        axes = formulas.axes.get(value, (None,) * value.ndim)
-        names = [UNKNOWN if axis is None else text(axis) for axis in axes]
-    return value.summary()._replace(names=None if names is None else tuple(map(str, names)))
+def _typed_dims(trace: Trace, inputs: Sequence[Input]) -> Typed:
+    dims = {given.name: given.dims for given in inputs}
+    fed = (*trace.inputs, *trace.targets)
+    return {value: typed for value in fed if (typed := dims.get(value.name or ""))}
+
+
+def _as_typed(typed: Typed, value: Value) -> TensorSpec:
+    return value.summary()._replace(names=tuple(map(str, typed.get(value, ()))) or None)
+
+
+def _in_names(formulas: Formulas, value: Value) -> TensorSpec:
+    axes = formulas.axes.get(value, (None,) * value.ndim)
+    names = tuple(UNKNOWN if axis is None else text(axis) for axis in axes)
+    return value.summary()._replace(names=names)
 
 
 def _macs_formula(formulas: Formulas, step: Step) -> str | None:

@@ -39,6 +39,8 @@ def accepted_sizes(region: Region) -> Iterator[str]:
 
 def formula_limits(branch: Region, accepted: Region) -> Iterator[str]:
     """Where the sizes at which the model takes the same path are fewer than those it accepts."""
+    if branch is accepted:
+        return
     narrower = {g: span for g, span in branch.spans.items() if span != accepted.spans.get(g)}
     limits = [f"{_listed(group)} are equal" for group in narrower if len(group) > 1]
     for span, groups in _alike(narrower).items():

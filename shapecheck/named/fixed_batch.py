@@ -1,6 +1,9 @@
-"""Find a batch size written into a `view`, which no run at a single size can show."""
+"""Find a model that takes only one batch size, which no run at a single size can show."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from shapecheck.named.alignment import place_of
 from shapecheck.named.probes import Probe
@@ -8,32 +11,55 @@ from shapecheck.named.refusals import numbers_given, reshapes_in
 from shapecheck.named.region import Region
 from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
+from shapecheck.trace import Input
 from shapecheck.trace.graph import Call, Trace
 
+_LEAST_LIKELY_BATCH = 4  # fewer rows are more likely halves, or a query, a key and a value
 
-def fixed_batch(region: Region, batch: str) -> Finding | None:
-    trace, size = region.anchor.trace, region.anchor.sizes[batch]
-    if trace is None or any(probe.sizes[batch] not in (1, size) for probe in region.members):
+
+def refused_batch(accepted: Region, batch: str, inputs: Sequence[Input]) -> Probe | None:
+    """Another batch, if the model takes no other; or only one that another of its axes equals."""
+    group = next(group for group in accepted.spans if batch in group)
+    if any(len({*given.dims} & {*group}) > 1 for given in inputs):
+        group = (batch,)
+    elif any(probe.sizes[batch] > accepted.anchor.sizes[batch] for probe in accepted.members):
         return None
+    size = accepted.anchor.sizes[batch]
+    others = [accepted.probe(group, other) for other in (2 * size, size // 2) if other > 1]
+    return others[0] if all(other.refusal for other in others) else None
+
+
+def fixed_silently(accepted: Region, batch: str) -> Finding | None:
+    """`view(32, -1, 64)` takes other batches too, and deals their samples out among 32 rows."""
+    traces = (probe.trace for probe in accepted.members if probe.trace)
+    leading = {value.shape[:1] for trace in traces for value in trace.outputs[:1]}
+    if len(leading) != 1 or (rows := max(leading.pop(), default=0)) < _LEAST_LIKELY_BATCH:
+        return None
+    right, other = (accepted.probe((batch,), size) for size in (rows, 2 * rows))
+    return fixed_in_a_view(right, other, batch)
+
+
+def fixed_in_a_view(right: Probe, other: Probe, batch: str) -> Finding | None:
+    trace, size = right.trace, right.sizes[batch]
+    if trace is None or other.trace is None:
+        return None
+    failed = other.trace.failure.call if other.trace.failure else None
+    calls = [*reshapes_in(other.trace), *filter(None, [failed])]
+    partners = {place_of(call): call for call in reversed(calls)}
     for call in reshapes_in(trace):
-        if (axis := _fixed_axis(call, size, region.probe((batch,), 2 * size))) is not None:
-            return _finding(trace, call, axis, batch, size)
+        partner = partners.get(place_of(call))
+        if partner and (axis := _fixed_axis(call, partner)) is not None:
+            found = _finding(trace, call, axis, batch, size)
+            return replace(found, severity="warning") if other.runs else found
     return None
 
 
-def _fixed_axis(call: Call, size: int, other: Probe) -> int | None:
-    """The axis that is asked to stay `size`, although the operand's follows the batch."""
-    if other.trace is None or other.refusal is None:
-        return None
-    failed = other.trace.failure and other.trace.failure.call
-    calls = [*reshapes_in(other.trace), *([failed] if failed else [])]
-    partner = next((each for each in calls if place_of(each) == place_of(call)), None)
-    if partner is None:
-        return None
+def _fixed_axis(call: Call, partner: Call) -> int | None:
+    """One that is asked to keep its size, although the operand's follows the batch."""
     asked = zip(numbers_given(call), numbers_given(partner), strict=False)
     given = zip(call.inputs[0].shape, partner.inputs[0].shape, strict=False)
     for axis, (numbers, (ours, theirs)) in enumerate(zip(asked, given, strict=False)):
-        if numbers == (ours, ours) and ours % size == 0 and theirs != ours:
+        if numbers == (ours, ours) and theirs != ours:
             return axis
     return None
 
@@ -47,7 +73,6 @@ def _finding(trace: Trace, call: Call, axis: int, batch: str, size: int) -> Find
         f"write the tensor's own `.size({axis})` in place of {fixed}; the last batch of an epoch "
         "is often smaller",
         at=call,
-        severity="error",
         fix=site_of(call),
         label=f"asks for {fixed} whatever {batch} is",
     )

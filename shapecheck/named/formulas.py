@@ -17,6 +17,7 @@ from shapecheck.named.fitting import Fitter, Numbers
 from shapecheck.trace.graph import Call, Scope, Trace, Value
 
 T = TypeVar("T")
+Typed = Mapping[Value, Sequence[int | str]]  # the inputs' shapes, as the user wrote them
 
 
 class Evidence(NamedTuple):
@@ -66,7 +67,7 @@ class Derivation:
     def __init__(
         self,
         trace: Trace,
-        given: Mapping[Value, Sequence[int | str]],
+        typed: Typed,
         evidence: Sequence[Evidence],
         multiples: Mapping[str, int],
     ) -> None:
@@ -77,7 +78,7 @@ class Derivation:
         self._known = dict.fromkeys(self._names)  # an ordered set
         self._fitters: dict[tuple[bool, ...], Fitter] = {}
         self._searched: dict[object, Expr | None] = {}
-        for value, dims in given.items():
+        for value, dims in typed.items():
             self.formulas.axes[value] = tuple(
                 symbol(size) if isinstance(size, str) else sympy.Integer(size) for size in dims
             )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import cache, partial
 
 from shapecheck.named.alignment import Alignment
 from shapecheck.named.expressions import kinks
-from shapecheck.named.formulas import Derivation, Evidence, Formulas
+from shapecheck.named.formulas import Derivation, Evidence, Formulas, Typed
 from shapecheck.named.probes import Probe, Prober
 from shapecheck.named.region import Region
-from shapecheck.trace.graph import Trace, Value
+from shapecheck.trace.graph import Trace
 
 _FRESH_PROBES = 3
 _ROUNDS = 3
@@ -18,11 +18,9 @@ _MOST_KINKS = 6
 
 
 class Inference:
-    def __init__(
-        self, trace: Trace, given: Mapping[Value, Sequence[int | str]], prober: Prober
-    ) -> None:
+    def __init__(self, trace: Trace, typed: Typed, prober: Prober) -> None:
         self._trace = trace
-        self._given = given
+        self._typed = typed
         self._prober = prober
         self._evidence = cache(self._aligned)
 
@@ -65,7 +63,7 @@ class Inference:
         """A fresh run that refutes a formula joins those that the next attempt is derived from."""
         for attempt in range(_ROUNDS):
             evidence = [*map(self._evidence, region.members)]
-            formulas = Derivation(self._trace, self._given, evidence, region.multiples).formulas
+            formulas = Derivation(self._trace, self._typed, evidence, region.multiples).formulas
             region.sample(_FRESH_PROBES)
             _try_kinks(formulas, region)
             fresh = [*region.members][len(evidence) :]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import io
 import re
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.named.alignment import Place, place_of
@@ -29,6 +31,10 @@ class Probe:
     @property
     def runs(self) -> bool:
         return self.trace is not None and self.refusal is None
+
+    @property
+    def progress(self) -> float:
+        return self.refusal.progress if self.refusal else inf if self.runs else -inf
 
     @cached_property
     def path(self) -> dict[Place, None]:
@@ -64,8 +70,7 @@ class Prober:
     def _run(self, sizes: Sizes) -> Probe:
         plan = replace(resized(self.plan, sizes), forward_only=True, max_calls=self.max_calls)
         try:
-            # What the model prints is worth seeing once, in the run that is reported.
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            with quiet():
                 trace, plan = follow(plan)
         except CannotCheckError:
             return Probe(sizes, None)
@@ -74,6 +79,13 @@ class Prober:
         elif _OVERFLOW.search(str(trace.failure.error)):
             return Probe(sizes, None)
         return Probe(sizes, trace, refusal_in(trace))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """What the model prints is worth seeing once, in the run that is reported."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
 
 
 def resized(plan: Plan, sizes: Sizes) -> Plan:

@@ -22,13 +22,13 @@ class Refusal(NamedTuple):
     progress: int  # how many places in the source ran before it
     reason: str
     is_general: bool  # whether the reason is as true of other sizes
-    has: tuple[int, ...]  # numbers that may depend on the sizes,
-    wants: tuple[int, ...]  # and what one of them may have to be
+    has: tuple[int, ...]  # numbers that may depend on the sizes; of a map, C×H×W and then each
+    wants: tuple[int, ...]  # what one of those may have to be
 
 
 def refusal_in(trace: Trace) -> Refusal | None:
     scrambled = next(filter(None, (_scrambled(trace, call) for call in reshapes_in(trace))), None)
-    return scrambled or (trace.failure and _failed(trace, trace.failure))
+    return scrambled or (_failed(trace, trace.failure) if trace.failure else None)
 
 
 def reshapes_in(trace: Trace) -> list[Call]:
@@ -38,7 +38,7 @@ def reshapes_in(trace: Trace) -> list[Call]:
 def numbers_given(call: Call) -> list[int]:
     numbers: list[int] = []
     map_leaves((call.args, call.kwargs), int, numbers.append)
-    return numbers
+    return [number for number in numbers if not isinstance(number, bool)]
 
 
 def _failed(trace: Trace, failure: Failure) -> Refusal:
@@ -48,17 +48,15 @@ def _failed(trace: Trace, failure: Failure) -> Refusal:
     has, wants = _numbers(call, failure)
     if call and (requirement := _requirement(call)):
         return _refusal(trace.calls, place, requirement, True, has, wants)
+    # Torch's Python code explains itself, but its kernels' words are about stand-in operands.
     if call and call.inputs and not isinstance(failure.error, AssertionError | ValueError):
-        reason = _rejected_shapes(call)
-    else:
-        message = str(failure.error).strip().partition("\n")[0][:_LONGEST_MESSAGE].rstrip(".")
-        wants = [int(word) for word in re.findall(r"\b\d{1,7}\b", message)] + wants
-        culprit = f"`{failure.scope.name}`" if failure.scope.name else "the model"
-        reason = (
-            f"{site if site and site.is_users else culprit} raises {type(failure.error).__name__}"
-        )
-        reason += f' ("{message}")' if message else ""
-    return _refusal(trace.calls, place, reason, False, has, wants)
+        return _refusal(trace.calls, place, _rejected_shapes(call), False, has, wants)
+    message = str(failure.error).strip().partition("\n")[0][:_LONGEST_MESSAGE].rstrip(".")
+    quoted = [number for number in map(int, re.findall(r"\b\d{1,7}\b", message)) if number > 1]
+    module = f"`{failure.scope.name}`" if failure.scope.name else "the model"
+    said = f'"{message}"' if message else type(failure.error).__name__
+    reason = f"{site if site and site.is_users else module} raises {said}"
+    return _refusal(trace.calls, place, reason, False, has, quoted + wants)
 
 
 def _located(call: Call) -> str:
@@ -82,41 +80,63 @@ def _refusal(
 
 
 def _numbers(call: Call | None, failure: Failure) -> tuple[list[int], list[int]]:
-    operands = call.inputs if call else failure.scope.inputs
     if call and call.name in RESHAPES:
         return _reshape_numbers(call)
-    if call and call.name == "linear" and len(operands) > 1 and operands[0].ndim:
-        given, weight = operands[:2]
-        return [given.shape[-1], prod(given.shape[1:])], list(weight.shape[-1:])
+    if call and (channels := _channels(call)) and channels[0] != channels[1]:
+        return [channels[0]], [channels[1]]
+    if call and (features := _features(call)):
+        return _per_sample(call.inputs[0], features[0]), [features[1]]
+    operands = call.inputs if call else failure.scope.inputs
     held = [size for value in operands if value.weight for size in value.shape]
     fed = [size for value in operands if not value.weight for size in value.shape]
-    return fed, held + (numbers_given(call) if call else [])
+    return fed, [size for size in held + (numbers_given(call) if call else []) if size > 1]
 
 
 def _reshape_numbers(call: Call) -> tuple[list[int], list[int]]:
-    sizes = numbers_given(call)
-    return [prod(call.inputs[0].shape[1:])], [*sizes, prod(sizes[1:])]
+    shape, sizes = call.inputs[0].shape, numbers_given(call)
+    wants = [*sizes[:1], *(size for size in (*sizes, prod(sizes[1:])) if size > 1)]
+    return [prod(shape[1:]), *(shape[1:] if len(shape) == 4 else ())], wants
+
+
+def _per_sample(given: Value, features: int) -> list[int]:
+    """A linear layer's features, then the map that they were flattened from, or else could be."""
+    source = given
+    while source.ndim == 2 and source.call and source.call.inputs:
+        source = source.call.inputs[0]
+    is_flattened = source is not given and source.ndim == 4
+    return [features, *(source.shape[1:] if is_flattened else [prod(given.shape[1:])])]
+
+
+def _features(call: Call) -> tuple[int, int] | None:
+    """How many a linear layer got, and how many it takes."""
+    if call.name != "linear" or not call.inputs[1:] or not call.inputs[0].ndim:
+        return None
+    return call.inputs[0].shape[-1], call.inputs[1].shape[-1]
+
+
+def _channels(call: Call) -> tuple[int, int] | None:
+    """How many a convolution got, and how many it takes."""
+    if not (call.name.startswith("conv") and slides_a_window(call) and call.inputs[1:]):
+        return None
+    given, weight = (value.shape for value in call.inputs[:2])
+    if not 2 < len(weight) <= len(given) + 1:
+        return None
+    takes = weight[0] if "transpose" in call.name else weight[1] * call.arg(6, "groups", 1)
+    return given[1 - len(weight)], takes
 
 
 def _requirement(call: Call) -> str | None:
     """What a layer needs of its input, where its weights or its window say so."""
     layer = f"`{call.scope.name or call.name}`"
-    if not call.inputs or not call.inputs[0].ndim:
-        return None
-    given, weights = call.inputs[0], [value for value in call.inputs if value.weight]
-    if call.name == "linear" and weights and given.shape[-1] != weights[0].shape[-1]:
-        return f"{layer} takes {weights[0].shape[-1]} features"
-    if call.name == "embedding" and weights:
-        return f"{layer} has {weights[0].shape[0]} rows"
+    for sizes, unit in ((_features(call), "features"), (_channels(call), "channels")):
+        if sizes and sizes[0] != sizes[1]:
+            return f"{layer} takes {sizes[1]} {unit}"
+    if call.name == "embedding":
+        return f"{layer} has {call.inputs[-1].shape[0]} rows"
     if slides_a_window(call):
-        takes = getattr(call.scope.module, "in_channels", None)
-        if takes and weights and takes not in given.shape[: 2 - weights[0].ndim][-1:]:
-            return f"{layer} takes {takes} channels"
         return f"a smaller input leaves too little for {layer}"
-    table = (
-        next(filter(None, map(_table_behind, call.inputs)), None) if call.inputs[2:] == [] else None
-    )
-    return table and f"`{table.name}` has shape {tuple(table.tensor.shape)}"
+    tables = filter(None, map(_table_behind, call.inputs if len(call.inputs) < 3 else ()))
+    return next((f"`{t.name}` has shape {tuple(t.tensor.shape)}" for t in tables), None)
 
 
 def _table_behind(value: Value) -> Weight | None:
@@ -134,7 +154,7 @@ def _scrambled(trace: Trace, call: Call) -> Refusal | None:
     if result.ndim != 2 or given.ndim < 3 or result.shape[0] == given.shape[0]:
         return None
     rows, features = result.shape
-    failed = trace.failure and trace.failure.call
+    failed = trace.failure.call if trace.failure else None
     last = trace.outputs or (failed.inputs if failed else ())
     to_the_end = any(value.shape[:1] == (rows,) for value in last[:1])
     if not to_the_end or not is_feature_map(given):

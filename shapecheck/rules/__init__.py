@@ -41,14 +41,14 @@ def find_mistakes(
     context = Context(trace, plan, file, optimizer)
     checks = rule_functions("check", "warning", "note")
     others = [found for check in checks for found in check(context)]
-    findings = [found for found in errors + others if not _is_ignored(found, ignore)]
+    findings = [found for found in errors + others if not is_ignored(found, ignore)]
     if trace.failure and errors[-1] not in findings:
         reason = "this cannot be ignored: the rest of the model is unchecked until it is fixed"
         findings.insert(0, replace(errors[-1], help=f"{errors[-1].help}\n{reason}".lstrip()))
     return Examined(trace, plan, findings, repaired)
 
 
-def _is_ignored(finding: Finding, ignore: Collection[str]) -> bool:
+def is_ignored(finding: Finding, ignore: Collection[str]) -> bool:
     lists = _IGNORE_COMMENT.findall(f"{finding.source}\n{finding.fix_source}")
     in_comments = ",".join(lists).lower().replace("_", "-").replace(",", " ").split()
     return finding.rule in ignore or finding.rule in in_comments
