@@ -41,9 +41,11 @@ def _sites_of(scope: Scope) -> Sequence[Site]:
 
 def _sites(model: nn.Module, path: str, module: nn.Module) -> Sequence[Site]:
     """Innermost first, and only the user's own if there are any."""
-    if recorded := vars(module).get(BUILT_AT):
-        readable = [site for site in recorded if source.text_at(site)]
-        return [site for site in readable if site.is_users] or readable
+    recorded = [site for site in vars(module).get(BUILT_AT, ()) if source.text_at(site)]
+    return [site for site in recorded if site.is_users] or _written(model, path, module) or recorded
+
+
+def _written(model: nn.Module, path: str, module: nn.Module) -> list[Site]:
     steps = tuple(path.split("."))
     owners = [model]
     for step in steps[:-1]:
@@ -51,10 +53,8 @@ def _sites(model: nn.Module, path: str, module: nn.Module) -> Sequence[Site]:
             break
         owners.append(child)
     kind = type(module).__name__
-    written = (
-        _written_site(type(owner), steps[depth:], kind) for depth, owner in enumerate(owners)
-    )
-    return [site for site in written if site][::-1]
+    sites = (_written_site(type(owner), steps[depth:], kind) for depth, owner in enumerate(owners))
+    return [site for site in sites if site][::-1]
 
 
 def _chooser(sites: Sequence[Site]) -> Site | None:
@@ -73,13 +73,16 @@ def _chooser(sites: Sequence[Site]) -> Site | None:
 def _argument_behind(given: ast.expr | None, site: Site, outer: Site) -> ast.expr | None:
     """What the caller passes for a parameter, if this is the parameter's first use."""
     function, call = source.function_of(site.code), source.call_at(outer)
-    if not (isinstance(given, ast.Name) and function and call):
+    if not (
+        isinstance(given, ast.Name) and function and call and source.is_call_of(call, site.code)
+    ):
         return None
     uses = (n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == given.id)
     if given is not min(uses, key=lambda use: (use.lineno, use.col_offset), default=None):
         return None
-    names = [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
-    passed = dict(zip(names, call.args, strict=False))
+    names = [parameter.arg for parameter in function.args.args]
+    is_bound = function.name == "__init__" or names[:1] in (["self"], ["cls"])
+    passed = dict(zip(names[is_bound:], call.args, strict=False))
     return (passed | {keyword.arg: keyword.value for keyword in call.keywords}).get(given.id)
 
 
@@ -88,14 +91,15 @@ def _written_site(owner: type, steps: tuple[str, ...], kind: str) -> Site | None
     """Of several assignments, as in the arms of an `if`, prefer one that names the right class."""
     found = [
         (code, _item(value, steps[1:]))
-        for code in _methods(owner)
+        for code in methods_of(owner)
         for value in _assigned(code, steps[0])
     ]
     found.sort(key=lambda pair: f"{kind}(" not in ast.unparse(pair[1]))
     return source.site_for(*found[0]) if found else None
 
 
-def _methods(owner: type) -> Iterator[CodeType]:
+def methods_of(owner: type) -> Iterator[CodeType]:
+    """Those that the user wrote."""
     for base in owner.__mro__:
         for item in vars(base).values():
             if isinstance(item, FunctionType) and OWNERS[item.__code__.co_filename] is USER:
@@ -104,22 +108,20 @@ def _methods(owner: type) -> Iterator[CodeType]:
 
 def _assigned(code: CodeType, attribute: str) -> Iterator[ast.expr]:
     function = source.function_of(code)
-    for node in ast.walk(function) if function else ():
+    if function is None or not function.args.args:
+        return
+    wanted = f"{function.args.args[0].arg}.{attribute}"
+    for node in ast.walk(function):
         match node:
-            case ast.Assign([*targets], value):
-                pass
-            case ast.AnnAssign(target, _, ast.expr() as value):
-                targets = [target]
-            case ast.Call(ast.Attribute(), [ast.Constant(name), value, *_]) if name == attribute:
-                yield value  # register_buffer, add_module and their like
-                continue
-            case _:
-                continue
-        for target in targets:
-            pairs = [(target, value)]
-            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-                pairs = list(zip(target.elts, value.elts, strict=False))
-            yield from (part for name, part in pairs if ast.unparse(name) == f"self.{attribute}")
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                pairs = zip(targets, values, strict=False)
+                yield from (value for target, value in pairs if ast.unparse(target) == wanted)
+            case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                if ast.unparse(target) == wanted:
+                    yield value
+            case ast.Call(ast.Attribute(_, method), [ast.Constant(name), value, *_]):
+                if name == attribute and method.startswith(("register_", "add_module")):
+                    yield value
 
 
 def _item(node: ast.expr, steps: Sequence[str]) -> ast.expr:

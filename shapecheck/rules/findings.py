@@ -40,12 +40,19 @@ def _sites_around(place: Call | Scope) -> Iterator[Site | None]:
     yield place.site
     for scope in scope_of(place).lineage():
         yield scope.site
-        if scope.parent and isinstance(scope.parent.module, nn.Sequential):
+        if _is_listed_by_user(scope):
             yield building_site(scope)  # no line runs just this layer, but one lists it
     if scope.name != "(loss)":
         yield building_site(scope_of(place))
     elif place.inputs and place.inputs[0].call:  # the line that makes the model's output
         yield from _sites_around(place.inputs[0].call)
+
+
+def _is_listed_by_user(scope: Scope) -> bool:
+    if scope.parent is None or not isinstance(scope.parent.module, nn.Sequential):
+        return False
+    sites = [*scope.built_at, *filter(None, (outer.site for outer in scope.lineage()))]
+    return not sites or sites[0].is_users
 
 
 def finding(

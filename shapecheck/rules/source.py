@@ -7,9 +7,12 @@ import linecache
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from types import CodeType
 
 from shapecheck.trace.sites import Site
+
+Node = ast.expr | ast.stmt
 
 
 def text_at(site: Site) -> str:
@@ -27,33 +30,44 @@ def span_at(site: Site) -> tuple[int | None, int | None]:
 
 
 def function_of(code: CodeType) -> ast.FunctionDef | None:
-    functions = _functions("".join(linecache.getlines(code.co_filename)))
-    return functions.get((code.co_name, code.co_firstlineno))
+    for node in _nodes_by_line(_source(code)).get(code.co_firstlineno, ()):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            return node
+    return None
+
+
+def is_call_of(call: ast.Call, code: CodeType) -> bool:
+    """Whether a call names this function, or the class that it initialises."""
+    names = {code.co_name}
+    if code.co_name == "__init__":
+        nodes = chain.from_iterable(_nodes_by_line(_source(code)).values())
+        function = function_of(code)
+        names |= {n.name for n in nodes if isinstance(n, ast.ClassDef) and function in n.body}
+    return ast.unparse(call.func).rpartition(".")[2] in names
+
+
+def _source(code: CodeType) -> str:
+    return "".join(linecache.getlines(code.co_filename))
 
 
 @lru_cache(maxsize=8)
-def _functions(source: str) -> dict[tuple[str, int], ast.FunctionDef]:
+def _nodes_by_line(source: str) -> dict[int, list[Node]]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # the file has changed since it ran, or is a notebook's cell
         return {}
-    return {
-        (node.name, min(part.lineno for part in (node, *node.decorator_list))): node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef)
-    }
+    nodes: dict[int, list[Node]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, Node):
+            first = next(iter(getattr(node, "decorator_list", ())), node)  # as code objects count
+            nodes.setdefault(first.lineno, []).append(node)
+    return nodes
 
 
-def nodes_at(site: Site) -> list[ast.expr | ast.stmt]:
+def nodes_at(site: Site) -> list[Node]:
     """What starts where the instruction does, outermost first. Python 3.10 knows only the line."""
-    function, line, columns = function_of(site.code), site.line, site.columns
-    return [
-        node
-        for node in (ast.walk(function) if function else ())
-        if isinstance(node, ast.expr | ast.stmt)
-        and node.lineno == line
-        and (columns is None or node.col_offset == columns[0])
-    ]
+    nodes, columns = _nodes_by_line(_source(site.code)).get(site.line, ()), site.columns
+    return [node for node in nodes if columns is None or node.col_offset == columns[0]]
 
 
 def call_at(site: Site) -> ast.Call | None:

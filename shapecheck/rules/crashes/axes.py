@@ -13,7 +13,15 @@ from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
 _INTERPOLATED_AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
-_FIXED_RANKS = {"mm": 2, "bmm": 3, "dot": 1, "outer": 1}
+_TAKE_AXES = (
+    origins.TRANSPOSES
+    | origins.JOINS
+    | set(
+        """mean sum max min amax amin argmax argmin std var softmax log_softmax logsumexp cumsum squeeze
+    unsqueeze stack flatten unbind""".split()
+    )
+)
+FIXED_RANKS = {"mm": 2, "bmm": 3, "dot": 1, "outer": 1}
 
 
 class Problem(NamedTuple):
@@ -27,7 +35,7 @@ def problems(crash: Crash) -> Iterator[Problem]:
     if crash.call is None:
         yield from _in_python(crash)
     elif crash.call.inputs:
-        yield from _in_call(crash.call, isinstance(crash.failure.error, IndexError))
+        yield from _in_call(crash.call)
 
 
 def _has(x: Value) -> str:
@@ -39,10 +47,10 @@ def _where_from(x: Value) -> str:
     calls = (c for c in origins.trail(x) if c.inputs and c.inputs[0].ndim != x.ndim)
     if call := next(calls, None):
         return f"{phrases.located(call)} turned {call.inputs[0].shape} into {call.outputs[0].shape}"
-    return f"it has had {phrases.counted(x.ndim, 'axis')} since the input; `unsqueeze` adds one"
+    return "nothing has changed their number since the input: check the input's shape"
 
 
-def _in_call(call: Call, is_index_error: bool) -> Iterator[Problem]:
+def _in_call(call: Call) -> Iterator[Problem]:
     x, name = call.inputs[0], phrases.name_of(call)
     settings = [*call.args[1:], *call.kwargs.values()]
     if spatial := _spatial_axes(call):
@@ -52,7 +60,7 @@ def _in_call(call: Call, is_index_error: bool) -> Iterator[Problem]:
             yield Problem(
                 x, f"{name} takes ({takes}) but got {_has(x)}", f"{help}; {_where_from(x)}"
             )
-    elif rank := _FIXED_RANKS.get(call.name):
+    elif rank := FIXED_RANKS.get(call.name):
         for operand in (value for value in call.inputs if value.ndim != rank):
             message = (
                 f"{name} takes tensors of {phrases.counted(rank, 'axis')} but got {_has(operand)}"
@@ -65,8 +73,10 @@ def _in_call(call: Call, is_index_error: bool) -> Iterator[Problem]:
         yield Problem(x, message, f"list each axis once; {_where_from(x)}")
     elif call.name in ("getitem", "setitem"):
         if (count := _indexed_axes(settings[0])) > x.ndim:
-            yield Problem(x, f"{count} indices are used on {_has(x)}", _where_from(x))
-    elif is_index_error and call.name not in ("select", "narrow", "embedding"):
+            yield Problem(
+                x, f"this indexes {phrases.counted(count, 'axis')} of {_has(x)}", _where_from(x)
+            )
+    elif call.name in _TAKE_AXES or "dim" in call.kwargs:
         rank = x.ndim + (call.name in ("unsqueeze", "stack"))
         named = [call.kwargs["dim"]] if "dim" in call.kwargs else settings
         for axis in [axis for axis in _integers(named) if not -rank <= axis < rank][:1]:

@@ -58,7 +58,7 @@ class Crash:
         """That of the layer that failed; a transformer answers for the layers within it."""
         scope = self.failure.scope
         blocks = [outer for outer in scope.lineage() if isinstance(outer.module, ATTENTION_LAYERS)]
-        for outer in reversed(blocks):
+        for outer in [*reversed(blocks), scope]:
             if (intake := intake_at(outer)) and intake.is_misfit:
                 return intake
         return (self.call and intake_at(self.call)) or intake_at(scope)

@@ -40,6 +40,7 @@ class Intake(NamedTuple):
     axes: tuple[str, ...] = ()  # what a batch's axes mean, if their number is fixed
     ranks: Sequence[int] = range(1, 65)
     groups: int = 1
+    held: Sequence[tuple[str, int]] = ()  # a module's weights are known by name, not as operands
 
     @property
     def got(self) -> int:
@@ -156,29 +157,42 @@ _READERS = {
 
 
 def _of_module(scope: Scope) -> Intake | None:
-    """For the layers that check their input in Python, before any torch call."""
-    module, x = scope.module, scope.inputs[0]
+    """For the layers that check or pad their input in Python, before their main call."""
+    module = scope.module
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        is_cell = isinstance(module, nn.RNNCellBase)
-        axes = ("batch", "features") if is_cell else sequence_axes(module)
-        dtype = next(module.parameters()).dtype
-        ranks = (len(axes) - 1, len(axes))
-        return Intake(
-            scope, "dense", x, -1, module.input_size, "input_size", (), dtype, axes, ranks
-        )
+        return _recurrent(scope, module)
     if isinstance(module, ATTENTION_LAYERS):
         return _attention(scope, module)
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.padding_mode != "zeros":
+        intake = _on_maps(scope, "conv", len(module.kernel_size), "in_channels")
+        return intake._replace(held=[("weight", 1)], groups=module.groups)
     for spatial, (batch_norm, instance_norm) in _MAP_NORMS.items():
-        if isinstance(module, batch_norm | instance_norm):
-            axes = map_axes(spatial)
-            is_fixed = spatial > 1 and isinstance(module, batch_norm)
-            ranks = (len(axes) - (not is_fixed), len(axes))
-            axis = 1 if isinstance(module, batch_norm) else -spatial - 1
-            intake = Intake(scope, "norm", x, axis, module.num_features, "num_features")
-            checks_size = isinstance(module, instance_norm) and module.affine
-            if x.ndim not in ranks or checks_size:
-                return intake._replace(axes=axes, ranks=ranks)
+        if isinstance(module, instance_norm):
+            intake = _on_maps(scope, "norm", spatial, "num_features")
+            held = [(name, 0) for name in ("weight", "bias", "running_mean", "running_var")]
+            return intake._replace(held=held) if module.affine or intake.has_wrong_rank else None
+        if isinstance(module, batch_norm):
+            intake = _on_maps(scope, "norm", spatial, "num_features")
+            intake = intake._replace(axis=1, ranks=(2, 3) if spatial == 1 else (spatial + 2,))
+            return intake if intake.has_wrong_rank else None
     return None
+
+
+def _on_maps(scope: Scope, family: str, spatial: int, argument: str) -> Intake:
+    takes = getattr(scope.module, argument)
+    intake = Intake(scope, family, scope.inputs[0], -spatial - 1, takes, argument)
+    return intake._replace(axes=map_axes(spatial), ranks=(spatial + 1, spatial + 2))
+
+
+def _recurrent(scope: Scope, layer: nn.RNNBase | nn.RNNCellBase) -> Intake:
+    axes = ("batch", "features") if isinstance(layer, nn.RNNCellBase) else sequence_axes(layer)
+    return Intake(
+        *(scope, "dense", scope.inputs[0], -1, layer.input_size, "input_size"),
+        dtype=next(layer.parameters()).dtype,
+        axes=axes,
+        ranks=(len(axes) - 1, len(axes)),
+        held=[(name, 1) for name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse")],
+    )
 
 
 def _attention(scope: Scope, module: nn.Module) -> Intake | None:

@@ -110,7 +110,9 @@ def role(place: Place) -> Hashable:
     if isinstance(place, Call) and place.site:
         return place.site
     scope = scope_of(place)
-    return type(scope.module), sizing_site(scope) or re.sub(r"\d+(?=\.)", "", scope.name)
+    # Other scopes get their names only after the run.
+    name = scope.name if scope.registered and scope.name != "(loss)" else ""
+    return type(scope.module), sizing_site(scope) or re.sub(r"\d+(?=\.)", "", name)
 
 
 def source_of(value: Value) -> Hashable:

@@ -35,7 +35,8 @@ def name_of(place: Place) -> str:
     kind = type(scope.module).__name__
     if scope.name in ("", "(loss)"):
         return f"`{kind}`"
-    return f"`{scope.name}` ({kind})" if scope.name[-1].isdigit() else f"`{scope.name}`"
+    is_numbered = scope.name.rpartition(".")[2].isdigit()
+    return f"`{scope.name}` ({kind})" if is_numbered else f"`{scope.name}`"
 
 
 def located(place: Place) -> str:
@@ -50,7 +51,11 @@ def on_line(place: Place) -> str:
 
 def maker(value: Value) -> str:
     if value.name:
-        return "the target" if value.name == "target" else f"the input `{value.name}`"
+        return (
+            f"the {value.name}"
+            if value.name in ("input", "target")
+            else f"the input `{value.name}`"
+        )
     if value.call:
         return located(value.call)
     return f"`{value.weight.name}`" if value.weight else "a tensor that the model holds"
@@ -144,7 +149,7 @@ def size_story(value: Value, axis: int) -> str:
         return f"{maker(origins.shaper(before))} gives {before.shape}, and {product(factors)}"
     if _is_bidirectional(value, size):
         return f"a bidirectional layer gives both directions: 2 × {size // 2} = {size}"
-    return f"{maker(value)} {'gives' if call else 'has'} {size}"
+    return f"{maker(value)} {'gives' if call else 'is'} {value.shape}"
 
 
 def flattened_sizes(value: Value) -> Sequence[int]:

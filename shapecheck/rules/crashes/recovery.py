@@ -100,7 +100,8 @@ def _is_cascade(diagnosis: Diagnosis, before: Run, after: Run, following: Diagno
     if _place(following.findings[0]) == _place(diagnosis.findings[0]):
         return True
     if after.progress <= before.progress:  # one call may have two faults, each with its rule
-        return after.progress < before.progress or following.rank >= Rank.GENERAL
+        is_another = following.findings[0].rule != diagnosis.findings[0].rule
+        return not (after.progress == before.progress and is_another and following.rank < Rank.LAST)
     return diagnosis.is_doubtful and _rests_on_repair(before, after)
 
 

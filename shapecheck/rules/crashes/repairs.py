@@ -144,27 +144,27 @@ def refitting(intake: Intake) -> Repair:
 
 
 def refit(held: Held, intake: Intake, size: int) -> Held:
-    module = getattr(held.place, "module", None)
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        _refit_recurrent(module, size)
-    elif intake.weights and size % intake.groups == 0:
-        for weight, axis in intake.weights:
-            resize(held, weight, {axis: size // intake.groups})
-    elif intake.argument != "normalized_shape":  # it cannot be rebuilt: give it what it takes
-        held.change(intake.x, partial(with_size, axis=intake.axis, size=intake.takes))
     if intake.argument == "normalized_shape":
         held.set(1, "normalized_shape", (size,))
+    elif size % intake.groups or not (intake.weights or intake.held):
+        # It cannot be rebuilt, so it gets what it takes.
+        return held.change(intake.x, partial(with_size, axis=intake.axis, size=intake.takes))
     elif intake.argument == "num_channels":
         held.set(1, "num_groups", gcd(size, held.argument(1, "num_groups")))
+    for weight, axis in intake.weights:
+        resize(held, weight, {axis: size // intake.groups})
+    if intake.held:
+        _refit_module(held.place.module, intake, size)
     return held
 
 
-def _refit_recurrent(module: nn.RNNBase | nn.RNNCellBase, size: int) -> None:
-    module.input_size = size
-    for name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse"):
+def _refit_module(module: nn.Module, intake: Intake, size: int) -> None:
+    setattr(module, intake.argument, size)
+    for name, axis in intake.held:
         tensor = getattr(module, name, None)
         if tensor is not None and (block := block_of(tensor)) and block.weight:
-            resize_weight(block.weight, (tensor.shape[0], size))
+            shape = (*tensor.shape[:axis], size // intake.groups, *tensor.shape[axis + 1 :])
+            resize_weight(block.weight, shape)
 
 
 def resize(held: Held, value: Value, sizes: dict[int, int]) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
-from shapecheck.rules.building import assigning_site, sizing_site
+from shapecheck.rules.building import assigning_site, methods_of, sizing_site
 from shapecheck.rules.crashes import origins, phrases, repairs
-from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.intake import ATTENTION_LAYERS, Intake, intake_at
 from shapecheck.rules.findings import scope_of, site_of
+from shapecheck.rules.source import text_at
 from shapecheck.trace.graph import Call, Weight
 from shapecheck.trace.sites import Site
 
@@ -18,32 +20,68 @@ def wrong_size(crash: Crash, intake: Intake, rule: str, otherwise: str = "") -> 
     """`otherwise` is a second way to fix it, which leaves the layer as it is."""
     message = f"{intake.complaint} but got {intake.got}"
     diagnosis = partial(crash.diagnosis, rule, message, rank=Rank.GENERAL, about=intake.x)
-    story = phrases.size_story(intake.x, intake.axis)
+    stand_in = partial(repairs.with_size, axis=intake.axis, size=intake.takes)
+    spare = _spare_layers(intake)
     if earlier := _earlier_use(crash, intake):
-        stand_in = partial(repairs.with_size, axis=intake.axis, size=intake.takes)
-        return diagnosis(
-            f"this layer has already run{phrases.on_line(earlier)} with {intake.takes}, and one "
-            f"layer takes one size: call another here, built for {intake.got}",
-            repair=repairs.feeding(intake, stand_in),
-            is_doubtful=True,
-        )
-    help = f"{resizing(intake, intake.got)}: {story}"
-    if intake.groups > 1 and intake.got % intake.groups:
+        reason = f"this layer has already run{phrases.on_line(earlier)}, with {intake.takes}"
+        for name in spare:
+            repair = _calling(intake, name, then_own=False)
+            return diagnosis(f"{reason}: did you mean `self.{name}`?", repair=repair)
+        help = f"{reason}: call another one here, built for {intake.got}"
+        return diagnosis(help, repair=repairs.feeding(intake, stand_in), is_doubtful=True)
+    for name in (name for name, gives in spare.items() if gives == intake.takes):
+        help = f"`self.{name}` turns {intake.got} into {intake.takes}, but is never called: call it first"
+        return diagnosis(help, repair=_calling(intake, name, then_own=True))
+    help = f"{resizing(intake, intake.got)}: {phrases.size_story(intake.x, intake.axis)}"
+    if intake.got % intake.groups:
         help += f"; `groups` must divide it, and is {intake.groups}"
+    # Attention gives as many features as it takes, so what follows depends on which fix is made.
+    is_attention = isinstance(scope_of(intake.place).module, ATTENTION_LAYERS)
+    if is_attention:
+        otherwise = f"project the input first, with `nn.Linear({intake.got}, {intake.takes})`"
     return diagnosis(
         help + (f"\nor {otherwise}" if otherwise else ""),
         fix=definition(intake),
         repair=repairs.refitting(intake),
-        # Attention gives as many features as it takes, so what follows depends on the fix.
-        is_doubtful=isinstance(scope_of(intake.place).module, ATTENTION_LAYERS),
+        is_doubtful=is_attention,
     )
+
+
+def _spare_layers(intake: Intake) -> dict[str, int]:
+    """The siblings that would take this input, and that no method names, with what each gives."""
+    scope = scope_of(intake.place)
+    if not (scope.site and scope.parent and intake.argument.startswith("in_")):
+        return {}
+    owner = scope.parent.module
+    if owner is None or any(name.isdigit() for name, _ in owner.named_children()):
+        return {}
+    methods = (code for code in methods_of(type(owner)) if code.co_name != "__init__")
+    named = {name for code in methods for name in code.co_names}
+    return {
+        name: getattr(layer, intake.argument.replace("in_", "out_"))
+        for name, layer in owner.named_children()
+        if type(layer) is type(scope.module)
+        and name not in named
+        and getattr(layer, intake.argument, None) == intake.got
+    }
+
+
+def _calling(intake: Intake, sibling: str, then_own: bool) -> Repair:
+    def instead(held: repairs.Held) -> object:
+        result = getattr(held.place.parent.module, sibling)(*held.args)
+        return held.func(result) if then_own else result
+
+    return repairs.wherever(scope_of(intake.place), instead)
 
 
 def resizing(intake: Intake, size: int) -> str:
     """Such as "set `in_features` to 256"."""
-    if phrases.is_a_layers_own(intake.place) or not intake.weights:
-        return f"set `{intake.argument}` to {size}"
-    return f"make {intake.name} take {size}, not {intake.takes}"
+    if not phrases.is_a_layers_own(intake.place) and intake.weights:
+        return f"make {intake.name} take {size}, not {intake.takes}"
+    scope = scope_of(intake.place)
+    if scope.built_at and not scope.built_at[0].is_users:  # a library built it
+        return f"replace `{scope.name}` with a layer whose `{intake.argument}` is {size}"
+    return f"set `{intake.argument}` to {size}"
 
 
 def definition(intake: Intake) -> Site | None:
@@ -51,7 +89,9 @@ def definition(intake: Intake) -> Site | None:
     if phrases.is_a_layers_own(intake.place):
         return sizing_site(scope_of(intake.place))
     weight = intake.weights[0][0].weight if intake.weights else None
-    return weight and definition_of(weight)
+    sites = [weight and definition_of(weight), sizing_site(scope_of(intake.place))]
+    has_the_number = re.compile(rf"\b{intake.takes}\b").search
+    return next((site for site in sites if site and has_the_number(text_at(site))), sites[0])
 
 
 def definition_of(weight: Weight) -> Site | None:

@@ -100,24 +100,23 @@ def _refused(crash: Crash, call: Call, shape: Shape) -> Diagnosis:
         return crash.diagnosis(RULE, message, "only one size may be -1", about=x)
     if _holds(shape, x.spec.numel):
         return _not_contiguous(crash, call, message, shape)
-    if shape[0] != -1 and x.ndim and _holds(shape[1:], prod(x.shape[1:])) and _is_batch(crash, x):
-        if -1 not in shape or prod(x.shape[1:]) % shape[0]:
-            return crash.diagnosis(
-                RULE,
-                f"{message}: the batch has {x.shape[0]} samples, not {shape[0]}",
-                f"write `{phrases.variable(call)}.size(0)` in place of {shape[0]}",
-                about=x,
-                repair=repairs.wherever(call, lambda h: h.args[0].reshape(x.shape[0], *shape[1:])),
-            )
+    if shape[0] != -1 and _is_batch(crash, x) and _holds(shape[1:], prod(x.shape[1:])):
+        return crash.diagnosis(
+            RULE,
+            f"{message}: the batch has {x.shape[0]} samples, not {shape[0]}",
+            f"write `{phrases.variable(call)}.size(0)` in place of {shape[0]}",
+            about=x,
+            repair=repairs.wherever(call, lambda h: h.args[0].reshape(x.shape[0], *shape[1:])),
+        )
     if len(shape) == 2 and x.ndim > 2 and (shape[0] == x.shape[0] or _is_map(x)):
         message += f": each sample has {prod(x.shape[1:])} values, not {shape[1]}"
-        repair = _flattening(call, shape[1])
+        repair = _reshaping(call, _flat(x), shape[1])
         return crash.diagnosis(RULE, message, _to_flatten(call), about=x, repair=repair)
     return _wrong_count(crash, call, message, shape)
 
 
 def _is_batch(crash: Crash, x: Value) -> bool:
-    return x.shape[:1] in [given.shape[:1] for given in crash.trace.inputs]
+    return x.ndim > 0 and x.shape[:1] in [given.shape[:1] for given in crash.trace.inputs]
 
 
 def _is_map(x: Value) -> bool:
@@ -151,7 +150,7 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
     message += f": {phrases.product(has or (1,))} {relation} {phrases.product(wants)}"
     help = f"change the sizes in {written} to hold {prod(has)} values"
     maker, fix = origins.shaper(x).call, None
-    if maker and maker.name == "linear" and len(has) == 1 and -1 not in shape:
+    if maker and maker.name == "linear" and x.ndim == 2 and -1 not in shape:
         help += f", or make {phrases.located(maker)} give {prod(wants)} features"
         fix = building_site(maker.scope) if phrases.is_a_layers_own(maker) else None
     return crash.diagnosis(
@@ -161,7 +160,6 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
         about=x,
         fix=fix,
         repair=None if -1 in shape else _giving(call, shape),
-        is_doubtful=fix is None,
     )
 
 
@@ -177,9 +175,13 @@ def _to_flatten(call: Call) -> str:
     return f"use `{step}`, which keeps the batch and gives {phrases.product(sizes)} features"
 
 
-def _flattening(call: Call, assumed: int) -> Repair:
+def _flat(x: Value) -> Shape:
+    return x.shape[0], prod(x.shape[1:])
+
+
+def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
     """The layers that were built for the same wrong size are part of the same mistake."""
-    features = prod(call.inputs[0].shape[1:])
+    features = shape[-1]
 
     def is_built_for_it(other: Call) -> bool:
         intake = intake_at(other)
@@ -192,8 +194,8 @@ def _flattening(call: Call, assumed: int) -> Repair:
         assert intake is not None
         return repairs.refit(held, intake, features).run()
 
-    flatten = repairs.wherever(call, lambda held: held.args[0].flatten(1))
-    return repairs.together(flatten, repairs.intercept(call, is_built_for_it, refit))
+    reshape = repairs.wherever(call, lambda held: held.args[0].reshape(shape))
+    return repairs.together(reshape, repairs.intercept(call, is_built_for_it, refit))
 
 
 def _changes_batch(crash: Crash, call: Call) -> bool:
@@ -220,8 +222,16 @@ def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
         change = f"merges all {batch} samples into one row of {result.shape[0]}"
     else:
         change = f"turns a batch of {batch} into {result.shape[0]} rows"
-    if result.ndim <= 2:
-        help, repair = _to_flatten(call), _flattening(call, result.shape[-1])
+    if (
+        result.ndim == 2
+        and x.ndim == 3
+        and origins.has_features_last(x)
+        and _requested(call)[:1] == (-1,)
+    ):
+        help = f"each step has {x.shape[-1]} features, not {result.shape[-1]}: write (-1, {x.shape[-1]})"
+        repair = _reshaping(call, (prod(x.shape[:-1]), x.shape[-1]), result.shape[-1])
+    elif result.ndim <= 2:
+        help, repair = _to_flatten(call), _reshaping(call, _flat(x), result.shape[-1])
     else:
         has, wants = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
         help = f"each sample has {has} values, not {wants}: change the sizes, or what comes before"

@@ -82,12 +82,14 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
     home = next(value for value in _by_authority(placed) if is_accelerator(value.block.device))
     stray = next(value for value in placed if value.block.device != home.block.device)
     device, origin = home.block.device, origins.placer(stray)
-    source = origins.source_of(origin)
+    source, role = origins.source_of(origin), origins.role(call)
 
     def strays(other: Call) -> list[Value]:
         if all(value.block.device != device for value in other.inputs):
             return []
         away = [v for v in other.inputs if _is_placed(v) and v.block.device != device]
+        if origins.role(other) == role:  # as for an LSTM's two states
+            return away
         if origin.weight:  # one call moves the whole model
             return [value for value in away if origins.placer(value).weight]
         return [value for value in away if origins.source_of(origins.placer(value)) == source]
@@ -98,6 +100,9 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
         return held.run()
 
     help, fix = _advice(call, origin, device)
+    made = dict.fromkeys(phrases.maker(origins.placer(value)) for value in strays(call))
+    if origin.call and len(made) > 1:
+        help += f", and likewise for {phrases.listed(list(made)[1:])}"
     return crash.diagnosis(
         RULE,
         f"{phrases.name_of(call)} got one tensor on {stray.block.device} and another on {device}",

@@ -100,8 +100,9 @@ def _needs(crash: Crash) -> Iterator[Need]:
 def _indices_and_masks(call: Call) -> Iterator[Need]:
     if call.name in _INDICES:
         given = call.arg(*_INDICES[call.name])
+        allowed = (torch.int64, torch.bool) if call.name.endswith("item") else (torch.int64,)
         for value in given if isinstance(given, tuple) else [given]:
-            if isinstance(value, Value) and value.dtype not in (torch.int64, torch.bool):
+            if isinstance(value, Value) and value.dtype not in allowed:
                 yield Need(value, torch.int64, "indices", value.dtype.is_floating_point)
     masks = call.inputs if call.name in _LOGICAL else []
     if call.name in _MASKS:
@@ -134,6 +135,8 @@ def _floating(crash: Crash) -> torch.dtype:
 def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
     value, dtype = need.value, need.dtype
     origin, cast = origins.typer(value), phrases.cast_to(dtype)
+    if value.dtype.is_complex:
+        cast = "abs()"  # a cast would drop the imaginary part
     wanted = {"indices": "int64 indices", "a mask": "a bool mask"}.get(need.what, dtype_name(dtype))
 
     def diagnosis(help: str, repair: Repair, fix: Site | None = None) -> Diagnosis:
@@ -162,20 +165,26 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
         yield diagnosis(help, repair, site_of(origin.call))
     fix = sizing.definition_of(origin.weight) if origin.weight else None
     help = f"convert it with `.{cast}` " + ("where it is made" if fix else "before this call")
+    fix = fix or (origin.call and site_of(origin.call))
     yield diagnosis(help, _casting(crash, need, origin), fix)
 
 
 def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
     """Cast at each place of this kind that the same dtype reaches from the same source."""
-    source, position = origins.source_of(origin), list(crash.place.inputs).index(need.value)
+    place = crash.intake.place if crash.intake and crash.intake.x is need.value else crash.place
+    source, position = origins.source_of(origin), list(place.inputs).index(need.value)
 
     def applies(other: Place) -> bool:
-        if origins.kind_of(other) != origins.kind_of(crash.place) or len(other.inputs) <= position:
+        if origins.kind_of(other) != origins.kind_of(place) or len(other.inputs) <= position:
             return False
         value = other.inputs[position]
         return value.dtype == need.value.dtype and origins.source_of(origins.typer(value)) == source
 
     def cast(held: repairs.Held) -> object:
-        return held.change(held.place.inputs[position], lambda x: x.to(need.dtype)).run()
+        operands = held.place.inputs
+        alike = [] if need.what else [v for v in operands if v.dtype == need.value.dtype]
+        for value in alike or [operands[position]]:
+            held.change(value, lambda x: x.to(need.dtype))
+        return held.run()
 
-    return repairs.intercept(crash.place, applies, cast)
+    return repairs.intercept(place, applies, cast)

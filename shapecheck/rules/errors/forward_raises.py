@@ -134,7 +134,7 @@ def _lacks_forward(scope: Scope) -> bool:
 
 
 def _hint(crash: Crash) -> str:
-    error, scope, call = crash.failure.error, crash.failure.scope, crash.call
+    error, scope = crash.failure.error, crash.failure.scope
     module = scope.module
     if _lacks_forward(scope):
         if isinstance(module, nn.ModuleList | nn.ModuleDict):
@@ -143,13 +143,17 @@ def _hint(crash: Crash) -> str:
     if isinstance(error, AttributeError) and isinstance(error.obj, nn.Module) and error.name:
         close = get_close_matches(error.name, dir(error.obj), n=1)
         return f"did you mean `{close[0]}`?" if close else "set it in `__init__`"
-    if call and call.name == "embedding" and isinstance(error, IndexError):
-        rows = call.inputs[1].shape[0]
+    if isinstance(module, nn.Embedding) and isinstance(error, IndexError | RefusalError):
+        rows = module.num_embeddings
         return f"it has {rows} rows, for indices from 0 to {rows - 1}: raise `num_embeddings`"
     if isinstance(module, nn.LSTM | nn.LSTMCell) and len(scope.inputs) == 2:
         return "an LSTM's state is a pair: pass `(h0, c0)`"
     if isinstance(module, nn.GRU | nn.RNN | nn.GRUCell) and len(scope.inputs) == 3:
         return "only an LSTM's state is a pair: pass `h0` alone"
+    last = scope.steps[-1] if scope.steps else None
+    is_unpacking = isinstance(error, ValueError) and crash.call is None and isinstance(last, Scope)
+    if is_unpacking and isinstance(getattr(last, "module", None), nn.GRU | nn.RNN):
+        return "only an LSTM's state is a pair: write `output, h = …`"
     if silent := _returned_nothing(scope):
         return f"{phrases.name_of(silent)} returned no tensor: does its `forward` lack a `return`?"
     return ""

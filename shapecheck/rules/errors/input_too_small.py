@@ -58,7 +58,6 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         return
     x = call.inputs[0]
     sizes = x.shape[-len(least) :]
-    shape = (*x.shape[: -len(least)], *map(max, sizes, least))
     if call.name.startswith("avg_pool"):
         change = f"use `nn.AdaptiveAvgPool{len(least)}d(1)`, which takes any size"
     else:
@@ -71,9 +70,15 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         f"{larger}\nor {change}" if larger else change,
         about=x,
         fix=call.site or building_site(call.scope),
-        repair=repairs.with_operand(call, x, lambda small: repairs.stand_in(small, shape)),
+        repair=repairs.intercept(call, _shortfall, _on_a_larger_map),
         is_doubtful=True,
     )
+
+
+def _on_a_larger_map(held: repairs.Held) -> object:
+    x, least = held.place.inputs[0], _shortfall(held.place)
+    shape = (*x.shape[: -len(least)], *map(max, x.shape[-len(least) :], least))
+    return held.change(x, lambda small: repairs.stand_in(small, shape)).run()
 
 
 def _sides(sizes: Sequence[int]) -> str:
@@ -86,7 +91,7 @@ def _shortfall(call: Call) -> Sequence[int]:
         least = _least_sizes(call)
     except (TypeError, ValueError, IndexError):  # its settings are malformed: another mistake
         return ()
-    sizes = call.inputs[0].shape[-len(least) :] if least else ()
+    sizes = call.inputs[0].shape[-len(least) :] if 0 < len(least) < call.inputs[0].ndim else ()
     return least if any(size < need for size, need in zip(sizes, least, strict=False)) else ()
 
 

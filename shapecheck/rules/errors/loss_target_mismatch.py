@@ -95,7 +95,8 @@ def _shapes_for(loss: Call) -> list[Shape]:
 
 def _dtype_for(loss: Call) -> torch.dtype:
     output, target = loss.inputs[:2]
-    return torch.int64 if loss.name in _BY_CLASS and target.shape != output.shape else output.dtype
+    is_indices = loss.name in _BY_CLASS and target.shape == _index_shape(output.shape)
+    return torch.int64 if is_indices else output.dtype
 
 
 def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Repair:
@@ -132,10 +133,16 @@ def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
     by_class = loss.name in _BY_CLASS
     advice = _for_classes(output, target) if by_class else _for_values(output, target)
     advice = advice or _for_any(output, target, _shapes_for(loss)[0])
+    if by_class and output.ndim > 1 and output.shape[:1] == target.shape[:1]:
+        need = (
+            f"reads a {output.shape} output as {phrases.counted(output.shape[1], 'score')} on axis "
+            f"1, so it takes a {_index_shape(output.shape)} target, not {target.shape}"
+        )
+    else:
+        need = f"cannot compare a {output.shape} output with a {target.shape} target"
     return crash.diagnosis(
         RULE,
-        f"{phrases.name_of(loss)} takes a {_shapes_for(loss)[0]} target for a {output.shape} output, "
-        f"but got {target.shape}",
+        f"{phrases.name_of(loss)} {need}",
         advice.help,
         about=output,
         fix=advice.fix,
@@ -212,8 +219,10 @@ def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
     if output.ndim and target.ndim and output.shape[0] != target.shape[0]:
         return _changed_batch(output, target.shape[0])
     if len(wanted) == target.ndim and output.ndim > 3 and wanted[-2:] != target.shape[-2:]:
+        is_upsampled = "transpose" in origins.made_by(output)
+        setting = "`output_padding`" if is_upsampled else "`padding`"
         return Advice(
-            f"the output is {output.shape[-2]} × {output.shape[-1]}: pad the convolutions, or "
+            f"the output is {output.shape[-2]} × {output.shape[-1]}: adjust the {setting}, or "
             f"resize it with `F.interpolate(output, size={target.shape[2 - output.ndim :]})`"
         )
     maker = origins.shaper(output)
@@ -228,13 +237,13 @@ def _changed_batch(output: Value, batch: int) -> Advice:
     calls = list(origins.trail(output))
     for call in calls:
         layer = call.scope.module
-        if call.name in origins.RECURRENT and not getattr(layer, "batch_first", True):
-            if call.inputs[0].shape[0] == batch:
-                return Advice(
-                    f"{rows}: {phrases.name_of(call)} reads its input as (steps, batch, features); "
-                    "pass it `batch_first=True`",
-                    fix=building_site(call.scope),
-                )
+        steps_first = call.name in origins.RECURRENT and not getattr(layer, "batch_first", True)
+        if steps_first and call.inputs[0].shape[0] == batch:
+            return Advice(
+                f"{rows}: {phrases.name_of(call)} reads its input as (steps, batch, features); "
+                "build it with `batch_first=True`",
+                fix=building_site(call.scope),
+            )
     for call in calls:
         if call.inputs and call.inputs[0].shape[:1] == (batch,):
             step = f"{call.inputs[0].shape} into {call.outputs[-1].shape}"

@@ -48,6 +48,7 @@ import torch
 from shapecheck.ops.spec import Shape, expands_to
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, probing, repairs, sequences, sizing
+from shapecheck.rules.crashes.axes import FIXED_RANKS
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.findings import site_of
 from shapecheck.trace.graph import Call, Value
@@ -172,7 +173,7 @@ def _join_of_ranks(crash: Crash, call: Call, message: str, *parts: Value) -> Ite
         help = f"flatten the {more.shape} tensor first, with `.flatten(1)`"
         yield diagnosis(help, repair=repairs.with_operand(call, more, lambda x: x.flatten(1)))
     shape = (*fewer.shape[:1], *more.shape[1:-1], *fewer.shape[1:][-1:])
-    if more.ndim == fewer.ndim + 1:
+    if more.ndim == fewer.ndim + 1 > 1:
         repeat = "" if fewer.ndim == 1 or more.shape[1] == 1 else f" and `expand` that to {shape}"
         shape = (*fewer.shape, 1) if fewer.ndim == 1 else shape
         yield diagnosis(
@@ -319,16 +320,19 @@ def _grows_in_place(crash: Crash, call: Call) -> Iterator[Diagnosis]:
 
 def _product(crash: Crash, call: Call) -> Iterator[Diagnosis]:
     left, right = call.inputs[-2:]
-    if not (left.ndim and right.ndim):
+    rank = FIXED_RANKS.get(call.name)
+    if not (left.ndim and right.ndim) or (rank and {left.ndim, right.ndim} != {rank}):
         return
     inner = right.shape[-2:][0]
     message = f"{phrases.name_of(call)} cannot multiply {left.shape} by {right.shape}"
     diagnosis = partial(crash.diagnosis, RULE, label=_both(left, right), rank=Rank.LIKELY)
     if left.shape[-1] != inner:
         message += f": the inner sizes are {left.shape[-1]} and {inner}"
-        for operand, which in _transposable(left, right):
+        for position, which in _transposable(call):
             help = f"swap the {which} tensor's last two axes, with `.transpose(-2, -1)`"
-            yield diagnosis(message, help, repair=repairs.with_operand(call, operand, _swapped))
+            yield diagnosis(
+                message, help, repair=repairs.wherever(call, partial(_swapping, position))
+            )
         help = "the first tensor's last size must equal the second's last but one"
         yield diagnosis(message, help, rank=Rank.GENERAL)
     elif left.shape[:-2] != right.shape[:-2] and min(left.ndim, right.ndim) > 2:
@@ -337,12 +341,17 @@ def _product(crash: Crash, call: Call) -> Iterator[Diagnosis]:
         yield diagnosis(message, help, rank=Rank.GENERAL)
 
 
-def _swapped(x: torch.Tensor) -> torch.Tensor:
-    return x.transpose(-2, -1)
+def _swapping(position: int, held: repairs.Held) -> object:
+    held.args[position] = held.args[position].transpose(-2, -1)
+    return held.run()
 
 
-def _transposable(left: Value, right: Value) -> Iterator[tuple[Value, str]]:
+def _transposable(call: Call) -> Iterator[tuple[int, str]]:
+    """By position, as `x @ x` has one value twice."""
+    left, right = call.inputs[-2:]
+    if list(call.args[-2:]) != [left, right]:
+        return
     if right.ndim > 1 and left.shape[-1] == right.shape[-1]:
-        yield right, "second"
+        yield -1, "second"
     if left.ndim > 1 and left.shape[-2] == right.shape[-2:][0]:
-        yield left, "first"
+        yield -2, "first"

@@ -136,7 +136,11 @@ def _lacks_an_axis(intake: Intake) -> bool:
 
 def _for_layer(crash: Crash, intake: Intake) -> Iterator[Diagnosis]:
     x = intake.x
-    takes = f"({', '.join(intake.axes)})" if intake.axes else f"at least {intake.ranks[0]} axes"
+    takes = (
+        f"({', '.join(intake.axes)})"
+        if intake.axes
+        else f"{phrases.counted(intake.ranks[0], 'axis')} or more"
+    )
     if len(intake.ranks) == 1 and not intake.axes:
         takes = "a matrix"
     message = f"{intake.name} takes {takes} but got {x.shape}, which has {phrases.counted(x.ndim, 'axis')}"
@@ -171,10 +175,10 @@ def _layer_for(intake: Intake) -> str:
     """The 1d, 2d or 3d layer of the same family that takes this input."""
     x, kind = intake.x, type(scope_of(intake.place).module).__name__
     is_map = x.ndim > 2 or (x.ndim == 2 and kind.startswith("Batch"))
-    if kind.endswith(("1d", "2d", "3d")) and is_map and x.ndim <= 5:
-        if (intake.family == "norm" and not origins.is_unbatched(x)) or x.shape[1] == intake.takes:
-            return f"nn.{kind[:-2]}{max(1, x.ndim - 2)}d"
-    return ""
+    if not (kind.endswith(("1d", "2d", "3d")) and is_map and x.ndim <= 5):
+        return ""
+    fits = x.shape[1] == intake.takes or (intake.family == "norm" and not origins.is_unbatched(x))
+    return f"nn.{kind[:-2]}{max(1, x.ndim - 2)}d" if fits else ""
 
 
 def _as_any_rank(held: repairs.Held, intake: Intake) -> object:
@@ -212,5 +216,9 @@ def _rearrangements(shape: Shape, rank: int, takes: int) -> Iterator[tuple[str, 
     for axis in (*range(1, len(shape)), 0):
         if shape[axis] == 1:
             yield f"{{x}}.squeeze({axis})", shape[:axis] + shape[axis + 1 :]
+    if len(shape) == 4 and rank == 3:  # a map as a sequence of pixels, or of columns
+        batch, channels, height, width = shape
+        yield "{x}.flatten(2).transpose(1, 2)", (batch, height * width, channels)
+        yield "{x}.flatten(1, 2).transpose(1, 2)", (batch, width, channels * height)
     if len(shape) > rank:
         yield f"{{x}}.flatten({rank - 1})", (*shape[: rank - 1], prod(shape[rank - 1 :]))
