@@ -52,7 +52,7 @@ def examine_named(
     chosen, fixed = _mind_the_batch(chosen, accepted, inputs, options)
     examined = check(resized(prober.plan, chosen.sizes))
     if fixed and not is_ignored(fixed, options.ignore):
-        examined = _with_finding(examined, fixed)
+        examined = _with_finding(examined, fixed, stopped=not chosen.runs)
     trace, typed = examined.trace, _typed_dims(examined.trace, inputs)
 
     remarks = list(conditions.accepted_sizes(accepted)) if accepted else []
@@ -89,10 +89,14 @@ def _mind_the_batch(
     return chosen if fixed or batch in options.dim or not chosen.runs else refused, fixed
 
 
-def _with_finding(examined: Examined, found: Finding) -> Examined:
-    """In place of any other at its line, which would be the same mistake at one size."""
-    place = found.file, found.line
-    others = [other for other in examined.findings if (other.file, other.line) != place]
+def _with_finding(examined: Examined, found: Finding, stopped: bool) -> Examined:
+    """In place of what the same mistake looks like at one size, at its line or further on."""
+    others = [
+        other
+        for other in examined.findings
+        if (other.file, other.line) != (found.file, found.line)
+        and not (stopped and other.severity == "error")
+    ]
     return examined._replace(findings=[found, *others])
 
 
