@@ -157,7 +157,7 @@ def _dropout(
     """CUDA keeps a one-byte mask; the CPU, like meta, keeps one of the input's dtype."""
     training = args[0] if args else kwargs.get("training", kwargs.get("train", True))
     in_place = kwargs.get("inplace") or any(args[1:])
-    fusable = training and not in_place and 0 < p < 1 and input.is_floating_point()
+    fusable = training and not in_place and 0 < p < 1 and torch.is_floating_point(input)
     if state.device == "cuda" and fusable:
         return torch.native_dropout(input, p, True)[0]
     return func(input, p, *args, **kwargs)
