@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 
 from torch import nn
@@ -31,7 +30,7 @@ def sizing_site_in(model: nn.Module, path: str) -> Site | None:
 
 def assigning_site(owner: nn.Module, attribute: str) -> Site | None:
     """The statement `self.attribute = …` in the user's class."""
-    return _written_site(type(owner), (attribute,), "")
+    return _written_site(methods_of(owner), (attribute,), "")
 
 
 def _sites_of(scope: Scope) -> Sequence[Site]:
@@ -53,7 +52,9 @@ def _written(model: nn.Module, path: str, module: nn.Module) -> list[Site]:
             break
         owners.append(child)
     kind = type(module).__name__
-    sites = (_written_site(type(owner), steps[depth:], kind) for depth, owner in enumerate(owners))
+    sites = (
+        _written_site(methods_of(owner), steps[depth:], kind) for depth, owner in enumerate(owners)
+    )
     return [site for site in sites if site][::-1]
 
 
@@ -86,21 +87,18 @@ def _argument_behind(given: ast.expr | None, site: Site, outer: Site) -> ast.exp
     return (passed | {keyword.arg: keyword.value for keyword in call.keywords}).get(given.id)
 
 
-@lru_cache(maxsize=256)
-def _written_site(owner: type, steps: tuple[str, ...], kind: str) -> Site | None:
+def _written_site(methods: Iterable[CodeType], steps: tuple[str, ...], kind: str) -> Site | None:
     """Of several assignments, as in the arms of an `if`, prefer one that names the right class."""
     found = [
-        (code, _item(value, steps[1:]))
-        for code in methods_of(owner)
-        for value in _assigned(code, steps[0])
+        (code, _item(value, steps[1:])) for code in methods for value in _assigned(code, steps[0])
     ]
     found.sort(key=lambda pair: f"{kind}(" not in ast.unparse(pair[1]))
     return source.site_for(*found[0]) if found else None
 
 
-def methods_of(owner: type) -> Iterator[CodeType]:
+def methods_of(owner: nn.Module) -> Iterator[CodeType]:
     """Those that the user wrote."""
-    for base in owner.__mro__:
+    for base in type(owner).__mro__:
         for item in vars(base).values():
             if isinstance(item, FunctionType) and OWNERS[item.__code__.co_filename] is USER:
                 yield item.__code__

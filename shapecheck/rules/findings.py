@@ -67,7 +67,7 @@ def finding(
     severity: Severity | None = None,
     site: Site | None = None,
 ) -> Finding:
-    """`site` is for a fault that lies between calls; the default is the statement that runs `at`."""
+    """`site` is for a fault between calls; the default is the statement that runs `at`."""
     site = site or (at and site_of(at)) or fix
     start, end = source.span_at(site) if site else (None, None)
     return Finding(

@@ -1,5 +1,6 @@
 """Each model here raises in a real run. Its finding's advice is applied, and it is run again."""
 
+# ruff: noqa: E501
 import re
 import runpy
 from pathlib import Path

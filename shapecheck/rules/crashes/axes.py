@@ -13,13 +13,9 @@ from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
 _INTERPOLATED_AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
-_TAKE_AXES = (
-    origins.TRANSPOSES
-    | origins.JOINS
-    | set(
-        """mean sum max min amax amin argmax argmin std var softmax log_softmax logsumexp cumsum squeeze
-    unsqueeze stack flatten unbind""".split()
-    )
+_TAKE_AXES = frozenset(
+    """mean sum max min amax amin argmax argmin std var softmax log_softmax logsumexp cumsum squeeze
+    unsqueeze stack cat flatten unbind transpose permute movedim""".split()
 )
 FIXED_RANKS = {"mm": 2, "bmm": 3, "dot": 1, "outer": 1}
 
@@ -38,10 +34,6 @@ def problems(crash: Crash) -> Iterator[Problem]:
         yield from _in_call(crash.call)
 
 
-def _has(x: Value) -> str:
-    return f"{x.shape}, which has {phrases.counted(x.ndim, 'axis')}"
-
-
 def _where_from(x: Value) -> str:
     """The latest call that changed the number of axes is the likely cause."""
     calls = (c for c in origins.trail(x) if c.inputs and c.inputs[0].ndim != x.ndim)
@@ -55,32 +47,35 @@ def _in_call(call: Call) -> Iterator[Problem]:
     settings = [*call.args[1:], *call.kwargs.values()]
     if spatial := _spatial_axes(call):
         if x.ndim != spatial + 2 and (x.ndim != spatial + 1 or call.name == "interpolate"):
-            help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else "reshape it"
+            help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else _where_from(x)
             takes = ", ".join(map_axes(spatial))
-            yield Problem(
-                x, f"{name} takes ({takes}) but got {_has(x)}", f"{help}; {_where_from(x)}"
-            )
+            yield Problem(x, f"{name} takes ({takes}) but got {phrases.with_rank(x)}", help)
     elif rank := FIXED_RANKS.get(call.name):
         for operand in (value for value in call.inputs if value.ndim != rank):
-            message = (
-                f"{name} takes tensors of {phrases.counted(rank, 'axis')} but got {_has(operand)}"
-            )
+            takes = f"tensors of {phrases.counted(rank, 'axis')}"
+            message = f"{name} takes {takes} but got {phrases.with_rank(operand)}"
             yield Problem(operand, message, "use `@`, which takes any number, or `unsqueeze` it")
     elif call.name == "t" and x.ndim > 2:
-        yield Problem(x, f"{name} takes a matrix but got {_has(x)}", "use `transpose(-2, -1)`")
+        yield Problem(
+            x, f"{name} takes a matrix but got {phrases.with_rank(x)}", "use `transpose(-2, -1)`"
+        )
     elif call.name == "permute" and len(order := _integers(settings)) != x.ndim:
-        message = f"{name} lists {phrases.counted(len(order), 'axis')} but got {_has(x)}"
+        message = (
+            f"{name} lists {phrases.counted(len(order), 'axis')} but got {phrases.with_rank(x)}"
+        )
         yield Problem(x, message, f"list each axis once; {_where_from(x)}")
     elif call.name in ("getitem", "setitem"):
         if (count := _indexed_axes(settings[0])) > x.ndim:
             yield Problem(
-                x, f"this indexes {phrases.counted(count, 'axis')} of {_has(x)}", _where_from(x)
+                x,
+                f"this indexes {phrases.counted(count, 'axis')} of {phrases.with_rank(x)}",
+                _where_from(x),
             )
     elif call.name in _TAKE_AXES or "dim" in call.kwargs:
         rank = x.ndim + (call.name in ("unsqueeze", "stack"))
         named = [call.kwargs["dim"]] if "dim" in call.kwargs else settings
         for axis in [axis for axis in _integers(named) if not -rank <= axis < rank][:1]:
-            yield Problem(x, f"{name} uses axis {axis} of {_has(x)}", _counting(x))
+            yield Problem(x, f"{name} uses axis {axis} of {phrases.with_rank(x)}", _counting(x))
 
 
 def _counting(x: Value) -> str:
@@ -118,14 +113,16 @@ def _in_python(crash: Crash) -> Iterator[Problem]:
             ):
                 x = _measured(crash, shape)
                 if x and x.ndim != len(names):
-                    message = f"this unpacks {len(names)} sizes from {_has(x)}"
+                    message = f"this unpacks {len(names)} sizes from {phrases.with_rank(x)}"
                     yield Problem(x, message, _where_from(x), site)
             case ast.Subscript(shape, ast.Constant(int(axis))) | ast.Call(
                 shape, [ast.Constant(int(axis))]
             ) if type(error) is IndexError:
                 x = _measured(crash, shape)
                 if x and axis >= x.ndim:
-                    yield Problem(x, f"this reads axis {axis} of {_has(x)}", _counting(x), site)
+                    yield Problem(
+                        x, f"this reads axis {axis} of {phrases.with_rank(x)}", _counting(x), site
+                    )
 
 
 def _measured(crash: Crash, node: ast.expr) -> Value | None:

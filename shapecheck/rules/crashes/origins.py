@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from shapecheck.rules.building import sizing_site
+from shapecheck.rules.building import assigning_site, building_site, sizing_site
 from shapecheck.rules.findings import scope_of
-from shapecheck.trace.graph import Call, Scope, Value, ancestors
+from shapecheck.trace.graph import Call, Scope, Value, Weight, ancestors
+from shapecheck.trace.sites import Site
 
 Place = Call | Scope
 
@@ -101,11 +102,40 @@ def is_held(value: Value) -> bool:
     return not any(earlier.name for earlier in ancestors([value]))
 
 
+def joined_axis(join: Call) -> object:
+    return join.arg(1, "dim", join.kwargs.get("axis", 0))
+
+
+def writes_in_place(call: Call) -> bool:
+    """For a call that failed, and so wrote nothing."""
+    name = getattr(call.func, "__name__", "")
+    is_marked = name.endswith("_") and not name.endswith("__")
+    is_operator = name.startswith("__i") and name != "__invert__"
+    return is_marked or is_operator or call.name == "setitem" or bool(call.kwargs.get("inplace"))
+
+
+def written_at(call: Call) -> Site | None:
+    """Where a call's settings are chosen: its own line, or the one that builds its layer."""
+    return call.site or building_site(call.scope)
+
+
+def defined_at(weight: Weight) -> Site | None:
+    return assigning_site(weight.module, weight.name.rpartition(".")[2])
+
+
+def shaped_at(value: Value) -> Site | None:
+    """The line that decides a value's shape."""
+    value = shaper(value)
+    if value.call:
+        return written_at(value.call)
+    return defined_at(value.weight) if value.weight else None
+
+
 def kind_of(place: Place) -> object:
     return place.name if isinstance(place, Call) else type(place.module)
 
 
-def role(place: Place) -> Hashable:
+def role(place: Place) -> object:
     """What identifies a place from one run to the next, and in each copy of a repeated block."""
     if isinstance(place, Call) and place.site:
         return place.site
@@ -115,7 +145,7 @@ def role(place: Place) -> Hashable:
     return type(scope.module), sizing_site(scope) or re.sub(r"\d+(?=\.)", "", name)
 
 
-def source_of(value: Value) -> Hashable:
+def source_of(value: Value) -> object:
     """The same, for where a value comes from."""
     if value.call:
         return role(value.call), value.shape

@@ -61,32 +61,36 @@ def maker(value: Value) -> str:
     return f"`{value.weight.name}`" if value.weight else "a tensor that the model holds"
 
 
-def provenance(value: Value) -> str:
-    return f"{value.shape}, from {maker(origins.shaper(value))}"
+def provenance(*values: Value) -> str:
+    return "; ".join(f"{value.shape}, from {maker(origins.shaper(value))}" for value in values)
 
 
 def variable(place: Place) -> str:
-    """What the user's line calls the tensor that it passes; `x` if it has no simple name."""
-    site = place.site or scope_of(place).site
-    match source.call_at(site) if site else None:
+    """What the user's line calls the tensor that it passes, if that has a simple name."""
+    site = place.site or (None if is_in_sequential(place) else scope_of(place).site)
+    if site is None:
+        return ""
+    if isinstance(place, Call) and place.name == "matmul":
+        for node in source.nodes_at(site):
+            if isinstance(node, ast.BinOp) and isinstance(node.left, ast.Name):
+                return node.left.id
+    match source.call_at(site):
         case ast.Call(ast.Attribute(ast.Name(name), method)) if (
             isinstance(place, Call) and method == place.name and name not in ("torch", "F")
         ):
             return name
         case ast.Call(_, [ast.Name(name), *_]):
             return name
-    return "x"
+    return ""
 
 
-def insertion(place: Place, expression: str, layer: str = "") -> str:
-    """Advice to add a step, where `expression` is written in terms of `{x}`."""
+def insertion(place: Place, step: str, layer: str = "") -> str:
+    """Advice to add a step, such as ".flatten(1)", or the layer that does the same."""
     if layer and is_in_sequential(place):
         return f"add `{layer}` before this layer"
-    name = variable(place)
-    step = f"`{name} = {expression.format(x=name)}`"
-    if is_in_sequential(place):
-        return f"apply {step} to this layer's input"
-    return f"add {step} before this call"
+    if name := variable(place):
+        return f"add `{name} = {name}{step}` before this call"
+    return f"apply `{step}` to the input of {name_of(place)}"
 
 
 def is_in_sequential(place: Place) -> bool:
@@ -112,6 +116,10 @@ def listed(items: Iterable[object]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun.replace('axis', 'axe')}s"
+
+
+def with_rank(x: Value) -> str:
+    return f"{x.shape}, which has {counted(x.ndim, 'axis')}"
 
 
 def aligning_index(small: Shape, large: Shape) -> str:

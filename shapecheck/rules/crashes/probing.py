@@ -1,4 +1,4 @@
-"""Try the model on inputs of other sizes, so that any size that a finding suggests is known to work."""
+"""Try the model on inputs of other sizes, so that a suggested size is known to work."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ from shapecheck.rules.building import sizing_site_in
 from shapecheck.rules.context import rule_functions
 from shapecheck.rules.crashes import origins, phrases
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.crashes.intake import Intake, intake_at
 from shapecheck.trace import Plan, follow
 from shapecheck.trace.graph import Trace
 from shapecheck.trace.sites import Site
@@ -70,6 +71,8 @@ def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:
         if best and (diagnosis.is_doubtful or best[1].trace.failure is None):
             continue
         after = _repaired(run, diagnosis)
+        if diagnosis.rank is Rank.CAUSE and not diagnosis.is_hunch:
+            return diagnosis, after
         if after and after.progress > (best[1] if best else run).progress:
             best = diagnosis, after
         elif not diagnosis.is_hunch:
@@ -102,20 +105,32 @@ def _is_cascade(diagnosis: Diagnosis, before: Run, after: Run, following: Diagno
     if after.progress <= before.progress:  # one call may have two faults, each with its rule
         is_another = following.findings[0].rule != diagnosis.findings[0].rule
         return not (after.progress == before.progress and is_another and following.rank < Rank.LAST)
-    return diagnosis.is_doubtful and _rests_on_repair(before, after)
+    return diagnosis.is_doubtful and _rests_on_repair(after)
 
 
 def _place(finding: Finding) -> tuple[object, ...]:
     return finding.rule, finding.module, finding.line, finding.column, finding.message
 
 
-def _rests_on_repair(before: Run, after: Run) -> bool:
+def _rests_on_repair(after: Run) -> bool:
     failure = after.trace.failure
     assert failure is not None
-    if failure.call is None or after.plan.replaced != before.plan.replaced:
+    crash = Crash(*after, failure)
+    if crash.intake and crash.intake.has_wrong_size and _is_sized_by_a_layer(crash.intake):
+        return False
+    if failure.call is None:
         return True
     behind = origins.calls_behind(failure.call.inputs)
-    return any(place.repaired for call in behind for place in (call, *call.scope.lineage()))
+    return any(call.repaired or any(s.repaired for s in call.scope.lineage()) for call in behind)
+
+
+def _is_sized_by_a_layer(intake: Intake) -> bool:
+    """A layer that ran as written gives its own number of features, whatever came before it."""
+    call = next((call for call in origins.trail(intake.x) if call.macs), None)
+    earlier = intake_at(call) if call and not call.repaired else None
+    if call is None or earlier is None or call.outputs[0].ndim != intake.x.ndim:
+        return False
+    return (earlier.axis - intake.axis) % intake.x.ndim == 0
 
 
 def _with_other_layers(finding: Finding, before: Trace, after: Trace) -> Finding:

@@ -12,9 +12,8 @@ from shapecheck.ops.spec import Shape, expands_to
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import sequence_axes
-from shapecheck.rules.findings import building_site, site_of
+from shapecheck.rules.findings import building_site
 from shapecheck.trace.graph import Call, Scope, Value
-from shapecheck.trace.sites import Site
 
 
 def mismatches(crash: Crash, rule: str) -> Iterator[Diagnosis]:
@@ -25,11 +24,6 @@ def mismatches(crash: Crash, rule: str) -> Iterator[Diagnosis]:
         yield from _attention_layer(crash, rule, call)
     elif call and call.name == "scaled_dot_product_attention":
         yield from _fused_attention(crash, rule, call)
-
-
-def _made_at(value: Value) -> Site | None:
-    call = origins.shaper(value).call
-    return call and site_of(call)
 
 
 def _states(scope: Scope) -> list[tuple[Value, Shape]]:
@@ -60,7 +54,8 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         return
     (state, shape), x = wrong[0], scope.inputs[0]
     layer: Any = scope.module
-    message = f"{phrases.name_of(scope)} takes a {shape} state for a {x.shape} input, but got {state.shape}"
+    name = phrases.name_of(scope)
+    message = f"{name} takes a {shape} state for a {x.shape} input, but got {state.shape}"
     if isinstance(layer, nn.RNNCellBase):
         help = f"make it (batch, hidden) = {shape}"
     else:
@@ -82,7 +77,7 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         rank=Rank.LIKELY,
         about=state,
         at=scope,
-        fix=_made_at(state),
+        fix=origins.shaped_at(state),
         repair=repairs.wherever(scope, _fitting_states),
         is_doubtful=x.ndim < state.ndim,
     )
@@ -158,7 +153,7 @@ def _wrong_mask(
     crash: Crash, rule: str, call: Call, mask: Value, shape: Shape, message: str, help: str
 ) -> Diagnosis:
     repair = repairs.with_operand(call, mask, partial(repairs.stand_in, shape=shape))
-    fix = _made_at(mask)
+    fix = origins.shaped_at(mask)
     return crash.diagnosis(
         rule, message, help, rank=Rank.LIKELY, about=mask, fix=fix, repair=repair
     )

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from shapecheck.rules.building import assigning_site, methods_of, sizing_site
+from shapecheck.rules.building import methods_of, sizing_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.intake import ATTENTION_LAYERS, Intake, intake_at
 from shapecheck.rules.findings import scope_of, site_of
 from shapecheck.rules.source import text_at
-from shapecheck.trace.graph import Call, Weight
+from shapecheck.trace.graph import Call
 from shapecheck.trace.sites import Site
 
 
@@ -30,11 +30,11 @@ def wrong_size(crash: Crash, intake: Intake, rule: str, otherwise: str = "") -> 
         help = f"{reason}: call another one here, built for {intake.got}"
         return diagnosis(help, repair=repairs.feeding(intake, stand_in), is_doubtful=True)
     for name in (name for name, gives in spare.items() if gives == intake.takes):
-        help = f"`self.{name}` turns {intake.got} into {intake.takes}, but is never called: call it first"
-        return diagnosis(help, repair=_calling(intake, name, then_own=True))
+        help = f"`self.{name}` turns {intake.got} into {intake.takes}, but is never called"
+        return diagnosis(f"{help}: call it first", repair=_calling(intake, name, then_own=True))
     help = f"{resizing(intake, intake.got)}: {phrases.size_story(intake.x, intake.axis)}"
     if intake.got % intake.groups:
-        help += f"; `groups` must divide it, and is {intake.groups}"
+        help += f"; change `groups` too, as {intake.groups} does not divide {intake.got}"
     # Attention gives as many features as it takes, so what follows depends on which fix is made.
     is_attention = isinstance(scope_of(intake.place).module, ATTENTION_LAYERS)
     if is_attention:
@@ -43,7 +43,7 @@ def wrong_size(crash: Crash, intake: Intake, rule: str, otherwise: str = "") -> 
         help + (f"\nor {otherwise}" if otherwise else ""),
         fix=definition(intake),
         repair=repairs.refitting(intake),
-        is_doubtful=is_attention,
+        is_doubtful=is_attention or intake.got % intake.groups > 0,
     )
 
 
@@ -55,7 +55,7 @@ def _spare_layers(intake: Intake) -> dict[str, int]:
     owner = scope.parent.module
     if owner is None or any(name.isdigit() for name, _ in owner.named_children()):
         return {}
-    methods = (code for code in methods_of(type(owner)) if code.co_name != "__init__")
+    methods = (code for code in methods_of(owner) if code.co_name != "__init__")
     named = {name for code in methods for name in code.co_names}
     return {
         name: getattr(layer, intake.argument.replace("in_", "out_"))
@@ -89,13 +89,9 @@ def definition(intake: Intake) -> Site | None:
     if phrases.is_a_layers_own(intake.place):
         return sizing_site(scope_of(intake.place))
     weight = intake.weights[0][0].weight if intake.weights else None
-    sites = [weight and definition_of(weight), sizing_site(scope_of(intake.place))]
+    sites = [origins.defined_at(weight) if weight else None, sizing_site(scope_of(intake.place))]
     has_the_number = re.compile(rf"\b{intake.takes}\b").search
     return next((site for site in sites if site and has_the_number(text_at(site))), sites[0])
-
-
-def definition_of(weight: Weight) -> Site | None:
-    return assigning_site(weight.module, weight.name.rpartition(".")[2])
 
 
 def _earlier_use(crash: Crash, intake: Intake) -> Call | None:
@@ -118,7 +114,7 @@ def joined_along_the_wrong_axis(crash: Crash, intake: Intake, rule: str) -> Iter
     axis = intake.axis % intake.x.ndim
     sizes = [part.shape[axis] for part in join.inputs if part.ndim == intake.x.ndim]
     if sum(sizes) == intake.takes:
-        used = join.arg(1, "dim", join.kwargs.get("axis", 0))
+        used = origins.joined_axis(join)
         yield crash.diagnosis(
             rule,
             f"{intake.complaint} but got {intake.got}, as {phrases.located(join)} joins along "

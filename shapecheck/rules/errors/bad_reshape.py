@@ -49,7 +49,6 @@ from collections.abc import Iterator
 from math import prod
 
 from shapecheck.ops.spec import Shape
-from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.intake import intake_at
@@ -104,7 +103,7 @@ def _refused(crash: Crash, call: Call, shape: Shape) -> Diagnosis:
         return crash.diagnosis(
             RULE,
             f"{message}: the batch has {x.shape[0]} samples, not {shape[0]}",
-            f"write `{phrases.variable(call)}.size(0)` in place of {shape[0]}",
+            f"write `{phrases.variable(call) or 'x'}.size(0)` in place of {shape[0]}",
             about=x,
             repair=repairs.wherever(call, lambda h: h.args[0].reshape(x.shape[0], *shape[1:])),
         )
@@ -152,7 +151,7 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
     maker, fix = origins.shaper(x).call, None
     if maker and maker.name == "linear" and x.ndim == 2 and -1 not in shape:
         help += f", or make {phrases.located(maker)} give {prod(wants)} features"
-        fix = building_site(maker.scope) if phrases.is_a_layers_own(maker) else None
+        fix = origins.written_at(maker)
     return crash.diagnosis(
         RULE,
         message,
@@ -170,7 +169,9 @@ def _giving(call: Call, shape: Shape) -> Repair:
 def _to_flatten(call: Call) -> str:
     sizes = call.inputs[0].shape[1:]
     step = (
-        "nn.Flatten()" if phrases.is_a_layers_own(call) else f"{phrases.variable(call)}.flatten(1)"
+        "nn.Flatten()"
+        if phrases.is_a_layers_own(call)
+        else f"{phrases.variable(call) or 'x'}.flatten(1)"
     )
     return f"use `{step}`, which keeps the batch and gives {phrases.product(sizes)} features"
 
@@ -199,7 +200,7 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
 
 
 def _changes_batch(crash: Crash, call: Call) -> bool:
-    """Folding steps or frames into the batch leaves the last axes as they are, and is no suspect."""
+    """Folding steps or frames into the batch keeps the last axes, and is no suspect."""
     if call.name not in origins.RESHAPES or call.repaired:
         return False
     x, result = call.inputs[0], call.outputs[0]
@@ -228,13 +229,14 @@ def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
         and origins.has_features_last(x)
         and _requested(call)[:1] == (-1,)
     ):
-        help = f"each step has {x.shape[-1]} features, not {result.shape[-1]}: write (-1, {x.shape[-1]})"
+        has, wants = x.shape[-1], result.shape[-1]
+        help = f"each step has {has} features, not {wants}: write (-1, {has})"
         repair = _reshaping(call, (prod(x.shape[:-1]), x.shape[-1]), result.shape[-1])
     elif result.ndim <= 2:
         help, repair = _to_flatten(call), _reshaping(call, _flat(x), result.shape[-1])
     else:
-        has, wants = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
-        help = f"each sample has {has} values, not {wants}: change the sizes, or what comes before"
+        held, asked = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
+        help = f"each sample has {held} values, not {asked}: change the sizes, or the layer before"
         repair = _giving(call, (batch, *result.shape[1:]))
     return crash.diagnosis(
         RULE,
@@ -244,8 +246,12 @@ def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
         label=f"{x.shape} becomes {result.shape}",
         at=call,
         repair=repair,
-        is_hunch=True,
+        is_hunch=not {(batch,), result.shape[:1]} <= {v.shape[:1] for v in _batches(crash)},
     )
+
+
+def _batches(crash: Crash) -> list[Value]:
+    return [value for value in crash.place.inputs if not origins.is_held(value)]
 
 
 def _uneven_shuffle(crash: Crash, call: Call) -> Diagnosis:

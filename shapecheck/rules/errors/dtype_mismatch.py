@@ -45,7 +45,7 @@ from typing import NamedTuple
 import torch
 
 from shapecheck.ops.spec import dtype_name
-from shapecheck.rules.crashes import origins, phrases, repairs, sizing
+from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.origins import Place
 from shapecheck.rules.findings import site_of
@@ -163,9 +163,9 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
         help = f"add `.{cast}` to the result of {phrases.located(origin.call)}"
         repair = repairs.wherever(origin.call, lambda held: held.run().to(dtype))
         yield diagnosis(help, repair, site_of(origin.call))
-    fix = sizing.definition_of(origin.weight) if origin.weight else None
+    fix = origins.defined_at(origin.weight) if origin.weight else None
     help = f"convert it with `.{cast}` " + ("where it is made" if fix else "before this call")
-    fix = fix or (origin.call and site_of(origin.call))
+    fix = site_of(origin.call) if origin.call and not fix else fix
     yield diagnosis(help, _casting(crash, need, origin), fix)
 
 

@@ -52,7 +52,6 @@ from torch import nn
 from shapecheck.ops.spec import RefusalError
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.origins import Place
 from shapecheck.rules.findings import building_site, site_of
 from shapecheck.trace.graph import Call, Scope
 from shapecheck.trace.sites import Site
@@ -146,19 +145,37 @@ def _hint(crash: Crash) -> str:
     if isinstance(module, nn.Embedding) and isinstance(error, IndexError | RefusalError):
         rows = module.num_embeddings
         return f"it has {rows} rows, for indices from 0 to {rows - 1}: raise `num_embeddings`"
-    if isinstance(module, nn.LSTM | nn.LSTMCell) and len(scope.inputs) == 2:
+    return _state_hint(crash) or _not_a_tensor_hint(crash)
+
+
+def _state_hint(crash: Crash) -> str:
+    scope, before = crash.failure.scope, _layer_before(crash.failure.scope)
+    if isinstance(scope.module, nn.LSTM | nn.LSTMCell) and len(scope.inputs) == 2:
         return "an LSTM's state is a pair: pass `(h0, c0)`"
-    if isinstance(module, nn.GRU | nn.RNN | nn.GRUCell) and len(scope.inputs) == 3:
+    if isinstance(scope.module, nn.GRU | nn.RNN | nn.GRUCell) and len(scope.inputs) == 3:
         return "only an LSTM's state is a pair: pass `h0` alone"
-    last = scope.steps[-1] if scope.steps else None
-    is_unpacking = isinstance(error, ValueError) and crash.call is None and isinstance(last, Scope)
-    if is_unpacking and isinstance(getattr(last, "module", None), nn.GRU | nn.RNN):
+    is_unpacking = type(crash.failure.error) is ValueError and crash.call is None
+    if is_unpacking and before and isinstance(before.module, nn.GRU | nn.RNN):
         return "only an LSTM's state is a pair: write `output, h = …`"
-    if silent := _returned_nothing(scope):
-        return f"{phrases.name_of(silent)} returned no tensor: does its `forward` lack a `return`?"
     return ""
 
 
-def _returned_nothing(scope: Scope) -> Place | None:
+def _not_a_tensor_hint(crash: Crash) -> str:
+    if not isinstance(crash.failure.error, TypeError | AttributeError):
+        return ""
+    if (before := _layer_before(crash.failure.scope)) and not before.outputs:
+        return f"{phrases.name_of(before)} returned no tensor: does its `forward` lack a `return`?"
+    called = {scope.module for scope in crash.trace.root.walk()}
+    for layer in crash.trace.made_in_forward:
+        if layer not in called:
+            return (
+                f"`{type(layer).__name__}(…)` builds a layer, and does not run one: "
+                "build it in `__init__`, and call it here"
+            )
+    return ""
+
+
+def _layer_before(scope: Scope) -> Scope | None:
+    """The last module that ran to its end, within this one or else beside it."""
     steps = scope.steps or (scope.parent.steps[:-1] if scope.parent else [])
-    return next((step for step in steps[-1:] if isinstance(step, Scope) and not step.outputs), None)
+    return next((step for step in reversed(steps) if isinstance(step, Scope)), None)

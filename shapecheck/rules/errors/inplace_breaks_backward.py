@@ -51,7 +51,7 @@ from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.findings import building_site, finding
+from shapecheck.rules.findings import finding
 from shapecheck.trace.graph import Call, Overwrite, Trace
 
 RULE = "inplace-breaks-backward"
@@ -64,7 +64,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         overwrites = sorted(first_of_each.values(), key=lambda each: each.write.index)
         findings = [_overwritten(trace, overwrite) for overwrite in overwrites]
         yield Diagnosis(findings, Rank.CLEAR, lambda plan: replace(plan, tolerate_overwrites=True))
-    elif call and _writes(call) and call.grad_enabled:
+    elif call and origins.writes_in_place(call) and call.grad_enabled:
         yield from _refused_write(crash, call)
 
 
@@ -79,16 +79,9 @@ def _overwritten(trace: Trace, overwrite: Overwrite) -> Finding:
         f"{phrases.located(needed_by)}, which backward needs",
         _out_of_place(write),
         at=write,
-        fix=write.site or building_site(write.scope),
+        fix=origins.written_at(write),
         label=f"overwrites a {write.outputs[0].shape} tensor",
     )
-
-
-def _writes(call: Call) -> bool:
-    name = getattr(call.func, "__name__", "")
-    is_marked = name.endswith("_") and not name.endswith("__")
-    is_operator = name.startswith("__i") and name != "__invert__"
-    return is_marked or is_operator or call.name == "setitem" or bool(call.kwargs.get("inplace"))
 
 
 def _refused_write(crash: Crash, call: Call) -> Iterator[Diagnosis]:

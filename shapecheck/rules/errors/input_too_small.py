@@ -41,7 +41,6 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, probing, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.trace.graph import Call, Value
@@ -58,7 +57,8 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         return
     x = call.inputs[0]
     sizes = x.shape[-len(least) :]
-    if call.name.startswith("avg_pool"):
+    is_global = call.name.startswith("avg_pool")  # it gives 1 × 1 whichever way it is fixed
+    if is_global:
         change = f"use `nn.AdaptiveAvgPool{len(least)}d(1)`, which takes any size"
     else:
         change = "use a smaller kernel or more padding here, or fewer strides before"
@@ -69,9 +69,9 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         f"{phrases.name_of(call)} needs a map of at least {_sides(least)} but got {_sides(sizes)}",
         f"{larger}\nor {change}" if larger else change,
         about=x,
-        fix=call.site or building_site(call.scope),
+        fix=origins.written_at(call),
         repair=repairs.intercept(call, _shortfall, _on_a_larger_map),
-        is_doubtful=True,
+        is_doubtful=not is_global,
     )
 
 
@@ -115,10 +115,9 @@ def _least_sizes(call: Call) -> Sequence[int]:
 
 def _window(axes: int, *settings: Any) -> Sequence[int]:
     def per_axis(setting: Any) -> Sequence[int]:
-        sizes = (
-            [0 if setting == "valid" else setting] if isinstance(setting, int | str) else setting
-        )
-        return list(sizes) * axes if len(sizes) == 1 else sizes
+        setting = 0 if setting == "valid" else setting
+        sizes = [setting] if isinstance(setting, int) else list(setting)
+        return sizes * axes if len(sizes) == 1 else sizes
 
     each = zip(*map(per_axis, settings), strict=True)
     return [max(1, dilation * (kernel - 1) + 1 - 2 * pad) for kernel, pad, dilation in each]

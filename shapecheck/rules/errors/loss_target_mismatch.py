@@ -204,11 +204,10 @@ def _for_values(output: Value, target: Value) -> Advice | None:
             return Advice(f"remove the output's axis of size 1: `output.squeeze({axis})`")
         return Advice("they differ only by axes of size 1: pass `target.view_as(output)`")
     if len(values) == 2 and _without_ones(labels) == values[:1]:
-        maker = origins.shaper(output).call
         return Advice(
             f"the output has {values[1]} values for each sample, and the target 1: make the last "
             "layer give 1, or use `CrossEntropyLoss` if the target holds class indices",
-            fix=_definition(maker),
+            fix=origins.shaped_at(output),
         )
     if len(values) == 3 and labels in ((values[0], values[2]), values[:1]):
         return _one_step(output)._replace(output=None)
@@ -228,7 +227,7 @@ def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
     maker = origins.shaper(output)
     return Advice(
         f"make {phrases.maker(maker)} give what the target has, or pass a {wanted} target",
-        fix=_definition(maker.call),
+        fix=origins.shaped_at(output),
     )
 
 
@@ -253,10 +252,6 @@ def _changed_batch(output: Value, batch: int) -> Advice:
                 return Advice(help + last)
             return Advice(f"{help}; keep the batch axis first", fix=site_of(call))
     return Advice(f"{rows}: give the input and the target the same batch size")
-
-
-def _definition(call: Call | None) -> Site | None:
-    return call and (call.site or building_site(call.scope))
 
 
 def _without_ones(shape: Shape) -> Shape:

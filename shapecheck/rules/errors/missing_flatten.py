@@ -84,13 +84,13 @@ def _flattening(crash: Crash, intake: Intake, start: int) -> str:
     arithmetic = phrases.product(intake.x.shape[start:])
     for call in crash.trace.users.get(intake.x, ()):
         if call.name in origins.RESHAPES and call.outputs[0] not in crash.trace.users:
-            x = phrases.variable(call)
+            x = phrases.variable(call) or "x"
             return (
                 f"{phrases.located(call)} returns a new tensor, which is never used; "
                 f"write `{x} = {x}.flatten({start})`: {arithmetic}"
             )
     layer = "nn.Flatten()" if start == 1 else f"nn.Flatten({start})"
-    return f"{phrases.insertion(intake.place, f'{{x}}.flatten({start})', layer)}: {arithmetic}"
+    return f"{phrases.insertion(intake.place, f'.flatten({start})', layer)}: {arithmetic}"
 
 
 def _fits_once_flat(crash: Crash, intake: Intake, start: int) -> Diagnosis:
@@ -108,7 +108,7 @@ def _needs_pooling(crash: Crash, intake: Intake) -> Diagnosis:
     x = intake.x
     axes = tuple(range(2, x.ndim))
     layers = f"nn.AdaptiveAvgPool{len(axes)}d(1), nn.Flatten()"
-    step = phrases.insertion(intake.place, f"{{x}}.mean({axes if axes[1:] else 2})", layers)
+    step = phrases.insertion(intake.place, f".mean({axes if axes[1:] else 2})", layers)
     return crash.diagnosis(
         RULE,
         _message(intake),

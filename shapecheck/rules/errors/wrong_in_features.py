@@ -96,6 +96,8 @@ def _swapped(crash: Crash, intake: Intake) -> Diagnosis:
 def _another_input(crash: Crash, intake: Intake) -> str:
     """A layer after a flatten is often right, for images of another size."""
     source = origins.shaper(intake.x)
+    if source.name and source.ndim == 1 == intake.takes:
+        return f"pass each number as a sample of its own: `{source.name}.unsqueeze(1)`"
     if source.name:
         return f"give `{source.name}` {phrases.counted(intake.takes, 'feature')}"
     fed = probing.input_behind(crash, source)

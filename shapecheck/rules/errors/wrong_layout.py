@@ -75,10 +75,10 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     source = origins.shaper(x)
     if given := crash.given(source):
         yield diagnosis(
-            f"the input is laid out wrongly: pass `{given.name}.{_moving(order)}`, which is {shape}",
+            f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
         )
-    step = f"{phrases.insertion(intake.place, f'{{x}}.{_moving(order)}')}, to get {shape}"
+    step = f"{phrases.insertion(intake.place, f'.{_moving(order)}')}, to get {shape}"
     one_way = diagnosis(step, repair=repairs.feeding(intake, lambda x: x.permute(order)))
     round_trip = diagnosis(
         f"{step}, and `.{_moving(back)}` after it",

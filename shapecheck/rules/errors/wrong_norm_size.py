@@ -36,11 +36,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from shapecheck.rules.building import sizing_site
-from shapecheck.rules.crashes import phrases, repairs, sizing
+from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.trace.graph import Call
-from shapecheck.trace.sites import Site
 
 RULE = "wrong-norm-size"
 
@@ -70,7 +68,7 @@ def _over_several_axes(crash: Crash, call: Call) -> Iterator[Diagnosis]:
         f"set `normalized_shape` to {got if len(takes) < x.ndim else x.shape[1:]}",
         rank=Rank.GENERAL,
         about=x,
-        fix=_definition(call),
+        fix=origins.written_at(call),
         repair=repairs.wherever(call, instead) if len(takes) < x.ndim else None,
     )
 
@@ -85,10 +83,6 @@ def _uneven_groups(crash: Crash, call: Call) -> Iterator[Diagnosis]:
             f"set `num_groups` to a divisor of {x.shape[1]}, such as {fitting}",
             rank=Rank.GENERAL,
             about=x,
-            fix=_definition(call),
+            fix=origins.written_at(call),
             repair=repairs.wherever(call, lambda held: held.set(1, "num_groups", fitting).run()),
         )
-
-
-def _definition(call: Call) -> Site | None:
-    return call.site or sizing_site(call.scope)

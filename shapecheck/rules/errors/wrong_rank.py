@@ -50,7 +50,7 @@ from shapecheck.rules.crashes import axes, origins, phrases, probing, repairs, s
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake, intake_at
 from shapecheck.rules.findings import scope_of, site_of
-from shapecheck.trace.graph import Call
+from shapecheck.trace.graph import Call, Value
 
 RULE = "wrong-rank"
 
@@ -100,25 +100,40 @@ def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
 
 
 def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
+    fed = _taken_as_one_sample(crash) or _flattened_as_a_batch(crash)
+    if fed and (given := crash.given(fed)):
+        shape, got = (1, *fed.shape), crash.place.inputs[0]
+        victim = phrases.name_of(crash.place)
+        if crash.intake and crash.intake.has_wrong_size:
+            victim = f"{crash.intake.complaint} but"
+        yield crash.diagnosis(
+            RULE,
+            f"{phrases.maker(fed)} is {fed.shape}, with no batch axis, so {victim} got {got.shape}",
+            f"pass `{fed.name}.unsqueeze(0)`, which is {shape}",
+            rank=Rank.CAUSE,
+            about=got,
+            repair=repairs.with_input(given, shape=shape),
+            is_hunch=True,
+        )
+
+
+def _taken_as_one_sample(crash: Crash) -> Value | None:
     """Layers take one sample without a batch axis, and the code after them does not."""
     for call in reversed(origins.calls_behind(crash.place.inputs)):
         intake = intake_at(call)
-        if intake is None or intake.x.ndim != intake.ranks[0] or call.repaired:
-            continue
-        fed = probing.input_behind(crash, intake.x)
-        if fed and fed.ndim == intake.x.ndim and (given := crash.given(fed)):
-            shape, got = (1, *fed.shape), crash.place.inputs[0]
-            yield crash.diagnosis(
-                RULE,
-                f"the input `{fed.name}` is {fed.shape}, with no batch axis, so "
-                f"{phrases.name_of(crash.place)} got {got.shape}",
-                f"pass `{fed.name}.unsqueeze(0)`, which is {shape}",
-                rank=Rank.CAUSE,
-                about=got,
-                repair=repairs.with_input(given, shape=shape),
-                is_hunch=True,
-            )
-        return
+        if intake and intake.x.ndim == intake.ranks[0] and not call.repaired:
+            fed = probing.input_behind(crash, intake.x)
+            return fed if fed and fed.ndim == intake.x.ndim else None
+    return None
+
+
+def _flattened_as_a_batch(crash: Crash) -> Value | None:
+    """`flatten(1)` takes an image's first axis for the batch."""
+    intake = crash.intake
+    if not (intake and intake.has_wrong_size and intake.x.spec.numel == intake.takes):
+        return None
+    fed = probing.input_behind(crash, intake.x)
+    return fed if fed and fed.ndim in (2, 3) else None
 
 
 def _lacks_an_axis(intake: Intake) -> bool:
@@ -143,7 +158,7 @@ def _for_layer(crash: Crash, intake: Intake) -> Iterator[Diagnosis]:
     )
     if len(intake.ranks) == 1 and not intake.axes:
         takes = "a matrix"
-    message = f"{intake.name} takes {takes} but got {x.shape}, which has {phrases.counted(x.ndim, 'axis')}"
+    message = f"{intake.name} takes {takes} but got {phrases.with_rank(x)}"
     if intake.has_wrong_size:
         message += (
             f": it reads that as one sample with {intake.got} {intake.unit}s, not {intake.takes}"
@@ -157,9 +172,8 @@ def _for_layer(crash: Crash, intake: Intake) -> Iterator[Diagnosis]:
         given = crash.given(origins.shaper(x))
         help = f"{phrases.insertion(intake.place, expression)}, to get {shape}"
         if given:
-            name = given.name
             yield diagnosis(
-                f"pass `{expression.format(x=name)}`, which is {shape}",
+                f"pass `{given.name}{expression}`, which is {shape}",
                 repair=repairs.with_input(given, shape=shape),
             )
         yield diagnosis(help, repair=repairs.feeding(intake, lambda x, to=shape: x.reshape(to)))  # type: ignore[misc]
@@ -202,23 +216,23 @@ def _rearrangements(shape: Shape, rank: int, takes: int) -> Iterator[tuple[str, 
         return
     is_square = len(shape) == 2 and shape[0] == shape[1]
     if is_square:
-        yield "{x}[None, None]", (1, 1, *shape)
+        yield "[None, None]", (1, 1, *shape)
     if len(shape) == 2 and rank == 4:
-        yield "{x}[:, :, None, None]", (*shape, 1, 1)
+        yield "[:, :, None, None]", (*shape, 1, 1)
         side = isqrt(shape[1] // max(takes, 1))
         if side > 1 and takes * side * side == shape[1]:
-            yield f"{{x}}.view(-1, {takes}, {side}, {side})", (shape[0], takes, side, side)
+            yield f".view(-1, {takes}, {side}, {side})", (shape[0], takes, side, side)
         elif not is_square:
-            yield "{x}[None, None]", (1, 1, *shape)
-    yield "{x}.unsqueeze(1)", (shape[0], 1, *shape[1:])
-    yield "{x}.unsqueeze(-1)", (*shape, 1)
-    yield "{x}.unsqueeze(0)", (1, *shape)
+            yield "[None, None]", (1, 1, *shape)
+    yield ".unsqueeze(1)", (shape[0], 1, *shape[1:])
+    yield ".unsqueeze(-1)", (*shape, 1)
+    yield ".unsqueeze(0)", (1, *shape)
     for axis in (*range(1, len(shape)), 0):
         if shape[axis] == 1:
-            yield f"{{x}}.squeeze({axis})", shape[:axis] + shape[axis + 1 :]
+            yield f".squeeze({axis})", shape[:axis] + shape[axis + 1 :]
     if len(shape) == 4 and rank == 3:  # a map as a sequence of pixels, or of columns
         batch, channels, height, width = shape
-        yield "{x}.flatten(2).transpose(1, 2)", (batch, height * width, channels)
-        yield "{x}.flatten(1, 2).transpose(1, 2)", (batch, width, channels * height)
+        yield ".flatten(2).transpose(1, 2)", (batch, height * width, channels)
+        yield ".flatten(1, 2).transpose(1, 2)", (batch, width, channels * height)
     if len(shape) > rank:
-        yield f"{{x}}.flatten({rank - 1})", (*shape[: rank - 1], prod(shape[rank - 1 :]))
+        yield f".flatten({rank - 1})", (*shape[: rank - 1], prod(shape[rank - 1 :]))

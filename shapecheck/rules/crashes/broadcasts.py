@@ -1,0 +1,114 @@
+"""Tensors that an element-wise call cannot line up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import combinations
+from typing import NamedTuple
+
+from shapecheck.ops.spec import Shape, expands_to
+from shapecheck.rules.crashes import branches, origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.trace.graph import Call, Value
+from shapecheck.trace.sites import Site
+
+CALLS = frozenset(
+    """add sub rsub mul div truediv rdiv floordiv floor_divide pow remainder maximum minimum max min
+    eq ne lt le gt ge and or xor logical_and logical_or where masked_fill masked_select lerp addcmul
+    addcdiv atan2 cosine_similarity pairwise_distance broadcast_tensors""".split()
+)
+
+
+class Advice(NamedTuple):
+    help: str
+    kept: Value  # the operand whose shape the result then has
+    fix: Site | None = None
+    is_doubtful: bool = False
+
+
+def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
+    for first, second in combinations(call.inputs, 2):
+        if sizes := _clash(first.shape, second.shape):
+            other, main = sorted((first, second), key=_authority)
+            advice = _advice(crash, main, other)
+            yield crash.diagnosis(
+                rule,
+                f"{phrases.name_of(call)} cannot combine {first.shape} and {second.shape}: "
+                f"counting from the last axis, {sizes[0]} meets {sizes[1]}",
+                advice.help,
+                label=phrases.provenance(first, second),
+                fix=advice.fix,
+                repair=_fitting(call, advice.kept, other if advice.kept is main else main),
+                is_doubtful=advice.is_doubtful,
+            )
+            return
+    x, *others = call.inputs
+    for other in others:
+        if origins.writes_in_place(call) and not expands_to(other.shape, x.shape):
+            yield crash.diagnosis(
+                rule,
+                f"{phrases.name_of(call)} writes in place to {x.shape}, which {other.shape} "
+                "would enlarge",
+                "make a new tensor, as in `x = x + y`, or correct the larger shape",
+                label=phrases.provenance(x, other),
+                rank=Rank.GENERAL,
+            )
+
+
+def _clash(first: Shape, second: Shape) -> tuple[int, int] | None:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return next(((left, right) for left, right in pairs if 1 != left != right != 1), None)
+
+
+def _authority(value: Value) -> tuple[bool, bool, int, int]:
+    """The operand that the rest of the model was most likely written for sorts last."""
+    depth = sum(bool(call.macs) for call in origins.calls_behind([value]))
+    return value.dtype.is_floating_point, not origins.is_held(value), value.ndim, depth
+
+
+def _fitting(call: Call, kept: Value, changed: Value) -> Repair:
+    positions = call.inputs.index(kept), call.inputs.index(changed)
+
+    def clashes(same: Call) -> bool:
+        shapes = [same.inputs[at].shape for at in positions if at < len(same.inputs)]
+        return len(shapes) == 2 and _clash(*shapes) is not None
+
+    def instead(held: repairs.Held) -> object:
+        guide, stray = (held.place.inputs[at] for at in positions)
+        return held.change(stray, partial(repairs.stand_in, shape=guide.shape)).run()
+
+    return repairs.wherever(call, instead, clashes)
+
+
+def _advice(crash: Crash, main: Value, other: Value) -> Advice:
+    if index := phrases.aligning_index(other.shape, main.shape):
+        adds_axes = origins.made_by(other) in {"getitem", "unsqueeze", *origins.RESHAPES}
+        help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
+        return Advice(help, main, origins.shaped_at(other) if adds_axes else None)
+    if origins.is_held(other):
+        name = phrases.maker(origins.shaper(other))
+        help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
+        return Advice(help, main, origins.shaped_at(other))
+    if main.ndim == other.ndim > 2 and origins.is_feature_map(main):
+        return _for_shortcut(crash, main, other)
+    if main.shape[:-1] == other.shape[:-1]:
+        help = (
+            f"make {phrases.maker(origins.shaper(main))} give {other.shape[-1]} features, or pass "
+            f"the other through `nn.Linear({other.shape[-1]}, {main.shape[-1]})`"
+        )
+        return Advice(help, main, origins.shaped_at(main), is_doubtful=True)
+    if sorted(main.shape) == sorted(other.shape):
+        return Advice("they have the same sizes in another order: `transpose` one of them", main)
+    return Advice("each pair of sizes must be equal, or one of them 1", main, is_doubtful=True)
+
+
+def _for_shortcut(crash: Crash, main: Value, shortcut: Value) -> Advice:
+    is_halved = shortcut.shape[-1] in (2 * main.shape[-1], 2 * main.shape[-1] - 1)
+    if main.shape[1] == shortcut.shape[1] and not is_halved:
+        smaller, larger = sorted((main, shortcut), key=lambda value: value.shape[2:])
+        help, fix = branches.evening_out(crash, larger, smaller)
+        return Advice(help, larger, fix)
+    stride = ", stride=2" if is_halved and main.shape[-1] > 1 else ""
+    conv = f"nn.Conv{main.ndim - 2}d({shortcut.shape[1]}, {main.shape[1]}, 1{stride})"
+    return Advice(f"pass the {shortcut.shape} shortcut through `{conv}`", main)

@@ -1,0 +1,109 @@
+"""Tensors that `cat` or `stack` cannot join."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import prod
+
+from shapecheck.rules.crashes import branches, origins, phrases, repairs
+from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.trace.graph import Call, Value
+
+_Explain = Callable[..., Diagnosis]  # takes the help, and the keywords of `Crash.diagnosis`
+
+
+def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
+    first, axis = call.inputs[0], origins.joined_axis(call)
+    if not (isinstance(axis, int) and first.ndim):
+        return
+    joined = None if call.name == "stack" else axis % first.ndim
+    misfits = (v for v in call.inputs if v.ndim != first.ndim or _differing(first, v, joined))
+    if (other := next(misfits, None)) is None:
+        return
+    message = f"{phrases.name_of(call)} cannot join {first.shape} and {other.shape}"
+    if other.ndim != first.ndim:
+        message += f": one has {phrases.counted(first.ndim, 'axis')} and the other {other.ndim}"
+    else:
+        at = _differing(first, other, joined)[0]
+        message += "" if joined is None else f" along axis {joined}"
+        message += f": axis {at} has {first.shape[at]} and {other.shape[at]}"
+    explain = partial(crash.diagnosis, rule, message, label=phrases.provenance(first, other))
+    if other.ndim != first.ndim:
+        yield from _of_ranks(explain, call, *sorted((first, other), key=lambda value: value.ndim))
+    else:
+        yield from _along_another_axis(explain, call, first, other)
+        yield _of_sizes(explain, crash, call, (first, other), joined)
+
+
+def _differing(first: Value, second: Value, skipped: int | None) -> list[int]:
+    pairs = enumerate(zip(first.shape, second.shape, strict=True))
+    return [axis for axis, (left, right) in pairs if left != right and axis != skipped]
+
+
+def _along_another_axis(
+    explain: _Explain, call: Call, first: Value, other: Value
+) -> Iterator[Diagnosis]:
+    axis, *more = _differing(first, other, None)
+    if axis and not more:
+        is_spatial = axis > 1 and origins.is_feature_map(first)
+        yield explain(
+            f"use `torch.cat(…, dim={axis})`, the only axis on which they differ",
+            rank=Rank.LIKELY if is_spatial else Rank.CLEAR,
+            repair=repairs.joining(call, axis),
+            is_doubtful=is_spatial,
+        )
+
+
+def _of_sizes(
+    explain: _Explain, crash: Crash, call: Call, pair: tuple[Value, Value], joined: int | None
+) -> Diagnosis:
+    axes = _differing(*pair, joined)
+    smaller, guide = sorted(pair, key=lambda v: (not origins.is_held(v), v.shape[axes[0]]))
+    repair = _fitting(call, call.inputs.index(guide), joined)
+    if axes[0] > 1 and any(map(origins.is_feature_map, pair)):
+        help, fix = branches.evening_out(crash, guide, smaller)
+        return explain(help, fix=fix, repair=repair)
+    if axes == [0] and smaller.shape[0] == 1:
+        sizes = phrases.numbers(["x.size(0)", *[-1] * (smaller.ndim - 1)])
+        return explain(f"joining does not broadcast: use `.expand({sizes})`", repair=repair)
+    help = "all axes must agree" + ("" if joined is None else f" but axis {joined}")
+    return explain(help, repair=repair, is_doubtful=True)
+
+
+def _fitting(call: Call, position: int, joined: int | None) -> Repair:
+    """Give every part the sizes of the one at a position."""
+
+    def instead(held: repairs.Held) -> object:
+        parts = held.place.inputs
+        for part in parts:
+            sizes = enumerate(parts[position].shape)
+            shape = [part.shape[axis] if axis == joined else size for axis, size in sizes]
+            held.change(part, partial(repairs.stand_in, shape=shape))
+        return held.run()
+
+    ranks = [part.ndim for part in call.inputs]
+    return repairs.wherever(call, instead, lambda same: [v.ndim for v in same.inputs] == ranks)
+
+
+def _of_ranks(explain: _Explain, call: Call, fewer: Value, more: Value) -> Iterator[Diagnosis]:
+    if fewer.ndim == 2 and fewer.shape[0] == more.shape[0]:
+        yield explain(
+            f"flatten the {more.shape} tensor first, with `.flatten(1)`",
+            repair=repairs.with_operand(call, more, lambda x: x.flatten(1)),
+        )
+    if fewer.ndim == 1 and more.ndim == 2:
+        index, shape = ":, None", (*fewer.shape, 1)
+    elif fewer.ndim == 2 and more.ndim == 3:  # once for each step
+        index, shape = ":, None", (fewer.shape[0], more.shape[1], fewer.shape[1])
+    elif fewer.ndim == 2:  # once for each pixel
+        index, shape = ":, :" + ", None" * (more.ndim - 2), (*fewer.shape, *more.shape[2:])
+    else:
+        index, shape = ":, None", (*fewer.shape[:1], 1, *fewer.shape[1:])
+    expansion = f".expand{shape}" if prod(shape) > fewer.spec.numel else ""
+    yield explain(
+        f"give the {fewer.shape} tensor the other's axes: `[{index}]{expansion}`",
+        repair=repairs.with_operand(call, fewer, partial(repairs.stand_in, shape=shape)),
+        is_hunch=True,
+    )
+    yield explain("give both the same number of axes", rank=Rank.LIKELY)
