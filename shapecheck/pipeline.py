@@ -18,8 +18,10 @@ from shapecheck.request import plan_for
 from shapecheck.rules import find_mistakes
 from shapecheck.summary import summarise
 from shapecheck.trace.feeding import inputs_in
+from shapecheck.trace.guards import collector_paused
 
 
+@collector_paused()
 def examine(
     model: nn.Module,
     inputs: Sequence[Any],

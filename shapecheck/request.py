@@ -134,7 +134,7 @@ def _from_spec(spec: InputSpec, name: str, options: Options) -> Input:
     return Input(
         name,
         shape,
-        spec.dtype and getattr(torch, spec.dtype) or None,
+        (spec.dtype and getattr(torch, spec.dtype)) or None,
         dims=spec.dims if has_names else (),
     )
 

@@ -32,6 +32,8 @@ make_subclass = torch.Tensor._make_subclass
 set_grad_enabled = _C._set_grad_enabled
 factories = torch.utils._device._device_constructors
 
+MODULE_BIRTH = _C, "_log_api_usage_once"  # `Module.__init__` calls it, with this event
+MODULE_BIRTH_EVENT = "python.nn_module"
 MODULE_CALL = "_call_impl"  # runs a module's hooks and its `forward`
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
 CHECKPOINT_DESCRIBER = "_default_meta_extractor"  # notes each saved tensor's device

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.errors import CannotCheckError
-from shapecheck.report import Fit, Memory
 from shapecheck.render.units import size
+from shapecheck.report import Fit, Memory
 from shapecheck.trace import Input, Plan, follow
 from shapecheck.trace.feeding import inputs_in
 

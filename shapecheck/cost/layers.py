@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from torch import nn
 
 from shapecheck.report import Layer, TensorSpec
 from shapecheck.torch_private import own_children, own_parameters
 from shapecheck.trace.graph import Call, Scope, Trace, Value, Weight
+from shapecheck.trace.storage import Block
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
 
@@ -110,7 +112,7 @@ class LayerTable:
 
     def _add_idle(self, module: nn.Module, depth: int) -> Layer:
         params, marks = self._claim_parameters(module)
-        used = any(weight.block.latest is not None for weight in self._weights_of(module))
+        used = any(weight.block in self._read for weight in self._weights_of(module))
         if not used and not self._trace.failure:
             marks += ("never-called",)
         name = self._trace.modules.get(module, "")
@@ -120,6 +122,10 @@ class LayerTable:
         self.rows.append(row)
         self.sources.append(None)
         return row
+
+    @cached_property
+    def _read(self) -> set[Block]:
+        return {value.block for call in self._trace.calls for value in call.inputs}
 
     def _weights_of(self, module: nn.Module) -> list[Weight]:
         known = self._parameters

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.ops.spec import META, Spec, dense, meta_tensor
+from shapecheck.ops.spec import Spec
 from shapecheck.spelling import unknown
 from shapecheck.trace.graph import Weight
 from shapecheck.trace.session import Session
@@ -118,7 +118,7 @@ def _common_footprint(
     if settings.get("fused"):
         return Footprint(state)
     if _uses_foreach(settings, device):  # Adam takes the roots of all its second moments at once
-        return Footprint(state, (is_adam + decays) * sum(sizes))
+        return Footprint(state, (is_adam or decays) * sum(sizes))
     # One tensor at a time: a root and its quotient, while the last tensor's quotient is still held.
     steps = pairwise([0, *sizes])
     return Footprint(
@@ -152,8 +152,8 @@ def measured_footprint(
 
 def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device: str) -> Optimizer:
     def parameter(spec: Spec) -> nn.Parameter:
-        tensor = nn.Parameter(meta_tensor(dense(spec.shape, spec.dtype)).normal_())
-        tensor.grad = torch.randn_like(tensor, device=META)
+        tensor = nn.Parameter(torch.randn(spec.shape, dtype=spec.dtype))
+        tensor.grad = torch.randn_like(tensor)
         return tensor
 
     copies = [

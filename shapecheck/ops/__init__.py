@@ -47,7 +47,7 @@ def outcome(
     use = Use(op, args, dict(kwargs), device)
     entry = entry_for(op)
     with autocast_off():
-        result = (entry and entry.result or by_meta_kernel)(use)
+        result = ((entry and entry.result) or by_meta_kernel)(use)
     for spec in specs_in(result):
         if spec.numel > MAX_ELEMENTS:
             raise CannotCheckError(f"a tensor of shape {spec.shape} is too large to exist")

@@ -38,6 +38,12 @@ class Kernel:
     backward_scratch: int = 0
 
 
+def all_attention_kernels_allowed() -> bool:
+    """False within an `sdpa_kernel` block that rules one out."""
+    backends = torch.backends.cuda
+    return bool(backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled())
+
+
 def attention_kernel_name(
     query: Spec,
     key: Spec,

@@ -17,19 +17,14 @@ from shapecheck.trace.state import State
 from shapecheck.trace.values import tensors_in
 
 _LOWER = frozenset(
-    """conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
-    prelu addmm addmv addr addbmm baddbmm matmul einsum mm mv bmm linear linalg_vecdot chain_matmul
-    linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
-    scaled_dot_product_attention""".split()
+    ["conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "prelu", "addmm", "addmv", "addr", "addbmm", "baddbmm", "matmul", "einsum", "mm", "mv", "bmm", "linear", "linalg_vecdot", "chain_matmul", "linalg_multi_dot", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention"]
 )
 _WIDEST = frozenset(
-    """addcdiv addcmul atan2 bilinear cross dot vdot index_put tensordot scatter_add cat stack
-    index_copy""".split()
+    ["addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "index_put", "tensordot", "scatter_add", "cat", "stack", "index_copy"]
 )
 # These have no rule of their own, but are made of operators that do.
 _LOWER_WITHIN = frozenset(
-    """lstm gru rnn_tanh rnn_relu einsum tensordot lstm_cell gru_cell rnn_tanh_cell
-    rnn_relu_cell""".split()
+    ["lstm", "gru", "rnn_tanh", "rnn_relu", "einsum", "tensordot", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"]
 )
 
 

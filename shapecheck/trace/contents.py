@@ -67,6 +67,13 @@ class Contents:
 UNWRITTEN = Contents(exact=True, fill=0)
 
 
+def is_beyond_replay(first_operand: Contents | None, result: Spec, macs: int) -> bool:
+    """A quick answer for most of a model: heavy or large arithmetic on unknown numbers."""
+    if first_operand is not None:
+        return False
+    return macs > 0 or (result.dtype.is_floating_point and result.numel > MAX_GUESSED_FLOATS)
+
+
 def derived(
     name: str,
     func: Callable[..., Any],

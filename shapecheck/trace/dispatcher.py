@@ -14,13 +14,20 @@ from shapecheck.ops import NeedsValuesError, Outcome, outcome
 from shapecheck.ops.spec import META, Spec, map_leaves, require, spec_of
 from shapecheck.torch_private import DispatchMode, OpOverload, functions_off, schema
 from shapecheck.trace import reads
-from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived
+from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived, is_beyond_replay
 
 if TYPE_CHECKING:
     from shapecheck.trace.state import State
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
-_FILLS = {"zeros": 0, "zero": 0, "ones": 1}
+_FILLS = {
+    **dict.fromkeys(
+        ["empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"], UNWRITTEN
+    ),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], Contents(exact=True, fill=0)),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], Contents(exact=True, fill=1)),
+}
+_FILLED_WITH_ARGUMENT = {"fill", "full", "full_like", "new_full", "scalar_tensor"}
 _OVERWRITES = {"fill", "zero", "copy", "random", "bernoulli"}
 
 
@@ -189,6 +196,14 @@ class Dispatcher(DispatchMode):
         whole = isinstance(result, int) or state.block(result).nbytes == result.nbytes
         if whole and (fill := _fill_of(name, args)):
             return fill
+        first = args[0] if args else None
+        if (
+            isinstance(first, Tensor)
+            and first.is_meta
+            and not (whole and name in _OVERWRITES)
+            and is_beyond_replay(state.block(first).contents, spec, known.macs)
+        ):
+            return None
         operands: list[Operand] = []
         target: int | Operand = result if isinstance(result, int) else 0
 
@@ -219,9 +234,6 @@ def _frozen(item: Any) -> Any:
 
 def _fill_of(name: str, args: Any) -> Contents | None:
     """The contents left by an operator that writes one number everywhere."""
-    name = name.removeprefix("new_").removesuffix("_like")
-    if name.startswith("empty"):
-        return UNWRITTEN
-    if name in ("full", "fill", "scalar_tensor") and not isinstance(args[-1], (Tensor, list)):
+    if name in _FILLED_WITH_ARGUMENT and not isinstance(args[-1], (Tensor, list)):
         return Contents(exact=True, fill=args[-1])
-    return Contents(exact=True, fill=_FILLS[name]) if name in _FILLS else None
+    return _FILLS.get(name)

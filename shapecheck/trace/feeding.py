@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import META, dense, map_leaves, meta_tensor
+from shapecheck.ops.spec import META, axis_order, dense, map_leaves, meta_tensor, spec_of
 from shapecheck.torch_private import dispatch_off, functions_off
 from shapecheck.trace.contents import Contents, copied_from
 from shapecheck.trace.devices import CPU, is_accelerator, label_for
@@ -70,8 +70,13 @@ class Feeder:
         if real is not None and dtype.is_floating_point and self.session.twins.dtype:
             dtype = self.floating
         spec = dense(given.shape, dtype)
-        if real is not None and real.shape == spec.shape and 0 not in real.stride():
-            spec = spec._replace(strides=torch.empty_like(real, device=META).stride())
+        if (
+            real is not None
+            and real.shape == spec.shape
+            and not real.is_contiguous()
+            and all(real.stride())
+        ):
+            spec = dense(spec.shape, dtype, axis_order(spec_of(real)))
         tensor = meta_tensor(spec).requires_grad_(real is not None and real.requires_grad)
         placed = real is not None and self.devices_bind and not real.is_meta
         label = label_for(real.device) if real is not None and placed else self.home

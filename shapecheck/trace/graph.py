@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,11 @@ from shapecheck.trace.sites import Site
 from shapecheck.trace.storage import Block, Ledger
 
 BUILT_AT = "_shapecheck_built_at"  # the module attribute that holds its `building_sites`
+
+
+@lru_cache(maxsize=4096)
+def _summary(spec: Spec) -> TensorSpec:
+    return TensorSpec(spec.shape, dtype_name(spec.dtype))
 
 
 class Value(Operand):
@@ -54,7 +59,7 @@ class Value(Operand):
         return self.block.weight
 
     def summary(self) -> TensorSpec:
-        return TensorSpec(self.spec.shape, dtype_name(self.spec.dtype))
+        return _summary(self.spec)
 
     def __repr__(self) -> str:
         return f"Value({self.spec})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -72,6 +73,18 @@ def stand_ins(device: str) -> list[tuple[Any, str, Callable[..., Any]]]:
 
 
 @contextmanager
+def collector_paused() -> Iterator[None]:
+    """When a cycle's tensors die must not depend on chance, and a trace makes no garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
 def torch_settings_restored() -> Iterator[None]:
     dtype, gradients = torch.get_default_dtype(), torch.is_grad_enabled()
     anomalies = torch.is_anomaly_enabled()
@@ -94,12 +107,11 @@ class SeededRandomness:
 
     def __enter__(self) -> None:
         self._users = _random_state()
-        _set_random_state(_seeded_state())
+        random.seed(0)
+        np.random.seed(0)
 
     def __exit__(self, *exception: object) -> None:
-        python, numpy = _random_state()
-        seeded_python, seeded_numpy = _seeded_state()
-        self.was_used = python != seeded_python or numpy[2] != seeded_numpy[2]
+        self.was_used = (random.random(), np.random.random()) != _first_seeded_draws()
         _set_random_state(self._users)
 
     @contextmanager
@@ -122,8 +134,8 @@ def _set_random_state(state: tuple[Any, Any]) -> None:
 
 
 @cache
-def _seeded_state() -> tuple[Any, Any]:
-    return random.Random(0).getstate(), np.random.RandomState(0).get_state()
+def _first_seeded_draws() -> tuple[float, float]:
+    return random.Random(0).random(), np.random.RandomState(0).random()
 
 
 @contextmanager

@@ -78,8 +78,6 @@ def _attention(
         grouped=options.get("enable_gqa", False),
         device=state.device,
     )
-    backends = torch.backends.cuda
-    state.repeatable &= backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled()
     if name == "math":
         result: Tensor = func(query, key, value, attn_mask, dropout_p, is_causal, **options)
         return result

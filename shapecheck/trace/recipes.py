@@ -27,6 +27,7 @@ class Recipe(NamedTuple):
     scratch: int = 0  # how far the call's peak rose above its results
     opaque: bool = False
     fill: Contents | None = None
+    trailing: Sequence[None] = ()
 
 
 RECIPES: dict[tuple[Any, ...], Recipe] = {}
@@ -46,9 +47,9 @@ def recipe_for(
     changes = ledger.changes[start:]
     outputs = call.outputs
     container = None if isinstance(result, Tensor) else type(result)
-    if not outputs or (
-        container and not (isinstance(result, (tuple, list)) and len(result) == len(outputs))
-    ):
+    items = result if isinstance(result, (tuple, list)) else [result]
+    nones = [item for item in items[len(outputs) :] if item is None]  # as attention's weights
+    if not outputs or len(items) != len(outputs) + len(nones):
         return None
     costs = (
         call.macs,
@@ -70,4 +71,4 @@ def recipe_for(
         return None
     contents = outputs[0].contents
     fill = contents if contents and contents.fill is not None and container is None else None
-    return Recipe(FRESH, [value.spec for value in outputs], container, *costs, fill)
+    return Recipe(FRESH, [value.spec for value in outputs], container, *costs, fill, nones)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shapecheck import torch_private
+from shapecheck.ops.fused import all_attention_kernels_allowed
 from shapecheck.ops.spec import META, Spec
 from shapecheck.torch_private import (
     UninitializedTensor,
@@ -20,7 +21,7 @@ from shapecheck.torch_private import (
     next_sequence_number,
 )
 from shapecheck.trace import recipes, specials
-from shapecheck.trace.contents import derived
+from shapecheck.trace.contents import derived, is_beyond_replay
 from shapecheck.trace.devices import CPU, common_label, label_for
 from shapecheck.trace.graph import Call, Scope, Value
 from shapecheck.trace.lowering import Lowering
@@ -133,6 +134,8 @@ class Recorder(TorchFunctionMode):
             return False
         if self.has_backward:  # autograd must see each call, if only to count writes
             return False
+        if "attention" in call.name and not all_attention_kernels_allowed():
+            return False
         if call.kwargs and call.kwargs.get("requires_grad"):
             return False
         return not (call.grad_enabled and any(value.requires_grad for value in call.inputs))
@@ -194,11 +197,13 @@ class Recorder(TorchFunctionMode):
             made.append(tensor)
             outputs.append(value)
         call.outputs = outputs
-        return recipe.container(made) if recipe.container else made[0]
+        return recipe.container([*made, *recipe.trailing]) if recipe.container else made[0]
 
     @staticmethod
     def _contents(call: Call, recipe: Recipe, spec: Spec, result: int | Value) -> Any:
-        if recipe.opaque or (recipe.macs and call.inputs[0].contents is None):
+        if recipe.opaque or (
+            call.inputs and is_beyond_replay(call.inputs[0].contents, spec, recipe.macs)
+        ):
             return None
         contents = derived(call.name, call.func, call.args, call.kwargs, call.inputs, spec, result)
         return None if recipe.macs and contents and not contents.exact else contents

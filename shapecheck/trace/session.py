@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import importlib
 import sys
 import threading
 import warnings
@@ -36,7 +34,7 @@ T = TypeVar("T")
 FAILED_SCOPE = "_shapecheck_scope"  # the attribute that ties an exception to its module call
 
 _thread = threading.local()
-_import_machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+_IMPORT = sys.modules["_frozen_importlib"], "_find_and_load"  # runs for each module not yet loaded
 
 
 class Session:
@@ -74,9 +72,7 @@ class Session:
             warnings.simplefilter("ignore")
             stack.enter_context(guards.torch_settings_restored())
             stack.enter_context(self.randomness)
-            if gc.isenabled():  # when a cycle's tensors die must not depend on chance
-                gc.disable()
-                stack.callback(gc.enable)
+            stack.enter_context(guards.collector_paused())
             _thread.session = self
             stack.callback(setattr, _thread, "session", outer)
             torch_private.push_dispatch_mode(self.dispatcher)
@@ -88,12 +84,8 @@ class Session:
         self._call_module = getattr(nn.Module, torch_private.MODULE_CALL)
         autocast = self.recorder.lowering.autocast
         patches = [
-            (nn.Module, "__init__", partial(self._on_module_built, nn.Module.__init__)),
-            (
-                _import_machinery,
-                "_find_and_load",
-                partial(self._on_import, _import_machinery._find_and_load),
-            ),
+            (*torch_private.MODULE_BIRTH, self._on_module_built),
+            (*_IMPORT, partial(self._on_import, getattr(*_IMPORT))),
             (torch, "clear_autocast_cache", autocast.weight_copies.clear),
             *guards.stand_ins(self.state.device),
         ]
@@ -114,12 +106,12 @@ class Session:
         finally:
             self.paused = before
 
-    def _on_module_built(
-        self, init: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any
-    ) -> None:
-        init(module, *args, **kwargs)
-        if not self.paused:
-            vars(module)[BUILT_AT] = building_sites(sys._getframe(2), module)
+    def _on_module_built(self, event: str) -> None:
+        """Replacing `Module.__init__` itself would flush the method caches of all its subclasses."""
+        if event == torch_private.MODULE_BIRTH_EVENT and not self.paused:
+            frame = sys._getframe(2)
+            module = frame.f_locals["self"]
+            vars(module)[BUILT_AT] = building_sites(frame, module)
             self.new_modules[module] = None
 
     def _on_module_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,8 +123,7 @@ class Session:
             module = self.twin_of(module)  # the model reaches it through a global, say
             name = self.names.get(module)
         parent = recorder.scope
-        with functions_off():
-            inputs = self.values.all_in((args, kwargs) if kwargs else args)
+        inputs = self.values.all_in((args, kwargs) if kwargs else args)
         scope = Scope(module, parent, current_site(sys._getframe(2)), inputs)
         scope.name = name or ""
         if not self.state.in_backward:
@@ -148,8 +139,7 @@ class Session:
             raise
         finally:
             recorder.scope = parent
-        with functions_off():
-            scope.outputs = self.values.all_in(result)
+        scope.outputs = self.values.all_in(result)
         return result
 
     def _repaired(self, scope: Scope, module: nn.Module) -> Callable[..., Any]:
@@ -167,18 +157,14 @@ def call_as_root(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def resize_weight(weight: Weight, shape: Shape) -> torch.Tensor:
-    """For repairs: give one of the running twin's weights another shape, under all its names."""
+    """For repairs: give one of the running twin's weights another shape."""
     session: Session = _thread.session
-    old = weight.tensor
     with functions_off(), dispatch_off():
-        new = session.twins.resized(old, shape)
+        new = session.twins.resized(weight.tensor, shape)
         block = session.state.block(new)
     block.weight, block.kind, block.device = weight, weight.block.kind, weight.block.device
     weight.tensor, weight.block, weight.numel = new, block, prod(shape)
-    for module in session.names if weight.shared else [weight.module]:
-        held = {**torch_private.own_parameters(module), **torch_private.own_buffers(module)}
-        for name in [name for name, tensor in held.items() if tensor is old]:
-            setattr(module, name, new)
+    setattr(weight.module, weight.name.rpartition(".")[2], new)
     return new
 
 

@@ -31,13 +31,11 @@ _tensor: Any = Tensor  # for its properties' descriptors
 QUERIES = frozenset(
     [
         getattr(Tensor, name).__get__
-        for name in """shape ndim dtype layout requires_grad grad_fn is_leaf is_nested is_sparse
-        is_quantized is_mkldnn is_xpu is_mps is_xla itemsize nbytes output_nr _version""".split()
+        for name in ["shape", "ndim", "dtype", "layout", "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse", "is_quantized", "is_mkldnn", "is_xpu", "is_mps", "is_xla", "itemsize", "nbytes", "output_nr", "_version"]
     ]
     + [
         getattr(Tensor, name)
-        for name in """size dim ndimension numel nelement stride storage_offset element_size
-        is_contiguous is_floating_point is_complex __len__ __hash__ untyped_storage""".split()
+        for name in ["size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "is_contiguous", "is_floating_point", "is_complex", "__len__", "__hash__", "untyped_storage"]
     ]
     + [torch.numel, torch.is_floating_point, torch.is_complex, torch_private.set_grad_enabled]
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
@@ -22,7 +23,7 @@ from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
 from shapecheck.trace.sites import OWNERS, USER, raising_sites
 from shapecheck.trace.state import GaveUp, State
-from shapecheck.trace.values import tensors_in
+from shapecheck.trace.values import VALUE, tensors_in
 
 WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -104,8 +105,7 @@ class _Step:
                 stack.enter_context(torch.autocast("cpu", dtype))
             self._enter("forward")
             output = call_as_root(self.trace.model, *args, **kwargs)
-            with functions_off():
-                self.trace.outputs = self.session.values.all_in(output)
+            self.trace.outputs = self.session.values.all_in(output)
             if self.plan.loss is None and not self.plan.training:
                 return
             self._enter("loss")
@@ -133,8 +133,7 @@ class _Step:
             trace.assumptions.append(
                 "no loss was given, so backward starts from the mean of each output"
             )
-        with functions_off():
-            trace.objectives = self.session.values.all_in(losses)
+        trace.objectives = self.session.values.all_in(losses)
         if not self.plan.training:
             return []
         with self._unrecorded():
@@ -216,6 +215,9 @@ class _Step:
                 if weight.trainable and (gradient := weight.tensor.grad) is not None:
                     weight.has_gradient = True
                     state.block(gradient).kind = "gradients"
+        for weight in trace.weights:  # autograd may hold it where the collector cannot look
+            vars(weight.tensor).pop(VALUE, None)
+        weakref.finalize(trace, state.ledger.forget_storages).atexit = False
 
     def _model_may_have_changed(self) -> bool:
         """Lazy layers, late ones and repairs all leave new storages alive after the run."""

@@ -70,6 +70,12 @@ class Ledger:
         self.changes += (size, -size)
         self.blocks.append(block)
 
+    def forget_storages(self) -> None:
+        """A storage that points back at the trace makes a cycle that no collector can see."""
+        for block in self.blocks:
+            if block.died is None and (storage := block()) is not None:
+                vars(storage).pop("block", None)
+
 
 def _release(block: Block) -> None:
     ledger = block.ledger

@@ -6,7 +6,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shapecheck import torch_private
 from shapecheck.ops.spec import META, Spec, axis_order, dense
 from shapecheck.trace.contents import MAX_GUESSED_FLOATS, copied_from
+from shapecheck.trace.graph import Value
 from shapecheck.trace.sites import OWNERS, USER
 from shapecheck.trace.specials import label_of
 from shapecheck.trace.state import State
@@ -25,6 +26,7 @@ from shapecheck.trace.values import VALUE
 T = TypeVar("T")
 
 _ATOMS = frozenset([int, float, bool, str, bytes, type(None), type, torch.dtype, torch.device])
+_TABLES = frozenset([OrderedDict, dict, set])
 # A model may point at a trainer or a data set. Past these, its neighbours are shared, not copied.
 _OBJECT_DEPTH = 3
 _MAX_ITEMS = 10_000
@@ -65,25 +67,18 @@ class Twins:
 
     def _module(self, module: nn.Module, depth: int) -> nn.Module:
         kind = type(module)
-        if isinstance(module, torch.jit.ScriptModule):
-            self.state.give_up(
-                "a TorchScript module hides its Python code: check the module that it was made from"
-            )
-        if kind.__module__.startswith("torch.ao.nn.") and ".quantized" in kind.__module__:
-            self.state.give_up(
-                f"the quantized layer {kind.__name__} keeps its weights packed, with no meta form: "
-                "check the model before it is converted"
-            )
+        if reason := _why_no_twin(kind):
+            self.state.give_up(reason)
         twin = self._note(module, object.__new__(kind))
         attributes = vars(twin)
-        for name, item in vars(module).items():
+        attributes.update(vars(module))
+        for name, item in attributes.items():
             item_kind = type(item)
             if item_kind in _ATOMS:
-                attributes[name] = item
-            elif item_kind is OrderedDict and not item and id(item) not in self.twins:
-                attributes[name] = OrderedDict()  # most of a module is empty tables of hooks
-            else:
-                attributes[name] = self.of(item)
+                continue
+            # Most of a module is empty tables of hooks.
+            is_empty_table = item_kind in _TABLES and not item and name[0] == "_"
+            attributes[name] = item_kind() if is_empty_table else self.of(item)
         attributes.pop(torch_private.COMPILED_CALL, None)
         if (inner := torch_private.wrapped_module(twin)) is not None:
             attributes["forward"] = inner
@@ -108,14 +103,16 @@ class Twins:
         spec = Spec(tuple(tensor.shape), tensor.stride(), dtype)
         if not tensor.is_contiguous():
             spec = dense(spec.shape, dtype, axis_order(spec))
-        twin = torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=META)
+        twin = torch.empty_strided(spec[0], spec[1], dtype=dtype, device=META)
+        learns = tensor.requires_grad
         if is_parameter:
-            twin = torch_private.make_subclass(nn.Parameter, twin, tensor.requires_grad)
-        elif tensor.requires_grad:
+            twin = torch_private.make_subclass(nn.Parameter, twin, learns)
+        elif learns:
             twin.requires_grad_()
         block = self.state.ledger.open(twin, label_of(tensor), None)
-        if not is_parameter or tensor.numel() <= MAX_GUESSED_FLOATS:
+        if not is_parameter or block.nbytes <= MAX_GUESSED_FLOATS:
             block.contents = copied_from(tensor, spec, exact=not is_parameter)
+        setattr(twin, VALUE, Value(spec, 0, block, None, learns))
         self._note(tensor, twin)
         for name, item in vars(tensor).items():
             if name != VALUE:
@@ -196,6 +193,18 @@ class Twins:
 
     def _shared(self, item: Any, depth: int) -> Any:
         return item
+
+
+@lru_cache(maxsize=1024)
+def _why_no_twin(kind: type[nn.Module]) -> str | None:
+    if issubclass(kind, torch.jit.ScriptModule):
+        return "a TorchScript module hides its Python code: check the module that it was made from"
+    if kind.__module__.startswith("torch.ao.nn.") and ".quantized" in kind.__module__:
+        return (
+            f"the quantized layer {kind.__name__} keeps its weights packed, with no meta form: "
+            "check the model before it is converted"
+        )
+    return None
 
 
 def _bare_copy(mapping: dict[Any, Any]) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shapecheck.ops.spec import Spec, map_leaves, spec_of
-from shapecheck.torch_private import in_transform
+from shapecheck.torch_private import functions_off, in_transform
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.state import State
 from shapecheck.trace.storage import Block, block_of
@@ -100,14 +100,19 @@ class Values:
         return value if value.version == value.block.version else self._refreshed(tensor, value)
 
     def all_in(self, tree: Any) -> list[Value]:
-        """The values that a module takes or returns. Call with function modes off."""
-        found = []
-        for tensor in () if in_transform() else tensors_in(tree):
-            try:
-                found.append(self.of(tensor))
-            except ForeignTensorError:
-                found.append(self.of(self.twin_of(tensor)))
-        return found
+        """The values that a module takes or returns."""
+        only = tree[0] if type(tree) is tuple and len(tree) == 1 else tree
+        value = getattr(only, VALUE, None) if type(only) is Tensor else None
+        if value and value.block.ledger is self.ledger and value.version == value.block.version:
+            return [value]
+        with functions_off():
+            return [] if in_transform() else [self._of_any(tensor) for tensor in tensors_in(tree)]
+
+    def _of_any(self, tensor: Tensor) -> Value:
+        try:
+            return self.of(tensor)
+        except ForeignTensorError:
+            return self.of(self.twin_of(tensor))
 
     def adopt(self, tree: Any) -> Any:
         """Put twins in the place of foreign tensors."""

@@ -1,7 +1,9 @@
 """Checking changes nothing."""
 
+import gc
 import random
 import threading
+import weakref
 from contextlib import suppress
 
 import numpy as np
@@ -104,6 +106,18 @@ def test_the_callers_autograd_mode_does_not_matter(context):
     model = nn.Linear(4, 3)
     with context():
         assert runs(model, (5, 4)).backward_flops == 2 * 5 * 4 * 3
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (5, 3)], ids=["passing", "failing"])
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_nothing_of_a_run_outlives_its_report(mode, shape):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.GRU(3, 3))
+    original = weakref.ref(model[0].weight)
+    shapecheck.analyze(model, shape, mode=mode)
+    del model
+    for _ in range(3):
+        gc.collect()
+    assert original() is None
 
 
 def test_no_weight_or_activation_is_allocated():

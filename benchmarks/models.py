@@ -1,0 +1,50 @@
+"""The models that `speed.py` times, each with a way to make a batch of any size on meta."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torchvision
+from torch import nn
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+
+class Case(NamedTuple):
+    build: Callable[[], nn.Module]
+    sample: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+    def batch(self, size):
+        return torch.empty(size, *self.sample, dtype=self.dtype, device="meta")
+
+
+def perceptron(layers=3):
+    hidden = [layer for _ in range(layers - 1) for layer in (nn.Linear(64, 64), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(64, 10))
+
+
+def language_model(kind, **settings):
+    config = AutoConfig.for_model(kind, use_cache=False, **settings)
+    return lambda: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+LLAMA_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+IMAGE = (3, 224, 224)
+
+TUNED_ON = {
+    "MLP, 3 layers": Case(perceptron, (64,)),
+    "ResNet-50": Case(torchvision.models.resnet50, IMAGE),
+    "ViT-B/16": Case(torchvision.models.vit_b_16, IMAGE),
+    "LSTM, 200 steps": Case(lambda: nn.LSTM(128, 256, 2, batch_first=True), (200, 128)),
+    "BERT-base": Case(
+        lambda: AutoModel.from_config(AutoConfig.for_model("bert")), (128,), torch.int64
+    ),
+    "Llama 70B": Case(language_model("llama", **LLAMA_70B), (4096,), torch.int64),
+}
+HELD_OUT = {}

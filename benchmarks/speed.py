@@ -1,0 +1,243 @@
+"""Time shapecheck against its peers, all in one run, and print the ratios as Markdown.
+
+    pip install ultralytics-thop torchinfo timm torchvision transformers
+    python benchmarks/speed.py [eval] [train] [cold] [scaling] [rest]
+
+Peers get their fastest setting: a model and a batch that are already on meta. Every timed call, ours
+or a peer's, gets a batch size that the process has not seen. Each figure is a median.
+"""
+
+import gc
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import thop
+import torch
+import torchinfo
+from models import HELD_OUT, TUNED_ON, perceptron
+from tabulate import tabulate
+from torch import nn
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+import shapecheck
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+ROUNDS = 7
+SECONDS_EACH = 4
+unseen_sizes = itertools.count(17)
+
+
+def milliseconds(contenders, rounds=ROUNDS):
+    """The contenders take turns, so that a busy moment slows them all. None for one that fails."""
+    times = {name: [] for name in contenders}
+    for _ in range(1 + rounds):  # the first round warms imports
+        for name, run in contenders.items():
+            if times[name] is None or (len(times[name]) > 3 and sum(times[name]) > SECONDS_EACH):
+                continue
+            size = next(unseen_sizes)
+            gc.collect(0)
+            start = time.perf_counter()
+            try:
+                run(size)
+            except Exception:
+                if name == "shapecheck":
+                    raise
+                times[name] = None
+            else:
+                times[name].append(time.perf_counter() - start)
+    return {name: taken and 1000 * statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def on_meta(case):
+    with torch.device("meta"):
+        return case.build()
+
+
+def eval_contenders(case):
+    ours, theirs = on_meta(case).eval(), on_meta(case).eval()
+    thops = on_meta(case).eval()  # thop leaves buffers behind
+
+    def count_flops(size):
+        with torch.no_grad(), FlopCounterMode(display=False):
+            theirs(case.batch(size))
+
+    return {
+        "shapecheck": lambda size: shapecheck.analyze(ours, case.batch(size), mode="eval"),
+        "thop": lambda size: thop.profile(thops, (case.batch(size),), verbose=False),
+        "torchinfo": lambda size: torchinfo.summary(
+            theirs, input_data=[case.batch(size)], verbose=0
+        ),
+        "FlopCounterMode": count_flops,
+    }
+
+
+def train_contenders(case):
+    ours, theirs = on_meta(case).train(), on_meta(case).train()
+    optimizer = torch.optim.AdamW(theirs.parameters())
+
+    def count_and_track(size):
+        tracker = MemTracker()
+        tracker.track_external(theirs, optimizer)
+        with FlopCounterMode(display=False), tracker:
+            output = next(x for x in tree_leaves(theirs(case.batch(size))) if torch.is_tensor(x))
+            output.mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return {
+        "shapecheck": lambda size: shapecheck.analyze(ours, case.batch(size), mode="train"),
+        "FlopCounterMode + MemTracker": count_and_track,
+    }
+
+
+def against_peers(contenders_for):
+    rows, ratios = [], []
+    for name, case in (TUNED_ON | HELD_OUT).items():
+        times = milliseconds(contenders_for(case))
+        ours, *peers = times.values()
+        ratio = min(filter(None, peers), default=0) / ours
+        ratios += [ratio] if ratio else []
+        rows.append([name + " *" * (name in HELD_OUT), *times.values(), ratio or None])
+    rows.append(["geometric mean", *[""] * len(times), statistics.geometric_mean(ratios)])
+    show(rows, ["Model", *(f"{name}, ms" for name in times), "Times as fast"])
+
+
+FLOP_SCRIPT = """import torch
+from torch.utils.flop_counter import FlopCounterMode
+from cnn import Net
+with torch.device("meta"), FlopCounterMode():
+    Net()(torch.empty(32, 3, 32, 32))
+"""
+
+
+def cold():
+    def command(*words):
+        return lambda _: subprocess.run(
+            [sys.executable, *words], cwd=EXAMPLES, capture_output=True, check=True
+        )
+
+    times = milliseconds(
+        {
+            "shapecheck": command("-m", "shapecheck", "cnn.py:Net", "--input", "32,3,32,32"),
+            "a FlopCounterMode script": command("-c", FLOP_SCRIPT),
+            "import torch": command("-c", "import torch"),
+            "--help": command("-m", "shapecheck", "--help"),
+            "--explain": command("-m", "shapecheck", "--explain", "missing-flatten"),
+        }
+    )
+    rows = [[name, taken, taken / times["shapecheck"]] for name, taken in times.items()]
+    show(rows, ["From a cold start", "ms", "Times our command"])
+
+
+class Unrolled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(8, 8)
+
+    def forward(self, steps):
+        state = None
+        for step in steps.unbind(1):
+            state = self.cell(step, state)
+        return state[0]
+
+
+def scaling():
+    def run(model, *sample, scale=1):
+        return lambda size: shapecheck.analyze(model, (size * scale, *sample))
+
+    resnet, lstm = on_meta(TUNED_ON["ResNet-50"]), nn.LSTM(8, 8, batch_first=True)
+    pairs = {
+        "10 times the layers": (run(perceptron(100), 64), run(perceptron(1000), 64)),
+        "10 times an LSTM's steps": (run(lstm, 200, 8), run(lstm, 2000, 8)),
+        "10 times a Python loop's steps": (run(Unrolled(), 50, 8), run(Unrolled(), 500, 8)),
+        "1,000 times the batch": (run(resnet, 3, 224, 224), run(resnet, 3, 224, 224, scale=1000)),
+    }
+    rows = []
+    for name, (small, large) in pairs.items():
+        times = milliseconds({"shapecheck": small, "large": large})
+        rows.append([name, times["large"] / times["shapecheck"], heap(large) / heap(small)])
+    show(rows, ["A training step with", "Times the time", "Times the Python heap"])
+
+
+def heap(run):
+    tracemalloc.start()
+    run(next(unseen_sizes))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+BUDGET_TESTS = """import pytest
+from torch import nn
+
+@pytest.mark.parametrize("width", range(1, 51))
+def test_budget(model_budget, width):
+    model_budget(lambda: nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 2)), "4,8", max_params="1M")
+"""
+
+
+def rest():
+    from shapecheck import render
+
+    rows = {}
+    for name in ("MLP, 3 layers", "ResNet-50", "Llama 70B"):
+        case = TUNED_ON[name]
+        model = on_meta(case)
+        named = ",".join(map(str, ("B", *case.sample))) + f":{case.dtype}"
+        report = shapecheck.analyze(model, case.batch(1))
+        work = {
+            "a training step": lambda size, c=case, m=model: shapecheck.analyze(m, c.batch(size)),
+            "the same, built from its class": lambda size, c=case: shapecheck.analyze(
+                c.build, c.batch(size)
+            ),
+            "with --fit": lambda size, c=case, m=model: shapecheck.analyze(
+                m, c.batch(2), fit=size * 2**34
+            ),
+            "with a named batch": lambda size, m=model, s=named: shapecheck.analyze(
+                m, s, dim={"B": size}
+            ),
+            **{f"render as {kind}": lambda _, k=kind, r=report: render.render(k, r) for kind in ()},
+        }
+        for job, taken in milliseconds(work, rounds=3).items():
+            rows.setdefault(job, []).append(taken)
+    show([[job, *taken] for job, taken in rows.items()], ["ms", "MLP", "ResNet-50", "Llama 70B"])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "test_budgets.py").write_text(BUDGET_TESTS)
+        start = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, check=True
+        )
+        print(f"50 budget tests in one pytest run: {time.perf_counter() - start:.1f} s")
+
+
+def show(rows, headers):
+    def cell(value):
+        if isinstance(value, float):
+            return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+        return "fails" if value is None else value
+
+    rows = [map(cell, row) for row in rows]
+    print(tabulate(rows, headers, "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+PARTS = {
+    "eval": lambda: against_peers(eval_contenders),
+    "train": lambda: against_peers(train_contenders),
+    "cold": cold,
+    "scaling": scaling,
+    "rest": rest,
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
