@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import linecache
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from torch import nn
@@ -63,6 +64,11 @@ def running_site(call: Call) -> Site | None:
     return best_site([call.site, *(scope.site for scope in call.scope.lineage())])
 
 
+def code_lines(file: str | None) -> list[str]:
+    """A file's lines, without their comments."""
+    return [line.partition("#")[0] for line in linecache.getlines(file or "")]
+
+
 def arguments_at(site: Site) -> list[ast.expr | ast.keyword]:
     """The arguments of a call, as they are written."""
     node = source.call_at(site)
@@ -76,8 +82,8 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
+def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    groups: dict[object, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())

@@ -158,11 +158,12 @@ def _stops_gradient(call: Call, needed: dict[Value, Call | None]) -> bool:
 
 
 def _kept(trace: Trace) -> set[Value]:
-    """What goes into something that the model returns, stores or branches on."""
+    """What goes into something that the model returns in any form, stores or branches on."""
     read = (value for guess in trace.guesses for value in guess.call.inputs)
     values = [*trace.outputs, *(value for value in read if not _is_loss_term(value))]
-    for call in trace.calls:
-        values += [v for v in call.outputs if v.block.died is None and not v.block.kind]
+    end = trace.phase_starts["loss"]
+    made = (value for call in trace.calls for value in call.outputs if not value.block.kind)
+    values += [value for value in made if (value.block.died or end) >= end]
     return ancestors(values)
 
 

@@ -7,15 +7,16 @@ from collections.abc import Collection, Iterator
 from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import called, grouped, layer_site
-from shapecheck.rules.flow.families import LOG_SOFTMAXES
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, makers, operand, upstream
+from shapecheck.rules.flow.families import LOG_SOFTMAXES, POOLS
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, maker, makers, operand, upstream
 from shapecheck.trace.graph import Call, Trace, Value
 
 LOG_LOSSES = ("nll_loss", "kl_div", "ctc_loss")
 BINARY_LOSSES = frozenset(["binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"])
 
-# Clamped or resized probabilities are still probabilities.
-_KEEPS_RANGE = PASSIVE | {"clamp", "clip", "clamp_min", "interpolate", "expand", "gather"}
+_PICKS = {"getitem", "select", "chunk", "unbind", "gather"}
+# Clamped, resized or averaged probabilities are still probabilities.
+_KEEPS_RANGE = (PASSIVE - _PICKS) | POOLS | {"clamp", "clip", "clamp_min", "interpolate", "mean"}
 
 
 def class_losses(trace: Trace) -> list[Call]:
@@ -33,9 +34,29 @@ def class_losses(trace: Trace) -> list[Call]:
 
 
 def activation_behind(value: Value, names: Collection[str]) -> Call | None:
-    """The call of one of these names that made all of a value's numbers."""
-    found = makers(value, _KEEPS_RANGE)
-    return found[0] if all(call and call.name in names for call in found) else None
+    """The call of one of these names that made a value's numbers, or a joined part of them."""
+
+    def matches(call: Call | None) -> bool:
+        return call is not None and ("softmax" if _is_softmax(call) else call.name) in names
+
+    every_part = makers(value, _KEEPS_RANGE | _PICKS)
+    if all(map(matches, every_part)):
+        return every_part[0]
+    return next(filter(matches, makers(value, _KEEPS_RANGE)), None)
+
+
+def _is_softmax(call: Call) -> bool:
+    """Whether a call completes a softmax that is written out: `e / e.sum()` or `log_p.exp()`."""
+    first = maker(call.inputs[0]) if call.name in ("exp", "div") else None
+    if first is None or call.name == "exp":
+        return first is not None and first.name in LOG_SOFTMAXES
+    total = maker(call.inputs[-1])
+    is_own_total = total is not None and total.name == "sum" and total.inputs[0] is call.inputs[0]
+    return first.name == "exp" and is_own_total
+
+
+def activation_called(call: Call) -> str:
+    return "this written-out softmax" if _is_softmax(call) else called(call)
 
 
 def activations_before(losses: list[Call], names: Collection[str]) -> Iterator[tuple[Call, Call]]:
@@ -50,8 +71,8 @@ def misplaced(trace: Trace, rule: str, activation: Call, loss: Call, why: str, u
     return finding(
         trace,
         rule,
-        f"{called(activation)} feeds {called(loss)}, which {why}",
-        f"remove {called(activation)} and give the loss the raw scores; "
+        f"{activation_called(activation)} feeds {called(loss)}, which {why}",
+        "remove it and give the loss the raw scores; "
         f"apply `{use}` only where you need probabilities",
         at=activation,
         fix=layer_site(activation),

@@ -5,7 +5,7 @@ numpy all pass numbers on without their gradient. The layers after the cut still
 loss falls and nothing looks wrong.
 
 Frozen weights are fine, and so is a stop-gradient on a teacher, on a loss's target, or on a layer
-that learns by another path. A whole backbone under `no_grad` gets a note: freeze it with
+that learns by another path. A backbone that looks fixed on purpose gets a note: freeze it with
 `requires_grad_(False)` to say that this is meant. Found in train mode only.
 
 ## Wrong
@@ -53,19 +53,31 @@ import re
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules import source
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import grouped, is_users_choice, listed, running_site
+from shapecheck.rules.flow.authors import (
+    author_of,
+    code_lines,
+    grouped,
+    is_users_choice,
+    listed,
+    running_site,
+)
 from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.rules.flow.gradients import STEPS, is_exit, is_teacher, starved_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.rules.flow.paths import downstream, operand
 from shapecheck.trace.graph import Call, Trace, Value
-from shapecheck.trace.sites import Site
+from shapecheck.trace.sites import LIBRARY, Site
 
 RULE = "gradient-blocked"
 
 _SWITCH = re.compile(r"\s*(with\b.*|@.*)\b(no_grad|inference_mode|set_grad_enabled)\b")
+
+_PRETRAINED = re.compile(
+    r"^(\w+\.)*(backbone|feature_extractor|frozen\w*)$|pretrained|load_state_dict"
+)
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -128,7 +140,7 @@ def _blocked(
         site=running_site(cut),
         fix=switch,
         label="no gradient passes here",
-        severity="note" if _may_be_meant(context, parts, calls) else None,
+        severity="note" if _may_be_meant(context, parts, calls, switch) else None,
     )
 
 
@@ -147,17 +159,22 @@ def _cause(trace: Trace, cut: Call) -> tuple[str, str]:
     return f"`{cut.name}`", "use something smooth, such as a softmax, a sigmoid or `gumbel_softmax`"
 
 
-def _may_be_meant(context: Context, parts: list[Part], calls: list[Call]) -> bool:
+def _may_be_meant(
+    context: Context, parts: list[Part], calls: list[Call], switch: Site | None
+) -> bool:
     trace, cut = context.trace, calls[0]
     if context.optimizer:  # it holds these weights, so they are meant to learn
         return False
-    if not is_users_choice(cut) and cut.grad_enabled:
+    if not (switch.is_users if switch else is_users_choice(cut)):
         return True
     if not any(weight.module.training for part in parts for weight in part.weights):
         return True
     if not trace.has_loss and cut.name not in ("detach", "data") and _ends_model(trace, calls[-1]):
         return True  # the model returns a decision, and some other method trains it
-    return not cut.grad_enabled and _is_fixed_backbone(trace, parts, calls)
+    if cut.grad_enabled and cut.name != "detach":
+        return False
+    is_probe = switch is not None and source.text_at(switch).lstrip().startswith("with")
+    return _is_first(trace, calls) and (is_probe or all(_is_pretrained(context, p) for p in parts))
 
 
 def _ends_model(trace: Trace, cut: Call) -> bool:
@@ -165,9 +182,20 @@ def _ends_model(trace: Trace, cut: Call) -> bool:
     return bool(cut.outputs) and not any(v.requires_grad for call in later for v in call.outputs)
 
 
-def _is_fixed_backbone(trace: Trace, parts: list[Part], calls: list[Call]) -> bool:
-    """One whole module, first in line, in a model that freezes nothing in the usual way."""
+def _is_first(trace: Trace, calls: list[Call]) -> bool:
+    """Whether something learns after the cut, in a model that freezes nothing in the usual way."""
     freezes = any(weight.is_parameter and not weight.trainable for weight in trace.weights)
-    follows_learner = any(v.requires_grad and not v.weight for call in calls for v in call.inputs)
-    learns = any(weight.has_gradient for weight in trace.weights)
-    return learns and not freezes and not follows_learner and len(parts) == 1
+    gated = (value for call in calls if not call.grad_enabled for value in call.inputs)
+    follows_learner = any(value.requires_grad and not value.weight for value in gated)
+    return any(weight.has_gradient for weight in trace.weights) and not (freezes or follows_learner)
+
+
+def _is_pretrained(context: Context, part: Part) -> bool:
+    """Whether there is any sign that a part's weights are more than random numbers."""
+    if part.module is None:
+        return False
+    if any(author_of(module) is LIBRARY for module in part.module.modules()):
+        return True
+    site = part.site()
+    file = context.file or (site.file if site else "")
+    return any(map(_PRETRAINED.search, [part.path, *code_lines(file)]))

@@ -111,11 +111,13 @@ def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
 
 
 def _is_asked_for(table: Call) -> bool:
-    """An axis added by hand, or a tensor against itself."""
+    """`a[:, None] * b`, differences between like things, or a tensor against itself."""
     longer, shorter = sorted(table.inputs, key=lambda value: -value.ndim)
     last = maker(longer, ELEMENTWISE)
     adds_axis = last is not None and last.name in PASSIVE and last.inputs[0].ndim < longer.ndim
-    return adds_axis or _origin(longer) is _origin(shorter)
+    are_peers = table.name == "sub" and longer.requires_grad == shorter.requires_grad
+    is_idiom = adds_axis and (are_peers or (last is not None and last.name == "getitem"))
+    return is_idiom or _origin(longer) is _origin(shorter)
 
 
 def _between_samples(trace: Trace, tables: list[Call]) -> list[Call]:
@@ -202,7 +204,7 @@ def _in_loss(trace: Trace, loss: Call) -> Finding:
     else:
         help = f"apply {_squeeze(target, prediction)} to the target"
     last = loss.inputs[0].call if loss.site is None and loss.scope.name == "(loss)" else None
-    fix = site_of(stretch) if stretch else last and layer_site(last)
+    fix = site_of(stretch) if stretch else layer_site(last) if last else None
     shares_target = prod(joint) == prod(prediction) and len(prediction) > 2
     return finding(
         trace,

@@ -32,17 +32,17 @@ def Net():
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import called, is_users_choice, layer_site
+from shapecheck.rules.flow.authors import code_lines, is_users_choice, layer_site
 from shapecheck.rules.flow.families import LOSSES, SOFTMAXES
 from shapecheck.rules.flow.logits import (
     activation_behind,
+    activation_called,
     activations_before,
     class_losses,
     misplaced,
@@ -57,7 +57,7 @@ _CROSS_ENTROPY = re.compile(r"\.{0}\b|\b{0}\(".format("(?:CrossEntropyLoss|cross
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    if SOFTMAXES.isdisjoint(trace.calls_named):
+    if SOFTMAXES.isdisjoint(trace.calls_named) and "exp" not in trace.calls_named:
         return
     for softmax, loss in activations_before(class_losses(trace), SOFTMAXES):
         yield misplaced(trace, RULE, softmax, loss, "applies softmax again", "softmax")
@@ -79,24 +79,20 @@ def _without_loss(context: Context, softmax: Call) -> Finding:
     site = site_of(softmax)
     file = context.file or (site.file if site and site.is_users else None)
     only_for_inference = not context.trace.training and site and "training" in site.code.co_names
-    is_sure = file and _uses_cross_entropy(file) and not only_for_inference
+    is_sure = any(map(_CROSS_ENTROPY.search, code_lines(file))) and not only_for_inference
     if is_sure:
         message = "its file uses cross-entropy, which applies softmax again"
-        help = f"remove {called(softmax)} and return the raw scores"
+        help = "remove it and return the raw scores"
     else:
         message = "that is a mistake if it is trained with cross-entropy"
         help = "give `--loss` to settle it; `CrossEntropyLoss` wants the raw scores"
     return finding(
         context.trace,
         RULE,
-        f"the model ends in {called(softmax)}, and {message}",
+        f"the model ends in {activation_called(softmax)}, and {message}",
         help,
         at=softmax,
         fix=layer_site(softmax),
         label=f"{softmax.outputs[0].shape}, no longer logits",
         severity=None if is_sure else "note",
     )
-
-
-def _uses_cross_entropy(file: str) -> bool:
-    return any(_CROSS_ENTROPY.search(line.partition("#")[0]) for line in linecache.getlines(file))

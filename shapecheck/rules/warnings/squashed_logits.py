@@ -36,6 +36,7 @@ from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
+from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.families import RECTIFIERS, SIGMOIDS, SOFTMAXES
 from shapecheck.rules.flow.logits import BINARY_LOSSES, activations_before, class_losses, misplaced
 from shapecheck.rules.flow.paths import calls_in
@@ -59,5 +60,8 @@ def check(context: Context) -> Iterator[Finding]:
         (calls_in(trace, BINARY_LOSSES), _BEFORE_BINARY, "sigmoid"),
     ):
         for activation, loss in activations_before(losses, names) if losses else ():
-            why = f"wants unbounded logits, but gets values {_RANGES[activation.name]}"
+            if not is_users_choice(activation):
+                continue
+            confined = _RANGES.get(activation.name, _RANGES["softmax"])
+            why = f"wants unbounded logits, but gets values {confined}"
             yield misplaced(trace, RULE, activation, loss, why, use)

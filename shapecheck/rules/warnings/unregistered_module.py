@@ -52,15 +52,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from shapecheck.report import Finding
+from shapecheck.rules import source
 from shapecheck.rules.building import assigning_site
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import building_site, finding
 from shapecheck.rules.flow.authors import grouped, listed
+from shapecheck.rules.flow.paths import calls_in
 from shapecheck.trace.graph import Call, Scope, Trace, Value
 from shapecheck.trace.storage import block_of
 
 RULE = "unregistered-module"
 
+_FACTORIES = frozenset(["randn", "rand", "zeros", "ones", "empty", "full", "eye", "tensor"])
 _HOLDER = re.compile(r"(?P<path>[^\[]*)\[")  # of "heads['size']" or "layers[0]"
 
 
@@ -82,6 +85,7 @@ def check(context: Context) -> Iterator[Finding]:
         yield from (_held_apart(trace, scopes) for scopes in grouped(held, _container))
     if tensors:
         yield from _plain_tensors(context, tensors)
+    yield from _fresh_parameters(trace)
 
 
 def _strays(trace: Trace, has_late_layers: bool) -> list[tuple[Call, Value]]:
@@ -139,7 +143,7 @@ def _held_apart(trace: Trace, scopes: list[Scope]) -> Finding:
             "assign it to an attribute of the model, or freeze it if it is not meant to learn",
             at=first,
             fix=building_site(first),
-            severity="note",
+            severity=None if _is_built_by_model(first) else "note",
         )
     path, _, attribute = holder["path"].rpartition(".")
     owner = next((outer.module for outer in first.lineage() if outer.name == path), None)
@@ -153,6 +157,27 @@ def _held_apart(trace: Trace, scopes: list[Scope]) -> Finding:
         at=first,
         fix=(owner and assigning_site(owner, attribute)) or building_site(first),
     )
+
+
+def _is_built_by_model(scope: Scope) -> bool:
+    kinds = (base for outer in list(scope.lineage())[1:] for base in type(outer.module).__mro__)
+    constructors = {getattr(vars(kind).get("__init__"), "__code__", None) for kind in kinds}
+    return any(site.code in constructors for site in scope.built_at)
+
+
+def _fresh_parameters(trace: Trace) -> Iterator[Finding]:
+    """`nn.Parameter(x)` is no call in a trace, so it is found on the line that makes `x`."""
+    sites = {
+        call.site: call
+        for call in calls_in(trace, _FACTORIES)
+        if call.site and "Parameter" in call.site.code.co_names
+    }
+    for site, call in sites.items():
+        text = source.text_at(site)
+        is_trainable = "Parameter(" in text and "requires_grad=False" not in text
+        if is_trainable and site.is_users and site.code.co_name != "__init__":
+            message = "this parameter is made during `forward`, too late for an optimizer to train"
+            yield finding(trace, RULE, message, "make it once, in `__init__`", at=call)
 
 
 def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Finding]:
@@ -179,7 +204,9 @@ def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Findin
             )
         else:
             what = "dict" if isinstance(item, dict) else "list"
-            help = f"make `{attribute}` an `nn.Parameter{what.title()}`"
+            first = next(iter(item.values() if isinstance(item, dict) else item))
+            kind = "Module" if isinstance(first, nn.Module) else "Parameter"
+            help = f"make `{attribute}` an `nn.{kind}{what.title()}`"
         message = (
             f"`{name}` gets a gradient, but is a plain {what}, so it is never trained or saved"
         )
@@ -189,7 +216,8 @@ def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Findin
 
 def _tensors_in(item: Any) -> list[Tensor]:
     items = item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
-    return [part for part in items if isinstance(part, Tensor) and part.requires_grad]
+    parts = (part.parameters() if isinstance(part, nn.Module) else [part] for part in items)
+    return [t for tensors in parts for t in tensors if isinstance(t, Tensor) and t.requires_grad]
 
 
 def _is_own_leaf(item: Any, model: nn.Module) -> bool:

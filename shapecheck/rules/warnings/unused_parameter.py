@@ -45,7 +45,6 @@ class Net(nn.Module):
 from __future__ import annotations
 
 import ast
-import linecache
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -56,16 +55,28 @@ from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import author_of, grouped, is_users_choice, listed, running_site
+from shapecheck.rules.flow.authors import (
+    author_of,
+    code_lines,
+    grouped,
+    is_users_choice,
+    listed,
+    running_site,
+)
 from shapecheck.rules.flow.gradients import is_teacher, starved_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
-from shapecheck.trace.sites import OWNERS, TORCH, USER, Site
+from shapecheck.trace.sites import LIBRARY, OWNERS, TORCH, USER, Site
 
 RULE = "unused-parameter"
 
 _SETS_UP = re.compile(r"init|reset|freeze|^load|^build|^_?make")  # methods that only touch layers
 _BY_COMPUTED_NAME = {"getattr", "children", "named_children", "_modules", "get_submodule"}
+
+_OUTSIDE_USE = (
+    r"(?<!\bself)(?<!\bnn)(?<!\bF)(?<!\btorch)\.{}\b"
+    r"(?! =|\.(parameters|weight|bias|in_features|out_features|requires_grad))"
+)
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -83,24 +94,25 @@ def _is_left_to_chance(trace: Trace) -> bool:
 
 
 def _discarded(trace: Trace, ends: dict[Weight, Call]) -> Iterator[Finding]:
-    if any(call.repaired for call in trace.calls):  # a repair may be what drops the result
-        return
+    if trace.drew_random_numbers or any(call.repaired for call in trace.calls):
+        return  # chance, or a repair, may be what drops the result
+    last_guesses = {guess.call.scope: guess.call.index for guess in trace.guesses}
     for weights in grouped(ends, lambda weight: site_of(ends[weight])):
         end, parts = ends[weights[0]], parts_of(trace, weights)
-        is_sure = _is_users(end) and not _is_left_to_chance(trace)
-        if is_sure or not trace.drew_random_numbers:
-            yield finding(
-                trace,
-                RULE,
-                f"the result of {listed([part.path for part in parts])} never reaches the "
-                f"{'loss' if trace.has_loss else 'output'}, so {size_of(parts)} will never learn",
-                "pass this result on (does a later line read the wrong variable?), or remove it",
-                at=end,
-                site=running_site(end),
-                fix=parts[0].site(),
-                label="nothing reads this",
-                severity=None if is_sure else "note",
-            )
+        if any(last_guesses.get(scope, -1) > end.index for scope in end.scope.lineage()):
+            continue  # a later branch may read it
+        yield finding(
+            trace,
+            RULE,
+            f"the result of {listed([part.path for part in parts])} never reaches the "
+            f"{'loss' if trace.has_loss else 'output'}, so {size_of(parts)} will never learn",
+            "pass this result on (does a later line read the wrong variable?), or remove it",
+            at=end,
+            site=running_site(end),
+            fix=parts[0].site(),
+            label="nothing reads this",
+            severity=None if _is_users(end) else "note",
+        )
 
 
 def _is_users(end: Call) -> bool:
@@ -135,21 +147,32 @@ def _idle(context: Context, parts: list[Part]) -> Iterator[Finding]:
 
 def _is_forgotten(context: Context, alike: list[Part]) -> bool:
     """Whether no other input, setting or method could bring these parts into use."""
-    part = alike[0]
-    if author_of(part.owner) is not USER or _is_used_outside(context.file, part.attribute):
+    trace, part = context.trace, alike[0]
+    if not _is_users_part(part) or _is_used_outside(context.file, part.attribute):
         return False
-    names = _names_used_by(type(part.owner))
-    if part.attribute not in names:
-        return names.isdisjoint(_BY_COMPUTED_NAME) and not _is_used_by_others(context.trace, part)
-    if isinstance(part.parent, nn.ModuleList) and not _is_left_to_chance(context.trace):
-        return _is_short_loop(context.trace, part.parent, alike)
+    if part.attribute not in _names_used_by(part.owner):
+        by_name = _names_used_by(part.owner, author_of(part.owner)) & _BY_COMPUTED_NAME
+        return not by_name and not _is_used_by_others(trace, part)
+    if isinstance(part.parent, nn.ModuleList) and not _is_left_to_chance(trace):
+        return _is_short_loop(trace, part.parent, alike)
     return False
+
+
+def _is_users_part(part: Part) -> bool:
+    """In the user's own module, or added to a library's that has never heard of it."""
+    author = author_of(part.owner)
+    if author is not LIBRARY:
+        return author is USER
+    codes = [code for _, code in _methods(type(part.owner))]
+    known = (name for code in codes for name in (*_names_in(code), *code.co_consts))
+    return part.module is not None and part.attribute not in known
 
 
 def _is_short_loop(trace: Trace, layers: nn.ModuleList, alike: list[Part]) -> bool:
     """A loop that misses one end of a list, as against an index that picks one of several."""
     idle = [part.module for part in alike if part.parent is layers]
-    sites = (scope.site for scope in trace.root.walk() if scope.module in layers)
+    members = set(layers)
+    sites = (scope.site for scope in trace.root.walk() if scope.module in members)
     return idle in ([layers[0]], [layers[-1]]) and any(map(_is_in_loop, filter(None, sites)))
 
 
@@ -159,16 +182,27 @@ def _is_in_loop(site: Site) -> bool:
     return any(loop.lineno <= site.line <= (loop.end_lineno or 0) for loop in loops)
 
 
-def _names_used_by(kind: type) -> set[str]:
-    """The attributes that a class's methods read, other than to set the module up."""
-    names: set[str] = set()
+def _names_used_by(module: nn.Module, author: str | None = None) -> set[str]:
+    """The attributes that a module's methods read, other than to set it up."""
+    return {
+        name
+        for method, code in _methods(type(module))
+        if not _SETS_UP.search(method) and author in (None, OWNERS[code.co_filename])
+        for name in _names_in(code)
+    }
+
+
+def _methods(kind: type) -> Iterator[tuple[str, CodeType]]:
+    """Those that can run: an override hides its base's method, unless it names that method."""
+    hidden: set[str] = set()
     for base in kind.__mro__:
         for name, item in vars(base).items():
             function = getattr(item, "fget", item)
             code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-            if code and OWNERS[code.co_filename] is not TORCH and not _SETS_UP.search(name):
-                names.update(_names_in(code))
-    return names
+            if code and name not in hidden and OWNERS[code.co_filename] is not TORCH:
+                yield name, code
+                if name not in code.co_names and OWNERS[code.co_filename] is USER:
+                    hidden.add(name)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -180,8 +214,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _is_used_outside(file: str | None, attribute: str) -> bool:
     """As in `model.discriminator(fake)` in a training loop."""
-    use = re.compile(rf"(?<!\bself)(?<!\bnn)(?<!\bF)(?<!\btorch)\.{re.escape(attribute)}\b(?! =)")
-    return any(use.search(line.partition("#")[0]) for line in linecache.getlines(file or ""))
+    use = re.compile(_OUTSIDE_USE.format(re.escape(attribute)))
+    return any(map(use.search, code_lines(file)))
 
 
 def _is_used_by_others(trace: Trace, part: Part) -> bool:
@@ -189,7 +223,7 @@ def _is_used_by_others(trace: Trace, part: Part) -> bool:
     around = (
         m for m, path in trace.modules.items() if not path or part.path.startswith(f"{path}.")
     )
-    return any(part.attribute in _names_used_by(type(module)) for module in around)
+    return any(part.attribute in _names_used_by(module) for module in around)
 
 
 def _never_used(trace: Trace, alike: list[Part]) -> Finding:
@@ -202,6 +236,11 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
         return finding(trace, RULE, message, help, at=repeat, fix=part.site())
     if part.is_in_container:
         help = f"make the loop over `{part.attribute}` reach it, or build one layer fewer"
+    elif author_of(part.owner) is LIBRARY:
+        own = [name for name, _ in part.owner.named_children() if name != part.attribute]
+        help = (
+            f"{type(part.owner).__name__} has no such layer to replace: it has {listed(own[::-1])}"
+        )
     else:
         help = f"use `self.{part.attribute}` in `forward`, or remove it"
     return finding(trace, RULE, message, help, at=part.scope(), site=part.site())

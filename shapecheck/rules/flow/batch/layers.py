@@ -141,7 +141,7 @@ def _attention(track: Track, call: Call, states: Sequence[State]) -> State | lis
     is_layer = call.name == "multi_head_attention_forward"
     queries = _through_weights(track, call, queries, call.inputs[0].ndim - 1)
     if type(keys) is not Rows:
-        track.leaks |= type(keys) is Pooled
+        track.leaks.update([keys.call] if type(keys) is Pooled else [])
         return [queries or keys, LOST]
     if (0 if is_layer else key.ndim - 2) not in keys.axes:
         track.slots.append(call)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.batch.rows import (
@@ -23,19 +23,22 @@ from shapecheck.rules.flow.paths import (
     softmax_axis,
     upstream,
 )
-from shapecheck.trace.graph import Call, Value
+from shapecheck.trace.contents import is_constant
+from shapecheck.trace.graph import Call, Value, Weight
 
 # A move gets the state of each of the call's inputs, and gives one for all outputs, or a list.
 Move = Callable[[Track, Call, Sequence[State]], "State | list[State]"]
 RowsMove = Callable[[Track, Call, Rows], "State | list[State]"]
+M = TypeVar("M", bound=Move)
+
 MOVES: dict[str, Move] = {}
 
 _STABILISERS = PASSIVE | {"add", "clamp", "clamp_min"}  # as in `norm + 1e-8`
 _TOTALS = ("sum", "norm", "linalg_norm", "linalg_vector_norm")
 
 
-def moves(*names: str) -> Callable[[Move], Move]:
-    def register(move: Move) -> Move:
+def moves(*names: str) -> Callable[[M], M]:
+    def register(move: M) -> M:
         MOVES.update(dict.fromkeys(names, move))
         return move
 
@@ -83,10 +86,16 @@ def _note_table(track: Track, call: Call, value: Value, table: Value, rows: Rows
     if axis < 0 or table.shape[axis] == 1 or not table.spec.strides[axis]:
         return
     source = maker(table, (PASSIVE - {"getitem"}) | {"detach", "expand", "requires_grad"})
-    if source is None and table.weight:
-        track.refute()
+    if source is None and (weight := table.weight):
+        if weight.is_parameter or not _is_blank(weight):
+            track.refute()
     elif source and call.name == "add" and _lists_positions(source):
         track.cross("position", call, value, rows)
+
+
+def _is_blank(buffer: Weight) -> bool:
+    """A buffer of zeros is a state that is carried for each sample, and no table."""
+    return buffer.original is None or is_constant(buffer.original)
 
 
 def _lists_positions(source: Call) -> bool:

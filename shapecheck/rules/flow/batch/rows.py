@@ -69,7 +69,7 @@ class Track:
     predictions: list[Value] = field(default_factory=list)  # what the losses are given
     refuted: bool = False  # weights, padding or edges run along it, so it is no batch
     summarised: bool = False  # a layer learns from a summary over it, as from a set or a sequence
-    leaks: bool = False  # a summary over it flows back into its rows
+    leaks: set[Call] = field(default_factory=set)  # summaries over it that flow back into its rows
 
     def cross(
         self, kind: str, call: Call, value: Value, rows: Rows, other: Call | None = None
@@ -138,7 +138,7 @@ def merged(track: Track, call: Call, parts: Sequence[tuple[Value, State]]) -> St
         return LOST  # whereas a mask or an index that was lost track of changes no layout
     if not held:
         return LOST if LOST in states else next(filter(None, states), None)
-    track.leaks |= any(type(state) is Pooled for state in states)
+    track.leaks.update(state.call for state in states if type(state) is Pooled)
     value, rows = held[0]
     for other_value, other in held[1:]:
         if other[:2] != rows[:2]:

@@ -33,27 +33,45 @@ def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
     named = _named_axis(plan, source)
     if source.shape[named or 0] < 2:
         return []
-    first = follow_axis(trace, source, named or 0)
-    first.crossings += _at_outputs(trace, first)
+    first = _followed(trace, source, named or 0)
     if not first.crossings and _holds_batch(trace, first):
         return []
-    judge = _Judge(trace, first, is_named=named is not None)
     if named is not None or source.ndim < 2 or source.shape[1] < 2:
-        return judge.mixings()
-    second = follow_axis(trace, source, 1)
-    second.crossings += _at_outputs(trace, second)
+        return _Judge(trace, first, is_named=named is not None).mixings()
+    second = _followed(trace, source, 1)
     if not _holds_batch(trace, first):
         return _if_sequence_first(trace, first, second)
-    if second.crossings or second.leaks or not _holds_batch(trace, second):
-        return judge.mixings()
+    if not _holds_batch(trace, second) or second.leaks - first.leaks:
+        return _Judge(trace, first).mixings()
+    return _if_either_is_batch(trace, first, second)
+
+
+def _followed(trace: Trace, source: Value, axis: int) -> Track:
+    track = follow_axis(trace, source, axis)
+    track.crossings += _at_outputs(trace, track)
+    return track
+
+
+def _if_either_is_batch(trace: Trace, first: Track, second: Track) -> list[Mixing]:
+    """Both axes reach the output. Where all else is equal, the shorter one is the batch."""
+    mixings = _Judge(trace, first).mixings()
+    crossed = {crossing.call for crossing in second.crossings}
+    if crossed - {crossing.call for crossing in first.crossings}:  # each has faults of its own
+        is_sequence_first = second.slots and second.size < first.size
+        return _Judge(trace, second).mixings() if is_sequence_first else mixings
+    if shared := [mixing for mixing in mixings if mixing.crossing.call in crossed]:
+        return shared
     if any(second.states.get(value) is LOST for value in _results(trace, second)):
-        fits_better = all(v in first.states for v in trace.inputs) and not all(
-            v in second.states for v in trace.inputs
+        first_fits, second_fits = (
+            all(value in track.states for value in trace.inputs) for track in (first, second)
         )
-        return [m._replace(is_sure=m.is_sure and fits_better) for m in judge.mixings()]
-    # It is a sound sequence-first model. But batches are seldom longer than their sequences.
-    suspects = judge.mixings() if first.size < second.size else []
-    return [m._replace(is_sure=False) for m in suspects if m.crossing.kind in _SEQUENCE_LAYERS]
+        is_first = first_fits and not second_fits
+        return [mixing._replace(is_sure=mixing.is_sure and is_first) for mixing in mixings]
+    return [  # it is sound as a sequence-first model, so this is only a suspicion
+        mixing._replace(is_sure=False)
+        for mixing in mixings
+        if mixing.crossing.kind in _SEQUENCE_LAYERS and first.size < second.size
+    ]
 
 
 def is_unbatched(crossing: Crossing) -> bool:
@@ -86,7 +104,7 @@ def _if_sequence_first(trace: Trace, first: Track, second: Track) -> list[Mixing
         return []
     return [
         mixing
-        for mixing in _Judge(trace, second, is_named=False).mixings()
+        for mixing in _Judge(trace, second).mixings()
         if mixing.is_sure
         and (mixing.crossing.call in first.slots or second.slots)
         and not any(call.name in families.CONVOLUTIONS for call in first.slots)
@@ -118,7 +136,7 @@ def _cuts_feature_map(trace: Trace, fold: Call) -> bool:
 class _Judge:
     """Tells a mistake (True) from a suspicion (False) and from sound practice (None)."""
 
-    def __init__(self, trace: Trace, track: Track, is_named: bool) -> None:
+    def __init__(self, trace: Trace, track: Track, is_named: bool = False) -> None:
         self.trace, self.track, self.is_named = trace, track, is_named
 
     def mixings(self) -> list[Mixing]:
@@ -145,7 +163,7 @@ class _Judge:
             return any(c.name not in families.CONVOLUTIONS for c in self.track.slots) or None
         if self.trace.training and not call.grad_enabled:
             return None
-        return self._statistic(crossing) if crossing.other else self._softmax(crossing)
+        return self._statistic(crossing, reached) if crossing.other else self._softmax(crossing)
 
     def _reached_from(self, start: Call) -> set[Value]:
         """What the call's result becomes, for as long as it has a row for each sample."""
@@ -209,11 +227,15 @@ class _Judge:
         later = downstream(self.trace, crossing.call.outputs, lambda call: True)
         return any(call.name in ("binary_cross_entropy", "nll_loss") for call in later)
 
-    def _statistic(self, crossing: Crossing) -> bool | None:
+    def _statistic(self, crossing: Crossing, reached: set[Value]) -> bool | None:
         statistic = crossing.other
         assert statistic is not None
         if crossing.value.spec.numel == self.track.size:
             return None  # such as advantages, or weights that sum to one
+        is_in_loss = any(maker(value) is crossing.call for value in self.track.predictions)
+        is_returned = any(value in reached for value in self.trace.outputs[:1])
+        if not is_returned and (is_in_loss or reached.isdisjoint(self.track.predictions)):
+            return None  # a correlation, or a target made from the whole batch
         if self._updates_running_value(statistic):
             return None
         if self.track.source.ndim == 2 and not maker(crossing.value, _UNLEARNED):
