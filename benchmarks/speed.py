@@ -3,8 +3,8 @@
     pip install ultralytics-thop torchinfo timm torchvision transformers
     python benchmarks/speed.py [eval] [train] [cold] [scaling] [rest]
 
-Peers get their fastest setting: a model and a batch that are already on meta. Every timed call, ours
-or a peer's, gets a batch size that the process has not seen. Each figure is a median.
+Peers get their fastest setting: a model and a batch that are already on meta. Every timed call,
+ours or a peer's, gets a batch size that the process has not seen. Each figure is a median.
 """
 
 import gc
@@ -29,6 +29,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import shapecheck
+from shapecheck.render import FORMATS, render
+from shapecheck.report import Outcome
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 ROUNDS = 7
@@ -181,33 +183,28 @@ from torch import nn
 
 @pytest.mark.parametrize("width", range(1, 51))
 def test_budget(model_budget, width):
-    model_budget(lambda: nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 2)), "4,8", max_params="1M")
+    model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 2))
+    model_budget(model, "4,8", max_params="1M")
 """
 
 
-def rest():
-    from shapecheck import render
+def other_work(case):
+    model = on_meta(case)
+    named = ",".join(map(str, ("B", *case.sample))) + f":{case.dtype}"
+    outcomes = [Outcome("model", shapecheck.analyze(model, case.batch(1)))]
+    return {
+        "a training step": lambda size: shapecheck.analyze(model, case.batch(size)),
+        "built from its class": lambda size: shapecheck.analyze(case.build, case.batch(size)),
+        "with --fit": lambda size: shapecheck.analyze(model, case.batch(2), fit=size * 2**34),
+        "with a named batch": lambda size: shapecheck.analyze(model, named, dim={"B": size}),
+        **{f"render as {form}": lambda _, form=form: render(outcomes, form) for form in FORMATS},
+    }
 
+
+def rest():
     rows = {}
     for name in ("MLP, 3 layers", "ResNet-50", "Llama 70B"):
-        case = TUNED_ON[name]
-        model = on_meta(case)
-        named = ",".join(map(str, ("B", *case.sample))) + f":{case.dtype}"
-        report = shapecheck.analyze(model, case.batch(1))
-        work = {
-            "a training step": lambda size, c=case, m=model: shapecheck.analyze(m, c.batch(size)),
-            "the same, built from its class": lambda size, c=case: shapecheck.analyze(
-                c.build, c.batch(size)
-            ),
-            "with --fit": lambda size, c=case, m=model: shapecheck.analyze(
-                m, c.batch(2), fit=size * 2**34
-            ),
-            "with a named batch": lambda size, m=model, s=named: shapecheck.analyze(
-                m, s, dim={"B": size}
-            ),
-            **{f"render as {kind}": lambda _, k=kind, r=report: render.render(k, r) for kind in ()},
-        }
-        for job, taken in milliseconds(work, rounds=3).items():
+        for job, taken in milliseconds(other_work(TUNED_ON[name]), rounds=3).items():
             rows.setdefault(job, []).append(taken)
     show([[job, *taken] for job, taken in rows.items()], ["ms", "MLP", "ResNet-50", "Llama 70B"])
     with tempfile.TemporaryDirectory() as folder:

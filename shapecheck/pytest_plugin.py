@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from shapecheck.testing import PROPERTY
+
 if TYPE_CHECKING:
     from shapecheck.testing.fixtures import ModelBudget, ModelSnapshot
 
 # A test's rows for the summary travel in its `user_properties`, which pytest-xdist carries too.
-PROPERTY = "shapecheck"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

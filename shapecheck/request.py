@@ -79,15 +79,15 @@ def _check_arguments(
         problem = "no input was given"
     except TypeError as error:
         problem = str(error) if positional or named else "no input was given"
-    wanted = ", ".join(
-        {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
-        + p.name
-        + "=…" * (p.default is not p.empty)  # type: ignore[call-overload]
-        for p in signature.parameters.values()
-    )
+    wanted = ", ".join(map(_as_written, signature.parameters.values()))
     raise CannotCheckError(
         f"{problem}: `forward` takes ({wanted}). Give a shape for each, such as --input 32,3,32,32"
     )
+
+
+def _as_written(parameter: inspect.Parameter) -> str:
+    bare = parameter.replace(annotation=parameter.empty, default=parameter.empty)
+    return str(bare) if parameter.default is parameter.empty else f"{bare}=…"
 
 
 def _input(given: Any, name: str, options: Options) -> Any:
@@ -153,7 +153,7 @@ def _loss(loss: Any) -> Callable[..., Any] | None:
 
 
 def _loss_named(text: str) -> Any:
-    """As people type it: `CrossEntropyLoss`, `nn.MSELoss()`, `F.nll_loss`, `cross_entropy`, `mse`."""
+    """As people type it: `CrossEntropyLoss`, `nn.MSELoss()`, `F.nll_loss`, `mse`."""
     classes = {name: item for name, item in vars(nn).items() if "Loss" in name}
     functions = {
         name: item

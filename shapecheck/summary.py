@@ -58,8 +58,9 @@ def summarise(
 
 def _settings(examined: Examined, hardware: Hardware) -> dict[str, str]:
     plan = examined.plan
+    loss: object = plan.loss
     settings = {
-        "loss": plan.loss and getattr(plan.loss, "__name__", type(plan.loss).__name__),
+        "loss": None if loss is None else getattr(loss, "__name__", type(loss).__name__),
         "optimizer": examined.trace.training and optimizer_name(hardware.optimizer),
         "precision": plan.precision,
         "strategy": hardware.strategy and f"{hardware.strategy} on {hardware.devices} devices",

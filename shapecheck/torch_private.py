@@ -17,7 +17,7 @@ _C: Any = torch._C
 
 OpOverload = torch._ops.OpOverload
 TensorBase = torch._C.TensorBase
-UninitializedTensor = torch.nn.parameter.UninitializedTensorMixin
+UninitializedTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 
 functions_off = _C.DisableTorchFunction
 dispatch_off = _C._DisableTorchDispatch
@@ -30,6 +30,10 @@ current_autograd_node = _C._current_autograd_node
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
 make_subclass = torch.Tensor._make_subclass
 set_grad_enabled = _C._set_grad_enabled
+cross_entropy, nll_loss = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd
+pack_sequences = _C._VariableFunctions._pack_padded_sequence
+unpack_sequences = _C._VariableFunctions._pad_packed_sequence
+to_copy = torch.ops.aten._to_copy.default
 factories = torch.utils._device._device_constructors
 
 MODULE_BIRTH = _C, "_log_api_usage_once"  # `Module.__init__` calls it, with this event
@@ -104,7 +108,8 @@ def _saved_names(node_type: type) -> list[str]:
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What an autograd node keeps for backward, without setting off a checkpoint's recompute."""
-    for name in _saved_names(type(node)):
+    node_type: Any = type(node)
+    for name in _saved_names(node_type):
         saved = getattr(node, name)
         for one in saved if isinstance(saved, tuple) else (saved,):
             if isinstance(data := one.data, torch.Tensor):

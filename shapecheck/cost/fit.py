@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.errors import CannotCheckError
-from shapecheck.render.units import size
 from shapecheck.report import Fit, Memory
+from shapecheck.report.units import size
 from shapecheck.trace import Input, Plan, follow
 from shapecheck.trace.feeding import inputs_in
 
@@ -67,7 +67,7 @@ class _Batches:
     def largest(
         self, figure: Callable[[Memory], int], limit: int, below: int = MAX_BATCH, slack: float = 0
     ) -> int:
-        """Memory is nearly piecewise linear in the batch, so secants find the edge in a few runs."""
+        """Memory is nearly linear in the batch, so secants find the edge in a few runs."""
         if below <= self.smallest or figure(self.memory(self.smallest)) > limit:
             return 0
         while True:
@@ -115,7 +115,13 @@ def _advice(batches: _Batches, limit: int) -> Iterator[str]:
             peak = _memory(other_plan, other_hardware, batch).peak
         except CannotCheckError:
             continue
-        verdict = "fits" if peak <= limit else "still too much" if peak < memory.peak else "no help"
+        verdict = (
+            "fits"
+            if peak <= limit
+            else "still too much"
+            if peak < 0.99 * memory.peak
+            else "no help"
+        )
         yield f"{option} would bring it to {size(peak)} ({verdict})"
 
 

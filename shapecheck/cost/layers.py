@@ -64,7 +64,7 @@ class LayerTable:
             repaired |= step.repaired
         if not again and own_children(module):
             below += self._add_uncalled(module, depth + 1)
-        marks += ("called-again",) * again + ("unregistered",) * (not scope.registered)
+        marks += ("called-again",) * again + ("unregistered",) * _escapes_training(scope)
         marks += ("repaired",) * repaired + ("failed",) * (scope is self._failed)
         totals = params, macs, saved
         for row in below:
@@ -141,6 +141,15 @@ class LayerTable:
                 trainable |= weight.trainable
                 holds = True
         return count, ("shared",) * shared + ("frozen",) * (holds and not trainable)
+
+
+def _escapes_training(scope: Scope) -> bool:
+    """It does not matter whether a module without parameters is registered."""
+    return (
+        not scope.registered
+        and scope.module is not None
+        and any(map(own_parameters, scope.module.modules()))
+    )
 
 
 def _is_leaf(scope: Scope) -> bool:

@@ -32,7 +32,8 @@ enter(
 )
 enter(
     """sum nansum mean prod amax amin aminmax max min argmax argmin any all count_nonzero median
-    nanmedian mode cumsum cumprod cummax cummin logcumsumexp sort trace _is_all_true _is_any_true""",
+    nanmedian mode cumsum cumprod cummax cummin logcumsumexp sort trace _is_all_true
+    _is_any_true""",
     by_miniature,
     other_flops=per_input(),
 )

@@ -54,7 +54,9 @@ def _is_whole(dtype: torch.dtype) -> bool:
 
 def _random_like(use: Use) -> Any:
     """Like `empty_like`: a real run of the operator itself would advance the generator."""
-    kept = {key: use.kwargs[key] for key in ("dtype", "memory_format") if key in use.kwargs}
+    kept: dict[str, Any] = {
+        key: use.kwargs[key] for key in ("dtype", "memory_format") if key in use.kwargs
+    }
     result = by_miniature(Use(torch.ops.aten.empty_like.default, use.args[:1], kept, use.device))
     if not use.op.__name__.startswith(("randint", "random", "bernoulli")):
         require(not _is_whole(result.dtype), f"cannot draw real numbers as {result.dtype}")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from shapecheck.render import units
-from shapecheck.render.figures import brief
 from shapecheck.render.text import printable
-from shapecheck.report import FIGURES, Change, Diff, LayerChange
+from shapecheck.report import FIGURES, Change, Diff, LayerChange, units
+from shapecheck.report.figures import brief
 
 _MOST_LAYERS = 20
 _SIGNS = {"added": "+", "removed": "-"}

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from shapecheck.render import units
 from shapecheck.render.annotations import describe, has_lines, repository_path
-from shapecheck.report import Finding, Outcome
+from shapecheck.report import Finding, Outcome, units
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from shapecheck.render import summary, units
+from shapecheck.render import summary
 from shapecheck.render.outline import Line
 from shapecheck.render.text import Paint, clip, columns, printable
 from shapecheck.render.tree import LayerTree
+from shapecheck.report import units
 from shapecheck.report.data import Report
 
 _GAP = 2  # between columns

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from tabulate import tabulate
 
-from shapecheck.render.figures import brief
 from shapecheck.render.text import printable
 from shapecheck.report import FIGURES, Budget, Outcome, Report
+from shapecheck.report.figures import brief
 
 Row = Mapping[str, str]  # plain strings, so that it can travel from a pytest-xdist worker
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shapecheck.render import units
 from shapecheck.render.outline import Line
 from shapecheck.render.tree import LayerTree
+from shapecheck.report import units
 from shapecheck.report.data import Fit, Report, TensorSpec
 
 _NOTABLY = 1.02  # a figure this many times another is worth stating beside it
@@ -103,7 +103,7 @@ def caveat(report: Report) -> str:
 def totals(report: Report) -> list[Total]:
     rows = [_parameters(report), *_compute(report), *_memory(report)]
     if report.fit:
-        rows.append(_fit(report.fit))
+        rows.append(_fit(report.fit, bool(report.memory.overhead)))
     if report.repaired:
         return [row._replace(value=MARKS["repaired"].sign + row.value) for row in rows]
     return rows
@@ -172,14 +172,14 @@ def _sizes(by_kind: Mapping[str, int]) -> str:
     return ", ".join(f"{kind.replace('_', ' ')} {units.size(n)}" for kind, n in largest_first if n)
 
 
-def _fit(fit: Fit) -> Total:
+def _fit(fit: Fit, has_overhead: bool) -> Total:
     limit = units.size(fit.limit)
     if not fit.max_batch:
         return Total("Largest batch", "none", [f"not even one sample fits in {limit}", *fit.advice])
     details = [f"whose peak fits in {limit}"]
     if not fit.safe_batch:
         details.append("no batch is safe once the GPU's overhead is counted")
-    elif fit.safe_batch < fit.max_batch:
+    elif has_overhead:
         details.append(f"{fit.safe_batch:,} is safe once the GPU's overhead is counted")
     return Total("Largest batch", f"{fit.max_batch:,}", [*details, *fit.advice])
 

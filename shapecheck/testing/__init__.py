@@ -1,1 +1,3 @@
 """What the pytest plugin's hooks and fixtures do, once a test uses them."""
+
+PROPERTY = "shapecheck"

@@ -8,9 +8,9 @@ import pytest
 
 from shapecheck.api import Analysis
 from shapecheck.errors import CannotCheckError
-from shapecheck.pytest_plugin import PROPERTY
 from shapecheck.render import plain, standing
 from shapecheck.report import Outcome
+from shapecheck.testing import PROPERTY
 
 
 class UnexpectedError(Exception):

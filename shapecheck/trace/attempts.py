@@ -128,7 +128,7 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
     if _NO_VALUES.search(message) or _is_our_fault(failure):
         raise _cannot_follow(trace, f"it does something that meta tensors cannot ({message})")
     for guess in _conditions_behind_raise(trace):
-        # Only a failure that stays put, or a guard tripped on the way to it, clears the guess.
+        # The guess is cleared if the other way fails there too, or at an earlier guard.
         flipped = _try(replace(plan, flipped=plan.flipped ^ {guess.call.site}))
         if not (flipped and flipped.failure and _fails_no_later(flipped.failure, failure)):
             raise _cannot_follow(trace, f"it fails after {guess.text}")
@@ -154,7 +154,7 @@ def _is_our_fault(failure: Failure) -> bool:
 
 
 def _same_mistake(first: Failure, second: Failure) -> bool:
-    """Whether two guesses end in the same failure, but for the number of rows that reach a layer."""
+    """Whether two guesses end in one failure, but for how many rows reach a layer."""
     if first.stack[-1:] != second.stack[-1:] or first.scope.name != second.scope.name:
         return False
     if str(first.error) == str(second.error):

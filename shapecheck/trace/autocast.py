@@ -17,21 +17,26 @@ from shapecheck.trace.state import State
 from shapecheck.trace.values import tensors_in
 
 _LOWER = frozenset(
-    ["conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "prelu", "addmm", "addmv", "addr", "addbmm", "baddbmm", "matmul", "einsum", "mm", "mv", "bmm", "linear", "linalg_vecdot", "chain_matmul", "linalg_multi_dot", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention"]
+    """conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
+    conv_transpose3d convolution prelu addmm addmv addr addbmm baddbmm matmul einsum
+    mm mv bmm linear linalg_vecdot chain_matmul linalg_multi_dot lstm_cell gru_cell
+    rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention""".split()
 )
 _WIDEST = frozenset(
-    ["addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "index_put", "tensordot", "scatter_add", "cat", "stack", "index_copy"]
+    """addcdiv addcmul atan2 bilinear cross dot vdot index_put tensordot scatter_add
+    cat stack index_copy""".split()
 )
 # These have no rule of their own, but are made of operators that do.
 _LOWER_WITHIN = frozenset(
-    ["lstm", "gru", "rnn_tanh", "rnn_relu", "einsum", "tensordot", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"]
+    """lstm gru rnn_tanh rnn_relu einsum tensordot lstm_cell gru_cell rnn_tanh_cell
+    rnn_relu_cell""".split()
 )
 
 
 @cache
 def _policy(name: str, device: str) -> str | None:
     if not has_autocast_rule(name, device):
-        return "lower" if name in _LOWER_WITHIN else None
+        return "lower" if name in _LOWER_WITHIN else "float32" if name == "nll_loss_nd" else None
     if name in _WIDEST or (name, device) == ("grid_sampler", "cuda"):
         return "widest"
     return "lower" if name in _LOWER else "float32"
@@ -46,8 +51,6 @@ class Autocast:
         name = getattr(func, "__name__", "")
         name = name.strip("_") if name in ("__matmul__", "__pow__") else name
         device = self.state.device
-        if (name, device) == ("cross_entropy_loss", "cuda"):
-            return args, kwargs  # see `Lowering._cross_entropy`
         policy = _policy(name, device)
         if policy is None or kwargs.get("dtype") or "out" in kwargs:
             return args, kwargs

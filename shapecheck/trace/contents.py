@@ -1,8 +1,8 @@
 """What is known of a meta storage's values.
 
 Nothing is computed while tracing. Each storage only remembers the call that filled it, and
-`evaluate` replays those calls if the model asks for a value. Weights, floating inputs and what heavy
-or large operators make of them have no contents, and get stand-ins.
+`evaluate` replays those calls if the model asks for a value. Weights, floating inputs and what
+heavy or large operators make of them have no contents, and get stand-ins.
 """
 
 from __future__ import annotations

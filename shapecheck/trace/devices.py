@@ -20,7 +20,9 @@ CUDA = torch.device("cuda", 0)
 WITH_THE_MODEL = torch.device("cpu")
 
 _CROSS_DEVICE = frozenset(
-    ["copy", "getitem", "setitem", "index_put", "to", "type_as", "view_as", "expand_as", "reshape_as", "is_same_size", "pack_padded_sequence", "pad_packed_sequence", "ctc_loss", "has_compatible_shallow_copy_type"]
+    """copy getitem setitem index_put to type_as view_as expand_as reshape_as
+    is_same_size pack_padded_sequence pad_packed_sequence ctc_loss
+    has_compatible_shallow_copy_type""".split()
 )
 _RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
 

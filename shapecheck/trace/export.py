@@ -1,4 +1,4 @@
-"""A trace as a `torch.fx.Graph`. Making nodes costs about as much as tracing, so it is on demand."""
+"""A trace as a `torch.fx.Graph`. It is made on demand, as most reports never read it."""
 
 from __future__ import annotations
 

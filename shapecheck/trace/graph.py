@@ -114,7 +114,7 @@ class Scope:
     @property
     def built_at(self) -> tuple[Site, ...]:
         """Known only for modules that were built under shapecheck."""
-        return vars(self.module).get(BUILT_AT, ()) if self.module is not None else ()  # type: ignore[no-any-return]
+        return () if self.module is None else vars(self.module).get(BUILT_AT, ())
 
     def lineage(self) -> Iterator[Scope]:
         """This scope, then each that encloses it."""

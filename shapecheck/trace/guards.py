@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shapecheck.patching import Patch
+
 _CONTAINERS = (list, dict, set)
 _MAX_ITEMS = 100_000
 
@@ -47,9 +49,9 @@ def _on_the_cpu_switch(
 
 
 @cache
-def stand_ins(device: str) -> list[tuple[Any, str, Callable[..., Any]]]:
+def stand_ins(device: str) -> list[Patch]:
     """Functions to replace while the model's code runs."""
-    patches: list[tuple[Any, str, Callable[..., Any]]] = [
+    patches: list[Patch] = [
         (torch, "manual_seed", lambda seed: torch.Generator()),
         (torch.random, "manual_seed", lambda seed: torch.Generator()),
         (torch.jit, "script", _unchanged),

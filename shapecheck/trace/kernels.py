@@ -178,6 +178,18 @@ def _rms_norm(state: State, func: Any, input: Tensor, *args: Any, **kwargs: Any)
     return _run_fused(state, kernel, input, weight)[0]
 
 
+def _cross_entropy(
+    state: State, func: Any, scores: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
+) -> Any:
+    """Under CUDA's autocast, the log-softmax stays in half precision, and is then widened."""
+    if state.device == "cpu" or scores.dtype.itemsize != 2 or not torch.is_autocast_enabled("cpu"):
+        return func(scores, target, weight, *rest)
+    if target.is_floating_point() or scores.ndim < 2:
+        return func(scores.float(), target, weight, *rest)
+    widened = scores.log_softmax(1).float()
+    return torch_private.nll_loss(widened, target, weight, *rest[:2])
+
+
 def _ctc_loss(
     state: State,
     func: Any,
@@ -208,12 +220,12 @@ def _ctc_loss(
     return loss if reduction == "none" else loss.sum()
 
 
-_aten: Any = torch
 KERNELS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.ctc_loss: _ctc_loss,
-    _aten._pack_padded_sequence: _pack,
-    _aten._pad_packed_sequence: _unpack,
+    torch_private.cross_entropy: _cross_entropy,
+    torch_private.pack_sequences: _pack,
+    torch_private.unpack_sequences: _unpack,
     **dict.fromkeys([F.dropout, torch.dropout], _dropout),
     **dict.fromkeys([F.rms_norm, torch.rms_norm], _rms_norm),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _recurrent),

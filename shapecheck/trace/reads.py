@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shapecheck.ops.spec import dense, map_leaves, meta_tensor, require, spec_of
-from shapecheck.torch_private import OpOverload, run_fake_kernel, schema
+from shapecheck.torch_private import OpOverload, run_fake_kernel, schema, to_copy
 from shapecheck.trace.contents import MAX_ELEMENTS, Contents
 from shapecheck.trace.evaluate import for_real
 
@@ -124,7 +124,7 @@ def _index_put(
         mask = indices[0][(..., *[None] * (x.ndim - indices[0].ndim))]
         require(values.dtype == x.dtype, f"cannot put {values.dtype} values in a {x.dtype} tensor")
         fill = aten.masked_fill_ if op.overloadpacket.__name__.endswith("_") else aten.masked_fill
-        mask = dispatcher.run(aten._to_copy.default, (mask,), {"dtype": torch.bool})
+        mask = dispatcher.run(to_copy, (mask,), {"dtype": torch.bool})
         return dispatcher.run(fill.Tensor, (x, mask, values.view(())), {})
     positions = _without_masks(dispatcher, x, indices, count=True)
     return dispatcher.run(op, (x, positions, values, *rest), {})
@@ -173,7 +173,7 @@ def _bin_counts(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: An
 
 
 def without_meta_kernel(state: State, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
-    """A custom operator that selects, such as NMS, is taken to keep all its first operand's rows."""
+    """A custom operator that selects, such as NMS, is taken to keep every row."""
     rows = next((len(arg) for arg in args if isinstance(arg, Tensor) and arg.ndim), 1)
     name = op.overloadpacket.__name__
 

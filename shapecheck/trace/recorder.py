@@ -81,7 +81,8 @@ class Recorder(TorchFunctionMode):
                 self.values.capture_named(kwargs, tensors, inputs, key) if kwargs else kwargs
             )
         except ForeignTensorError:
-            return self.record(func, *self.values.adopt((args, kwargs)), run)
+            args, kwargs = self.values.adopt((args, kwargs))
+            return self.record(func, args, kwargs, run)
         site = current_site(sys._getframe(2))
         name, grad_enabled = name_of(func), torch.is_grad_enabled()
         index = len(state.calls)

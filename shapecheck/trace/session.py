@@ -17,7 +17,7 @@ from torch import nn
 from shapecheck import torch_private
 from shapecheck.errors import CannotCheckError
 from shapecheck.ops.spec import Shape
-from shapecheck.patching import patched_all
+from shapecheck.patching import Patch, patched_all
 from shapecheck.torch_private import dispatch_off, functions_off
 from shapecheck.trace import guards
 from shapecheck.trace.dispatcher import Dispatcher
@@ -80,10 +80,10 @@ class Session:
             stack.enter_context(self.recorder)
             yield
 
-    def _patches(self) -> list[tuple[Any, str, Callable[..., Any]]]:
+    def _patches(self) -> list[Patch]:
         self._call_module = getattr(nn.Module, torch_private.MODULE_CALL)
         autocast = self.recorder.lowering.autocast
-        patches = [
+        patches: list[Patch] = [
             (*torch_private.MODULE_BIRTH, self._on_module_built),
             (*_IMPORT, partial(self._on_import, getattr(*_IMPORT))),
             (torch, "clear_autocast_cache", autocast.weight_copies.clear),
@@ -95,11 +95,11 @@ class Session:
 
     def _on_import(self, load: Callable[..., Any], *args: Any) -> Any:
         """A library that is imported late outlives this run, so its tensors must be real."""
-        with self._pausing(True), functions_off(), dispatch_off(), self.randomness.aside():
+        with self.pausing(True), functions_off(), dispatch_off(), self.randomness.aside():
             return load(*args)
 
     @contextmanager
-    def _pausing(self, paused: bool) -> Iterator[None]:
+    def pausing(self, paused: bool) -> Iterator[None]:
         before, self.paused = self.paused, paused
         try:
             yield
@@ -107,7 +107,7 @@ class Session:
             self.paused = before
 
     def _on_module_built(self, event: str) -> None:
-        """Replacing `Module.__init__` itself would flush the method caches of all its subclasses."""
+        """Replacing `Module.__init__` itself would flush all its subclasses' method caches."""
         if event == torch_private.MODULE_BIRTH_EVENT and not self.paused:
             frame = sys._getframe(2)
             module = frame.f_locals["self"]
@@ -177,7 +177,7 @@ def building() -> Iterator[None]:
             with Session(State("cpu"), building=True).running():
                 yield
         else:
-            with session._pausing(False), torch_private.modes_on():
+            with session.pausing(False), torch_private.modes_on():
                 yield
     except GaveUp as reason:
         raise CannotCheckError(f"cannot build the model on meta: {reason}") from None

@@ -1,4 +1,4 @@
-"""Torch functions that cannot simply run on meta: those about devices, and those that read values."""
+"""Torch functions that cannot simply run on meta: they name a device, or read values."""
 
 from __future__ import annotations
 
@@ -31,11 +31,15 @@ _tensor: Any = Tensor  # for its properties' descriptors
 QUERIES = frozenset(
     [
         getattr(Tensor, name).__get__
-        for name in ["shape", "ndim", "dtype", "layout", "requires_grad", "grad_fn", "is_leaf", "is_nested", "is_sparse", "is_quantized", "is_mkldnn", "is_xpu", "is_mps", "is_xla", "itemsize", "nbytes", "output_nr", "_version"]
+        for name in """shape ndim dtype layout requires_grad grad_fn is_leaf is_nested
+        is_sparse is_quantized is_mkldnn is_xpu is_mps is_xla itemsize nbytes
+        output_nr _version""".split()
     ]
     + [
         getattr(Tensor, name)
-        for name in ["size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "is_contiguous", "is_floating_point", "is_complex", "__len__", "__hash__", "untyped_storage"]
+        for name in """size dim ndimension numel nelement stride storage_offset
+        element_size is_contiguous is_floating_point is_complex __len__ __hash__
+        untyped_storage""".split()
     ]
     + [torch.numel, torch.is_floating_point, torch.is_complex, torch_private.set_grad_enabled]
 )
@@ -267,7 +271,7 @@ def _format(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> str:
     """Text steers nothing, so showing a stand-in is no assumption."""
     tensor, pattern = args
     if tensor.ndim:
-        return _describe(recorder, func, args, kwargs)
+        return str(_describe(recorder, func, args, kwargs))
     values, _ = recorder.state.read(tensor)
     with for_real():
         return format(values.item(), pattern)

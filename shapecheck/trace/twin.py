@@ -66,10 +66,10 @@ class Twins:
         return twin
 
     def _module(self, module: nn.Module, depth: int) -> nn.Module:
-        kind = type(module)
+        kind: Any = type(module)
         if reason := _why_no_twin(kind):
             self.state.give_up(reason)
-        twin = self._note(module, object.__new__(kind))
+        twin: nn.Module = self._note(module, object.__new__(kind))
         attributes = vars(twin)
         attributes.update(vars(module))
         for name, item in attributes.items():

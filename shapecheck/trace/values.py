@@ -127,7 +127,7 @@ class Values:
         return block if block is not None and block.ledger is self.ledger else None
 
     def _first_sight(self, tensor: Tensor) -> Value:
-        """A new Python object for a known storage, as `nn.Parameter(x)` makes, is the same value."""
+        """A new object for a known storage, as `nn.Parameter(x)` makes, is the same value."""
         block = self._own_block(tensor)
         if block is None:
             raise ForeignTensorError
@@ -138,7 +138,7 @@ class Values:
             offset,
             block.version,
         ):
-            return self._new(tensor, known and known.call, block)
+            return self._new(tensor, known.call if known else None, block)
         setattr(tensor, VALUE, known)
         return known
 

@@ -1,4 +1,4 @@
-"""Each entry of the operator table agrees with a real CPU call: verdict, shape, dtype and strides."""
+"""The operator table agrees with real CPU calls: verdict, shape, dtype and strides."""
 
 import pytest
 import torch
@@ -104,18 +104,37 @@ CALLS = {
     aten.upsample_nearest2d.default: resampled,
     aten.reflection_pad2d.default: lambda d, a, b, c: (d(tensors(a, 3, b, c)), [d(SMALL)] * 4),
     aten.constant_pad_nd.default: lambda d, a, b, c: (d(tensors(a, 2, b, c)), [d(AXES), d(AXES)]),
-    aten.cat.default: lambda d, a, b, c: ([d(tensors(a, b, c, 2)), d(tensors(a, c, c, 2))], d(AXES)),
+    aten.cat.default: lambda d, a, b, c: (
+        [d(tensors(a, b, c, 2)), d(tensors(a, c, c, 2))],
+        d(AXES),
+    ),
     aten.stack.default: lambda d, a, b, c: ([d(tensors(a, b, c)), d(tensors(a, b, c))], d(AXES)),
     aten.repeat.default: lambda d, a, b, c: (d(tensors(a, b)), d(st.lists(SMALL, max_size=3))),
     aten.clone.default: lambda d, a, b, c: (d(tensors(a, b, c)),),
     aten.embedding.default: lambda d, a, b, c: (d(tensors(a, b)), d(indices(c, 2))),
     aten.gather.default: lambda d, a, b, c: (d(tensors(a, b)), 1, d(indices(a, c))),
     aten.index.Tensor: lambda d, a, b, c: (d(tensors(a, b, c)), [None, d(indices(c, 2))]),
-    aten.index_put.default: lambda d, a, b, c: (d(tensors(a, b)), [d(indices(c))], d(tensors(c, b))),
-    aten.native_layer_norm.default: lambda d, a, b, c: (d(tensors(a, b, c)), [c], d(tensors(c)), None, 0.1),
-    aten.nll_loss_forward.default: lambda d, a, b, c: (d(tensors(a, b)), d(indices(a)), None, 1, -100),
+    aten.index_put.default: lambda d, a, b, c: (
+        d(tensors(a, b)),
+        [d(indices(c))],
+        d(tensors(c, b)),
+    ),
+    aten.native_layer_norm.default: lambda d, a, b, c: (
+        d(tensors(a, b, c)),
+        [c],
+        d(tensors(c)),
+        None,
+        0.1,
+    ),
+    aten.nll_loss_forward.default: lambda d, a, b, c: (
+        d(tensors(a, b)),
+        d(indices(a)),
+        None,
+        1,
+        -100,
+    ),
     aten.arange.start_step: lambda d, a, b, c: (a, b * d(st.sampled_from([1, 0.7])), d(AXES)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("op", CALLS, ids=str)
@@ -146,7 +165,9 @@ class Audit(TorchDispatchMode):
 
 
 FUNCTIONS = [
-    lambda x: F.conv_transpose2d(x, x.new_ones(4, 3, 3, 3).requires_grad_(), x.new_ones(6).requires_grad_(), 2, groups=2),
+    lambda x: F.conv_transpose2d(
+        x, x.new_ones(4, 3, 3, 3).requires_grad_(), x.new_ones(6).requires_grad_(), 2, groups=2
+    ),
     lambda x: F.batch_norm(x, None, None, x[0, :, 0, 0], x[0, :, 0, 1], training=True),
     lambda x: F.group_norm(x, 2, x[0, :, 0, 0], x[0, :, 0, 1]),
     lambda x: F.layer_norm(x, x.shape[2:], x[0, 0], x[0, 1]),
@@ -161,7 +182,7 @@ FUNCTIONS = [
     lambda x: x.unfold(2, 2, 1).roll(1).cumsum(1).sort()[0].tril().logsumexp(0),
     lambda x: F.bilinear(x[0, 0], x[0, 1], x.new_ones(3, x.shape[3], x.shape[3])),
     lambda x: torch.native_dropout(x, 0.5, True)[0] * torch.linspace(0, 1, x.shape[3]),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

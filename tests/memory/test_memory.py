@@ -119,6 +119,12 @@ def test_cudas_dropout_mask_takes_one_byte():
     assert (saved(nn.Dropout(), x), saved(nn.Dropout(), x, device="cpu")) == (64 * 64, 4 * 64 * 64)
 
 
+def test_cudas_autocast_keeps_the_scores_in_both_precisions():
+    options = {"loss": "CrossEntropyLoss", "precision": "bf16-mixed"}
+    memory = analyze(nn.Linear(2, 1024), (1024, 2), **options).memory
+    assert memory.activations == pytest.approx((2 + 4) * 1024 * 1024, rel=0.01)
+
+
 def test_cuda_rounds_each_block_up():
     assert analyze(nn.Linear(2, 2), (1, 2), mode="eval").memory.peak == 4 * 512
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shapecheck.render import units
+from shapecheck.report import units
 
 
 @pytest.mark.parametrize(

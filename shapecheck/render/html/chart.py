@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-from shapecheck.render import units
 from shapecheck.render.html.markup import Markup, tag
+from shapecheck.report import units
 from shapecheck.report.data import Moment
 
 _MOST_BARS = 240

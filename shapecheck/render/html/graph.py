@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from shapecheck.render import summary, units
+from shapecheck.render import summary
 from shapecheck.render.html.boxes import Box, Flow, Scene
 from shapecheck.render.html.layout import Layout, lay_out
 from shapecheck.render.html.markup import Markup, tag
+from shapecheck.report import units
 from shapecheck.report.data import Finding
 
 _MOST_SHAPES = 2  # on one edge

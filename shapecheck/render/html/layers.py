@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from shapecheck.render import summary, units
+from shapecheck.render import summary
 from shapecheck.render.html.markup import Markup, tag
 from shapecheck.render.outline import Line, everything, outline
 from shapecheck.render.tree import LayerTree
+from shapecheck.report import units
 from shapecheck.report.data import Report, TensorSpec
 
 _MOST_SHAPES = 2  # in one cell

@@ -37,9 +37,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from shapecheck.render import units
-from shapecheck.render.figures import brief
-from shapecheck.report import FIGURES, Budget, Finding, Report
+from shapecheck.report import FIGURES, Budget, Finding, Report, units
+from shapecheck.report.figures import brief
 
 RULE = "over-budget"
 

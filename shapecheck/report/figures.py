@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shapecheck.render import units
+from shapecheck.report import units
 
 
 def brief(figure: str, number: int) -> str:
