@@ -78,17 +78,17 @@ def call_at(site: Site) -> ast.Call | None:
 
 def site_for(code: CodeType, node: ast.expr) -> Site | None:
     """The instruction that completes an expression within a function."""
-    sites = [site for site in _instructions(code) if site.line == node.lineno]
+    sites = list(_instructions(code, node.lineno))
     if sys.version_info >= (3, 11):
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         sites = [site for site in sites if site.columns == (node.col_offset, end)] or sites
     return sites[-1] if sites else None
 
 
-def _instructions(code: CodeType) -> Iterator[Site]:
-    for start, _, line in code.co_lines():
-        if line is not None:
-            yield Site(code, start)
+def _instructions(code: CodeType, line: int) -> Iterator[Site]:
+    for start, end, number in code.co_lines():
+        if number == line:
+            yield from (Site(code, offset) for offset in range(start, end, 2))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from _instructions(constant, line)

@@ -114,6 +114,7 @@ CE, BCE = nn.CrossEntropyLoss(), nn.BCEWithLogitsLoss()
 # fmt: off
 CASES = {
     "missing-flatten": {
+        "until the loss": (flatten_and_set_size, "self.fc = nn.Linear(8, 2)", LINEAR[1], IMAGES, CE, LABELS),
         "layer": (add_statement, CONV + "self.fc = nn.Linear(144, 2)", UNFLAT, IMAGES),
         "and size": (flatten_and_set_size, CONV + "self.fc = nn.Linear(50, 2)", UNFLAT, IMAGES),
         "pooling": (add_statement, CONV + "self.fc = nn.Linear(4, 2)", UNFLAT, IMAGES),
@@ -135,6 +136,8 @@ CASES = {
                     "self.first = nn.Linear(7, 5)\n" + LINEAR[0], LINEAR[1], (2, 7)),
     },
     "wrong-in-channels": {
+        "swapped": (rewrite(r"nn\.Conv2d\(3, 4", r"`(.*), …", line="fix_line"), CONV,
+                    "return self.conv(x)", (2, 4, 8, 8)),
         "plain": (set_size, CONV, "return self.conv(x)", (2, 5, 8, 8)),
         "transposed": (set_size, "self.up = nn.ConvTranspose2d(6, 4, 2)", "return self.up(x)", IMAGES),
         "padded": (set_size, "self.conv = nn.Conv1d(7, 4, 3, padding=1, padding_mode='circular')",
@@ -147,6 +150,8 @@ CASES = {
         for norm in ("BatchNorm2d(5)", "InstanceNorm2d(5, affine=True)", "LayerNorm(5)", "RMSNorm(5)")
     },
     "wrong-layout": {
+        "needless move": (rewrite(r"\.permute.*", "remove `(permute)`", "", "fix_line"), CONV,
+                          "x = x.permute(0, 3, 1, 2)\nreturn self.conv(x)", IMAGES),
         "input": (pass_another, CONV, "return self.conv(x)", (2, 8, 8, 3)),
         "sequence": (add_statement, LINEAR[0] + "\nself.conv = nn.Conv1d(3, 2, 2)",
                      "x = self.fc(x)\nreturn self.conv(x)", (2, 9, 5)),
@@ -160,6 +165,9 @@ CASES = {
                     "x = self.conv(x).squeeze()\nreturn x.log_softmax(1)", (1, 3, 3, 3)),
     },
     "bad-reshape": {
+        "final state": (rewrite(r"\.view\(-1, 5\)", r"`(\[.*)`"),
+                        "self.gru = nn.GRU(4, 5, 3, batch_first=True)\n" + LINEAR[0],
+                        "return self.fc(self.gru(x)[1].view(-1, 5))", (2, 7, 4), CE, LABELS),
         "raises": (flatten_instead, CONV + "self.fc = nn.Linear(100, 2)",
                    "x = self.conv(x)\nx = x.view(-1, 100)\nreturn self.fc(x)", IMAGES),
         "multiplies the batch": (flatten_instead, CONV + "self.fc = nn.Linear(36, 2)",
@@ -171,6 +179,8 @@ CASES = {
                            "return self.conv(x).transpose(1, 2).view(2, -1)", IMAGES),
     },
     "shape-mismatch": {
+        "branch": (rewrite(r"3\)", "it `(.*?)`", "3, {})", "fix_line"), CONV,
+                   "return torch.cat([x, self.conv(x)], 1)", IMAGES),
         "residual": (rewrite(r"3\)", "it `(.*?)`", "3, {})", "fix_line"),
                      "self.conv = nn.Conv2d(3, 3, 3)", "return x + self.conv(x)", IMAGES),
         "gate": (rewrite("$", "as `(.*?)`"), CONV, "x = self.conv(x)\nreturn x * x.mean((2, 3))", IMAGES),

@@ -36,10 +36,11 @@ def problems(crash: Crash) -> Iterator[Problem]:
 
 def _where_from(x: Value) -> str:
     """The latest call that changed the number of axes is the likely cause."""
-    calls = (c for c in origins.trail(x) if c.inputs and c.inputs[0].ndim != x.ndim)
-    if call := next(calls, None):
-        return f"{phrases.located(call)} turned {call.inputs[0].shape} into {call.outputs[0].shape}"
-    return "nothing has changed their number since the input: check the input's shape"
+    for call in origins.trail(x):
+        before = call.inputs if call.site else call.scope.inputs
+        if before and before[0].ndim != x.ndim:
+            return f"{phrases.located(call)} turned {before[0].shape} into {call.outputs[0].shape}"
+    return f"the input has {phrases.counted(x.ndim, 'axis')} too"
 
 
 def _in_call(call: Call) -> Iterator[Problem]:
@@ -48,6 +49,7 @@ def _in_call(call: Call) -> Iterator[Problem]:
     if spatial := _spatial_axes(call):
         if x.ndim != spatial + 2 and (x.ndim != spatial + 1 or call.name == "interpolate"):
             help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else _where_from(x)
+            help += ", or add a channel axis with `unsqueeze(1)`" * (x.ndim == spatial + 1)
             takes = ", ".join(map_axes(spatial))
             yield Problem(x, f"{name} takes ({takes}) but got {phrases.with_rank(x)}", help)
     elif rank := FIXED_RANKS.get(call.name):

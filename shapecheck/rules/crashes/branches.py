@@ -1,8 +1,9 @@
-"""Two branches of a convolutional network that have shrunk a map by different amounts."""
+"""Two branches of a convolutional network that give maps of different sizes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from shapecheck.rules.crashes import origins, phrases, probing
 from shapecheck.rules.crashes.crash import Crash
@@ -12,32 +13,45 @@ from shapecheck.trace.sites import Site
 _STRIDE_MULTIPLES = (8, 32)
 
 
-def evening_out(crash: Crash, larger: Value, smaller: Value) -> tuple[str, Site | None]:
+def intended(first: Value, second: Value) -> tuple[Value, Value]:
+    """The map that has the size which was meant, and then the other."""
+    smaller, larger = sorted((first, second), key=lambda value: value.shape[2:])
+    made_by = origins.made_by(larger)
+    overshoots = (
+        made_by == "interpolate"
+        or "transpose" in made_by
+        or any(_resizing_convolutions(larger, smaller))
+    )
+    return (smaller, larger) if overshoots else (larger, smaller)
+
+
+def evening_out(crash: Crash, right: Value, wrong: Value) -> tuple[str, Site | None]:
     """How to make them agree, and the line to change."""
-    if unpadded := list(_unpadded(smaller, larger)):
-        conv, others = unpadded[-1], len(unpadded) - 1
-        padding = (conv.inputs[0].shape[-1] - conv.outputs[0].shape[-1]) // 2 + _last(
-            conv, 4, "padding", 0
-        )
-        help = f"{phrases.located(conv)} shrinks the map: give it `padding={padding}`"
+    if convs := list(_resizing_convolutions(wrong, right)):
+        conv, others = convs[-1], len(convs) - 1
+        padding = _last(conv, 4, "padding", 0) - _growth(conv) // 2
+        verb = "grows" if _growth(conv) > 0 else "shrinks"
+        help = f"{phrases.located(conv)} {verb} the map: give it `padding={padding}`"
         help += f", and pad the {others} after it likewise" if others else ""
         return help, origins.written_at(conv)
-    resize = f"resize the smaller map with `F.interpolate(x, size={larger.shape[2:]})`"
-    if works := _rounder_input(crash, larger):
+    resize = f"resize the {wrong.shape} map with `F.interpolate(x, size={right.shape[2:]})`"
+    if works := _rounder_input(crash, right):
         return f"halving an odd size loses a pixel: feed a size such as {works}\nor {resize}", None
     return f"give both branches the same stride and padding\nor {resize}", None
 
 
-def _unpadded(smaller: Value, larger: Value) -> Iterator[Call]:
-    """The convolutions on one branch alone that trim the map without a stride, latest first."""
-    shared = set(origins.calls_behind([larger]))
-    for call in origins.trail(smaller):
-        if call in shared:
-            return
-        if origins.CONVOLUTION.fullmatch(call.name) and _last(call, 3, "stride", 1) == 1:
-            lost = call.inputs[0].shape[-1] - call.outputs[0].shape[-1]
-            if lost > 0 and lost % 2 == 0:
-                yield call
+def _resizing_convolutions(own: Value, other: Value) -> Iterator[Call]:
+    """Those on one branch alone whose padding causes the difference, latest first."""
+    shared = set(origins.calls_behind([other]))
+    excess = own.shape[-1] - other.shape[-1]
+    for call in takewhile(lambda call: call not in shared, origins.trail(own)):
+        is_plain = call.name in ("conv1d", "conv2d", "conv3d") and _last(call, 3, "stride", 1) == 1
+        if is_plain and _growth(call) * excess > 0 and _growth(call) % 2 == 0:
+            yield call
+
+
+def _growth(conv: Call) -> int:
+    return conv.outputs[0].shape[-1] - conv.inputs[0].shape[-1]
 
 
 def _last(conv: Call, position: int, keyword: str, default: int) -> int:

@@ -31,17 +31,20 @@ def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
     for first, second in combinations(call.inputs, 2):
         if sizes := _clash(first.shape, second.shape):
             other, main = sorted((first, second), key=_authority)
-            advice = _advice(crash, main, other)
-            yield crash.diagnosis(
-                rule,
+            message = (
                 f"{phrases.name_of(call)} cannot combine {first.shape} and {second.shape}: "
-                f"counting from the last axis, {sizes[0]} meets {sizes[1]}",
-                advice.help,
-                label=phrases.provenance(first, second),
-                fix=advice.fix,
-                repair=_fitting(call, advice.kept, other if advice.kept is main else main),
-                is_doubtful=advice.is_doubtful,
+                f"counting from the last axis, {sizes[0]} meets {sizes[1]}"
             )
+            for advice in _advice(crash, main, other):
+                yield crash.diagnosis(
+                    rule,
+                    message,
+                    advice.help,
+                    label=phrases.provenance(first, second),
+                    fix=advice.fix,
+                    repair=_fitting(call, advice.kept, other if advice.kept is main else main),
+                    is_doubtful=advice.is_doubtful,
+                )
             return
     x, *others = call.inputs
     for other in others:
@@ -81,34 +84,42 @@ def _fitting(call: Call, kept: Value, changed: Value) -> Repair:
     return repairs.wherever(call, instead, clashes)
 
 
-def _advice(crash: Crash, main: Value, other: Value) -> Advice:
+def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
     if index := phrases.aligning_index(other.shape, main.shape):
         adds_axes = origins.made_by(other) in {"getitem", "unsqueeze", *origins.RESHAPES}
         help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
-        return Advice(help, main, origins.shaped_at(other) if adds_axes else None)
-    if origins.is_held(other):
+        yield Advice(help, main, origins.shaped_at(other) if adds_axes else None)
+    elif origins.is_held(other):
         name = phrases.maker(origins.shaper(other))
         help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
-        return Advice(help, main, origins.shaped_at(other))
-    if main.ndim == other.ndim > 2 and origins.is_feature_map(main):
-        return _for_shortcut(crash, main, other)
-    if main.shape[:-1] == other.shape[:-1]:
-        help = (
-            f"make {phrases.maker(origins.shaper(main))} give {other.shape[-1]} features, or pass "
-            f"the other through `nn.Linear({other.shape[-1]}, {main.shape[-1]})`"
-        )
-        return Advice(help, main, origins.shaped_at(main), is_doubtful=True)
-    if sorted(main.shape) == sorted(other.shape):
-        return Advice("they have the same sizes in another order: `transpose` one of them", main)
-    return Advice("each pair of sizes must be equal, or one of them 1", main, is_doubtful=True)
+        yield Advice(help, main, origins.shaped_at(other))
+    elif main.ndim == other.ndim > 2 and origins.is_feature_map(main):
+        yield from _for_shortcut(crash, main, other)
+    elif main.shape[:-1] == other.shape[:-1]:
+        layer = f"nn.Linear({other.shape[-1]}, {main.shape[-1]})"
+        yield from _giving_the_same(main, other, f"{other.shape[-1]} features")
+        yield Advice(f"pass the {other.shape} tensor through `{layer}`", main)
+    elif sorted(main.shape) == sorted(other.shape):
+        yield Advice("they have the same sizes in another order: `transpose` one of them", main)
+    else:
+        yield Advice("each pair of sizes must be equal, or one of them 1", main, is_doubtful=True)
 
 
-def _for_shortcut(crash: Crash, main: Value, shortcut: Value) -> Advice:
-    is_halved = shortcut.shape[-1] in (2 * main.shape[-1], 2 * main.shape[-1] - 1)
+def _giving_the_same(main: Value, other: Value, size: str) -> Iterator[Advice]:
+    maker = origins.shaper(main)
+    if maker.call and maker.call.macs:
+        yield Advice(f"make {phrases.maker(maker)} give {size}", other, origins.shaped_at(main))
+
+
+def _for_shortcut(crash: Crash, main: Value, shortcut: Value) -> Iterator[Advice]:
+    is_halved = 2 * main.shape[-1] in (shortcut.shape[-1], shortcut.shape[-1] + 1)
     if main.shape[1] == shortcut.shape[1] and not is_halved:
-        smaller, larger = sorted((main, shortcut), key=lambda value: value.shape[2:])
-        help, fix = branches.evening_out(crash, larger, smaller)
-        return Advice(help, larger, fix)
-    stride = ", stride=2" if is_halved and main.shape[-1] > 1 else ""
+        right, wrong = branches.intended(main, shortcut)
+        help, fix = branches.evening_out(crash, right, wrong)
+        yield Advice(help, right, fix)
+        return
+    stride = ", stride=2" if is_halved and shortcut.shape[-1] > 1 else ""
     conv = f"nn.Conv{main.ndim - 2}d({shortcut.shape[1]}, {main.shape[1]}, 1{stride})"
-    return Advice(f"pass the {shortcut.shape} shortcut through `{conv}`", main)
+    yield Advice(f"pass the {shortcut.shape} shortcut through `{conv}`", main)
+    if main.shape[2:] == shortcut.shape[2:]:
+        yield from _giving_the_same(main, shortcut, f"{shortcut.shape[1]} channels")

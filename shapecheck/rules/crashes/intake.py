@@ -10,7 +10,7 @@ from torch import nn
 
 from shapecheck.rules.crashes import origins, phrases
 from shapecheck.rules.crashes.origins import Place
-from shapecheck.trace.graph import Call, Scope, Value
+from shapecheck.trace.graph import Call, Scope, Value, Weight
 
 _SPATIAL_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 _MAP_NORMS = {
@@ -59,10 +59,13 @@ class Intake(NamedTuple):
         return self.has_wrong_rank or self.has_wrong_size
 
     @property
+    def weight(self) -> Weight | None:
+        return origins.weight_behind(self.weights[0][0]) if self.weights else None
+
+    @property
     def name(self) -> str:
-        weight = self.weights[0][0].weight if self.weights else None
-        if weight and not phrases.is_a_layers_own(self.place):
-            return f"`{weight.name}`"
+        if not phrases.is_a_layers_own(self.place) and self.weight:
+            return f"`{self.weight.name}`"
         return phrases.name_of(self.place)
 
     @property
@@ -104,7 +107,8 @@ def _product(call: Call) -> Intake | None:
     if len(call.inputs) < 2:
         return None
     x, weight = call.inputs[-2:]
-    if x.weight or not (weight.weight and weight.weight.is_parameter and weight.ndim == 2):
+    held = origins.weight_behind(weight) if weight.ndim == 2 and not x.weight else None
+    if not (held and held.is_parameter):
         return None
     intake = Intake(call, "dense", x, -1, weight.shape[0], "", [(weight, 0)], weight.dtype)
     return intake if call.name == "matmul" else intake._replace(ranks=[2])

@@ -59,11 +59,12 @@ def _of_sizes(
     explain: _Explain, crash: Crash, call: Call, pair: tuple[Value, Value], joined: int | None
 ) -> Diagnosis:
     axes = _differing(*pair, joined)
+    if axes[0] > 1 and any(map(origins.is_feature_map, pair)):
+        right, wrong = branches.intended(*pair)
+        help, fix = branches.evening_out(crash, right, wrong)
+        return explain(help, fix=fix, repair=_fitting(call, call.inputs.index(right), joined))
     smaller, guide = sorted(pair, key=lambda v: (not origins.is_held(v), v.shape[axes[0]]))
     repair = _fitting(call, call.inputs.index(guide), joined)
-    if axes[0] > 1 and any(map(origins.is_feature_map, pair)):
-        help, fix = branches.evening_out(crash, guide, smaller)
-        return explain(help, fix=fix, repair=repair)
     if axes == [0] and smaller.shape[0] == 1:
         sizes = phrases.numbers(["x.size(0)", *[-1] * (smaller.ndim - 1)])
         return explain(f"joining does not broadcast: use `.expand({sizes})`", repair=repair)

@@ -102,6 +102,14 @@ def is_held(value: Value) -> bool:
     return not any(earlier.name for earlier in ancestors([value]))
 
 
+def weight_behind(value: Value) -> Weight | None:
+    """The weight that a value is, or was computed from without any input."""
+    if value.weight or not is_held(value):
+        return value.weight
+    operands = (operand for call in trail(value) for operand in call.inputs)
+    return next((operand.weight for operand in operands if operand.weight), None)
+
+
 def joined_axis(join: Call) -> object:
     return join.arg(1, "dim", join.kwargs.get("axis", 0))
 

@@ -17,7 +17,15 @@ from shapecheck.rules.crashes.origins import Place
 from shapecheck.rules.findings import scope_of, site_of
 from shapecheck.trace.graph import Call, Value
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@"}
+_OPERATORS = {
+    "invert": "~",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "truediv": "/",
+    "matmul": "@",
+}
 _CASTS = {torch.float32: "float", torch.float64: "double", torch.int64: "long", torch.bool: "bool"}
 _INDEXING = {"getitem": "indexing", "setitem": "the assignment"}
 
@@ -30,8 +38,7 @@ def is_a_layers_own(place: Place) -> bool:
 def name_of(place: Place) -> str:
     scope = scope_of(place)
     if isinstance(place, Call) and (place.site or scope.module is None):
-        plain = place.name.removeprefix("i") if place.name[1:] in _OPERATORS else place.name
-        return _INDEXING.get(plain) or f"`{_OPERATORS.get(plain, plain)}`"
+        return _INDEXING.get(place.name) or f"`{_OPERATORS.get(place.name, place.name)}`"
     kind = type(scope.module).__name__
     if scope.name in ("", "(loss)"):
         return f"`{kind}`"

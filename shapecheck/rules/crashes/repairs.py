@@ -112,6 +112,10 @@ def with_operand(place: Place, value: Value, change: Change) -> Repair:
     return wherever(place, lambda held: held.change(held.place.inputs[position], change).run())
 
 
+def at_layer(intake: Intake, instead: Callable[[Held, Intake], Any]) -> Repair:
+    return wherever(intake.place, lambda held: instead(held, intake_at(held.place) or intake))
+
+
 def at_misfits(intake: Intake, instead: Callable[[Held, Intake], Any]) -> Repair:
     """Intercept the layers with the same mistake: copies of this one, and others on its input."""
     role, source = origins.role(intake.place), origins.source_of(intake.x)
@@ -135,7 +139,7 @@ def feeding(intake: Intake, change: Change, undo: Change | None = None) -> Repai
         result = held.change(found.x, change).run()
         return undo(result) if undo and isinstance(result, Tensor) else result
 
-    return at_misfits(intake, instead)
+    return at_misfits(intake, instead) if intake.is_misfit else at_layer(intake, instead)
 
 
 def refitting(intake: Intake) -> Repair:
@@ -170,7 +174,8 @@ def _refit_module(module: nn.Module, intake: Intake, size: int) -> None:
 def resize(held: Held, value: Value, sizes: dict[int, int]) -> None:
     """Give an operand other sizes; if it is a weight or its transpose, for the rest of the run."""
     shape = tuple(sizes.get(axis, size) for axis, size in enumerate(value.shape))
-    weight, view = value.weight, value.call.name if value.call else None
+    weight = value.weight if value.weight and not value.weight.shared else None
+    view = value.call.name if value.call else None
     if weight and view is None:
         held.change(value, lambda _: resize_weight(weight, shape))
     elif weight and view in origins.TRANSPOSES and value.ndim == 2:

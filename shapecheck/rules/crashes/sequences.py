@@ -11,7 +11,6 @@ from torch import nn
 from shapecheck.ops.spec import Shape, expands_to
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.intake import sequence_axes
 from shapecheck.rules.findings import building_site
 from shapecheck.trace.graph import Call, Scope, Value
 
@@ -62,9 +61,7 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         rows = f"{layer.num_layers} × 2" if layer.bidirectional else layer.num_layers
         first = "layers × directions" if layer.bidirectional else "layers"
         help = f"make it ({first}, batch, hidden) = ({rows}, {phrases.numbers(shape[1:])})"
-        if x.ndim == 2 and state.ndim == 3:
-            help = f"give the input all of ({', '.join(sequence_axes(layer))}): `unsqueeze` it"
-        elif (
+        if (
             x.ndim == 3
             and not layer.batch_first
             and state.shape == (shape[0], x.shape[0], shape[2])

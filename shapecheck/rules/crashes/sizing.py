@@ -33,6 +33,8 @@ def wrong_size(crash: Crash, intake: Intake, rule: str, otherwise: str = "") -> 
         help = f"`self.{name}` turns {intake.got} into {intake.takes}, but is never called"
         return diagnosis(f"{help}: call it first", repair=_calling(intake, name, then_own=True))
     help = f"{resizing(intake, intake.got)}: {phrases.size_story(intake.x, intake.axis)}"
+    if intake.weight and intake.weight.shared:
+        help += f"; its weight is tied to `{intake.weight.name}`, so both must change"
     if intake.got % intake.groups:
         help += f"; change `groups` too, as {intake.groups} does not divide {intake.got}"
     # Attention gives as many features as it takes, so what follows depends on which fix is made.
@@ -50,7 +52,7 @@ def wrong_size(crash: Crash, intake: Intake, rule: str, otherwise: str = "") -> 
 def _spare_layers(intake: Intake) -> dict[str, int]:
     """The siblings that would take this input, and that no method names, with what each gives."""
     scope = scope_of(intake.place)
-    if not (scope.site and scope.parent and intake.argument.startswith("in_")):
+    if not (scope.site and scope.parent and intake.argument):
         return {}
     owner = scope.parent.module
     if owner is None or any(name.isdigit() for name, _ in owner.named_children()):
@@ -74,6 +76,40 @@ def _calling(intake: Intake, sibling: str, then_own: bool) -> Repair:
     return repairs.wherever(scope_of(intake.place), instead)
 
 
+def swapped(crash: Crash, intake: Intake, rule: str) -> Iterator[Diagnosis]:
+    """The layer gives the size that it should take."""
+
+    def instead(held: repairs.Held, found: Intake) -> object:
+        weight = found.weights[0][0]
+        repairs.resize(held, weight, {0: weight.shape[1], 1: weight.shape[0]})
+        if held.place.name != "addmm" and (bias := held.place.arg(2, "bias")):
+            repairs.resize(held, bias, {0: found.takes})
+        return held.run()
+
+    shape = intake.weights[0][0].shape if intake.weights else ()
+    if intake.got not in shape[:2] or intake.groups > 1:
+        return
+    message = f"{intake.complaint} but got {intake.got}"
+    if phrases.is_a_layers_own(intake.place):
+        kind = type(scope_of(intake.place).module).__name__
+        sizes = phrases.numbers([intake.got, intake.takes, *["…"] * (len(shape) > 2)])
+        message += f": its `in_{intake.unit}s` and `out_{intake.unit}s` are swapped"
+        help = f"write `nn.{kind}({sizes})`: the input's size comes first"
+    else:
+        message += ": its first two axes are swapped"
+        help = f"make it {(shape[1], shape[0], *shape[2:])} here, not {shape}: transpose it"
+    yield crash.diagnosis(
+        rule,
+        message,
+        help,
+        rank=Rank.LIKELY,
+        about=intake.x,
+        fix=definition(intake),
+        repair=repairs.at_misfits(intake, instead),
+        is_hunch=True,
+    )
+
+
 def resizing(intake: Intake, size: int) -> str:
     """Such as "set `in_features` to 256"."""
     if not phrases.is_a_layers_own(intake.place) and intake.weights:
@@ -88,14 +124,14 @@ def definition(intake: Intake) -> Site | None:
     """The line that sets the size which a layer takes."""
     if phrases.is_a_layers_own(intake.place):
         return sizing_site(scope_of(intake.place))
-    weight = intake.weights[0][0].weight if intake.weights else None
+    weight = intake.weight
     sites = [origins.defined_at(weight) if weight else None, sizing_site(scope_of(intake.place))]
     has_the_number = re.compile(rf"\b{intake.takes}\b").search
     return next((site for site in sites if site and has_the_number(text_at(site))), sites[0])
 
 
 def _earlier_use(crash: Crash, intake: Intake) -> Call | None:
-    if not (intake.weights and (weight := intake.weights[0][0].weight)):
+    if (weight := intake.weight) is None:
         return None
     uses = (call for call in crash.trace.calls if any(v.weight is weight for v in call.inputs))
     return next((call for call in uses if not call.repaired and _uses_alike(call, intake)), None)

@@ -199,11 +199,19 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
     return repairs.together(reshape, repairs.intercept(call, is_built_for_it, refit))
 
 
+def _is_final_state(x: Value) -> bool:
+    """A recurrent layer's is (layers, batch, hidden), whatever its `batch_first`."""
+    x = origins.shaper(x)
+    return bool(x.call and x.call.name in origins.RECURRENT and x in x.call.outputs[1:])
+
+
 def _changes_batch(crash: Crash, call: Call) -> bool:
     """Folding steps or frames into the batch keeps the last axes, and is no suspect."""
     if call.name not in origins.RESHAPES or call.repaired:
         return False
     x, result = call.inputs[0], call.outputs[0]
+    if _is_final_state(x):
+        return result.ndim == 2 and result.shape[0] != x.shape[1]
     if x.ndim < 2 or not result.ndim or result.shape[0] == x.shape[0] or not _is_batch(crash, x):
         return False
     if result.ndim == 1:
@@ -216,28 +224,15 @@ def _changes_batch(crash: Crash, call: Call) -> bool:
 
 def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
     x, result = call.inputs[0], call.outputs[0]
-    batch, victim = x.shape[0], phrases.located(crash.place)
-    if crash.failure.phase == "loss":
-        victim = "the loss"
+    batch, rows = x.shape[_is_final_state(x)], result.shape[0]
+    victim = "the loss" if crash.failure.phase == "loss" else phrases.located(crash.place)
     if result.ndim == 1:
-        change = f"merges all {batch} samples into one row of {result.shape[0]}"
+        change = f"merges all {batch} samples into one row of {rows}"
     else:
-        change = f"turns a batch of {batch} into {result.shape[0]} rows"
-    if (
-        result.ndim == 2
-        and x.ndim == 3
-        and origins.has_features_last(x)
-        and _requested(call)[:1] == (-1,)
-    ):
-        has, wants = x.shape[-1], result.shape[-1]
-        help = f"each step has {has} features, not {wants}: write (-1, {has})"
-        repair = _reshaping(call, (prod(x.shape[:-1]), x.shape[-1]), result.shape[-1])
-    elif result.ndim <= 2:
-        help, repair = _to_flatten(call), _reshaping(call, _flat(x), result.shape[-1])
-    else:
-        held, asked = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
-        help = f"each sample has {held} values, not {asked}: change the sizes, or the layer before"
-        repair = _giving(call, (batch, *result.shape[1:]))
+        each = phrases.product(result.shape[1:])
+        change = f"turns a batch of {batch} into {phrases.counted(rows, 'row')} of {each}"
+    help, repair = _keeping_the_batch(call)
+    operands = (value for value in crash.place.inputs if value.ndim and not origins.is_held(value))
     return crash.diagnosis(
         RULE,
         f"{phrases.name_of(call)} {change}, so {victim} fails",
@@ -246,12 +241,24 @@ def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
         label=f"{x.shape} becomes {result.shape}",
         at=call,
         repair=repair,
-        is_hunch=not {(batch,), result.shape[:1]} <= {v.shape[:1] for v in _batches(crash)},
+        is_hunch=not {batch, rows} <= {value.shape[0] for value in operands},
     )
 
 
-def _batches(crash: Crash) -> list[Value]:
-    return [value for value in crash.place.inputs if not origins.is_held(value)]
+def _keeping_the_batch(call: Call) -> tuple[str, Repair]:
+    x, result = call.inputs[0], call.outputs[0]
+    if _is_final_state(x):
+        help = f"the state is (layers, batch, hidden) = {x.shape}: take the last layer's, `[-1]`"
+        return help, repairs.wherever(call, lambda held: held.args[0][-1])
+    if result.ndim > 2:
+        has, wants = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
+        help = f"each sample has {has} values, not {wants}: change the sizes, or the layer before"
+        return help, _giving(call, (x.shape[0], *result.shape[1:]))
+    features, assumed = x.shape[-1], result.shape[-1]
+    if origins.has_features_last(x) and _requested(call) == (-1, assumed) and x.ndim == 3:
+        help = f"each step has {features} features, not {assumed}: write (-1, {features})"
+        return help, _reshaping(call, (prod(x.shape[:-1]), features), assumed)
+    return _to_flatten(call), _reshaping(call, _flat(x), assumed)
 
 
 def _uneven_shuffle(crash: Crash, call: Call) -> Diagnosis:

@@ -48,7 +48,7 @@ from collections.abc import Iterator
 import torch
 
 from shapecheck import torch_private
-from shapecheck.rules.building import assigning_site
+from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.rules.findings import site_of
@@ -131,25 +131,23 @@ def _advice(call: Call, origin: Value, device: torch.device | None) -> tuple[str
         move = phrases.located(origin.call)
         return f'{move} moves it away: remove that, or add `.to("{device}")`', site_of(origin.call)
     if origin.call:
-        name = origin.call.name
         if origin.call.func in torch_private.factories():
             return f"pass `device=x.device` to {phrases.located(origin.call)}", site_of(origin.call)
-        return f"add `.to(x.device)` after `{name}`", site_of(origin.call)
+        return f"add `.to(x.device)` to the tensor made{phrases.on_line(origin.call)}", site_of(
+            origin.call
+        )
     return _for_held_tensor(call, origin)
 
 
 def _for_held_tensor(call: Call, origin: Value) -> tuple[str, Site | None]:
+    unmoved = "`model.to(…)` does not move"
     for scope in call.scope.lineage():
-        for name, item in vars(scope.module).items() if scope.module is not None else ():
+        if scope.module is None:
+            break
+        if not scope.registered:
+            return f"{unmoved} `{scope.name}`: keep it in an `nn.ModuleList`", building_site(scope)
+        for name, item in vars(scope.module).items():
             if isinstance(item, torch.Tensor) and block_of(item) is origin.block:
-                assert scope.module is not None
-                return (
-                    f"`model.to(…)` does not move a plain attribute: "
-                    f'use `self.register_buffer("{name}", …)`',
-                    assigning_site(scope.module, name),
-                )
-    return (
-        "`model.to(…)` moves only what is registered: keep layers in an `nn.ModuleList` and "
-        "tensors in buffers, or add `.to(x.device)`",
-        None,
-    )
+                help = f'{unmoved} a plain attribute: use `self.register_buffer("{name}", …)`'
+                return help, assigning_site(scope.module, name)
+    return f"{unmoved} this tensor: add `.to(x.device)` to it", None

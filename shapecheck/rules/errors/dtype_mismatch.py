@@ -48,7 +48,7 @@ from shapecheck.ops.spec import dtype_name
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.origins import Place
-from shapecheck.rules.findings import site_of
+from shapecheck.rules.findings import building_site, site_of
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
@@ -138,11 +138,14 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
     if value.dtype.is_complex:
         cast = "abs()"  # a cast would drop the imaginary part
     wanted = {"indices": "int64 indices", "a mask": "a bool mask"}.get(need.what, dtype_name(dtype))
+    message = f"{phrases.name_of(crash.place)} takes {wanted} but got {dtype_name(value.dtype)}"
+    if value.weight:
+        message = f"`{value.weight.name}` is {dtype_name(value.dtype)}, but its input is {wanted}"
 
     def diagnosis(help: str, repair: Repair, fix: Site | None = None) -> Diagnosis:
         return crash.diagnosis(
             RULE,
-            f"{phrases.name_of(crash.place)} takes {wanted} but got {dtype_name(value.dtype)}",
+            message,
             help,
             rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
             label=f"{value.spec}, from {phrases.maker(origin)}",
@@ -163,7 +166,9 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
         help = f"add `.{cast}` to the result of {phrases.located(origin.call)}"
         repair = repairs.wherever(origin.call, lambda held: held.run().to(dtype))
         yield diagnosis(help, repair, site_of(origin.call))
-    fix = origins.defined_at(origin.weight) if origin.weight else None
+    fix = origins.shaped_at(origin) if origin.weight else None
+    if origin.weight and not fix:
+        fix = building_site(crash.failure.scope)
     help = f"convert it with `.{cast}` " + ("where it is made" if fix else "before this call")
     fix = site_of(origin.call) if origin.call and not fix else fix
     yield diagnosis(help, _casting(crash, need, origin), fix)

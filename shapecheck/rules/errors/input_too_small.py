@@ -66,7 +66,8 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     larger = _larger_input(crash, x, short)
     yield crash.diagnosis(
         RULE,
-        f"{phrases.name_of(call)} needs a map of at least {_sides(least)} but got {_sides(sizes)}",
+        f"{phrases.name_of(call)} needs a {'map' if least[1:] else 'length'} of at least "
+        f"{_sides(least)} but got {_sides(sizes)}",
         f"{larger}\nor {change}" if larger else change,
         about=x,
         fix=origins.written_at(call),
@@ -82,7 +83,7 @@ def _on_a_larger_map(held: repairs.Held) -> object:
 
 
 def _sides(sizes: Sequence[int]) -> str:
-    return " × ".join(map(str, sizes)) if len(sizes) > 1 else f"length {sizes[0]}"
+    return " × ".join(map(str, sizes))
 
 
 def _shortfall(call: Call) -> Sequence[int]:

@@ -72,7 +72,9 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         mixed = [loss for loss in losses if _dtype_for(loss) != loss.inputs[1].dtype]
         yield from (_wrong_dtype(crash, loss, is_hunch=True) for loss in mixed)
     elif call and call.name in origins.LOSSES and len(call.inputs) > 1:
-        if call.inputs[1].shape not in _shapes_for(call):
+        if not call.inputs[0].dtype.is_floating_point:
+            yield _not_scores(crash, call)
+        elif call.inputs[1].shape not in _shapes_for(call):
             yield _wrong_shape(crash, call)
         elif _dtype_for(call) != call.inputs[1].dtype:
             yield _wrong_dtype(crash, call, is_hunch=False)
@@ -111,6 +113,21 @@ def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Rep
         return held.change(target, lambda old: repairs.stand_in(old, shape).to(dtype)).run()
 
     return repairs.wherever(loss, instead)
+
+
+def _not_scores(crash: Crash, loss: Call) -> Diagnosis:
+    output = loss.inputs[0]
+    origin = origins.typer(output)
+    cause = "the output and the target may be swapped: the output comes first"
+    if origin.call:
+        cause = f"give it the scores from before {phrases.maker(origin)}, which has no gradient"
+    return crash.diagnosis(
+        RULE,
+        f"{phrases.name_of(loss)} takes a floating output but got {output.spec}",
+        cause,
+        about=output,
+        fix=origin.call.site if origin.call else None,
+    )
 
 
 def _wrong_dtype(crash: Crash, loss: Call, is_hunch: bool) -> Diagnosis:
@@ -251,7 +268,7 @@ def _changed_batch(output: Value, batch: int) -> Advice:
             if call.name in origins.RECURRENT:
                 return Advice(help + last)
             return Advice(f"{help}; keep the batch axis first", fix=site_of(call))
-    return Advice(f"{rows}: give the input and the target the same batch size")
+    return Advice(f"{rows}: they must come from the same batch, sliced and flattened alike")
 
 
 def _without_ones(shape: Shape) -> Shape:

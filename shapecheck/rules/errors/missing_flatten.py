@@ -48,14 +48,16 @@ from math import prod
 
 from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.intake import Intake
+from shapecheck.rules.crashes.intake import Intake, intake_at
 from shapecheck.rules.findings import site_of
-from shapecheck.trace.graph import Value
+from shapecheck.trace.graph import Call, Value
 
 RULE = "missing-flatten"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    if crash.call and crash.call.inputs and crash.call.name in origins.LOSSES:
+        yield from _ran_on_rows(crash, crash.call)
     intake = crash.intake
     if not (intake and intake.family == "dense" and intake.is_misfit and not intake.axes):
         return
@@ -121,11 +123,33 @@ def _needs_pooling(crash: Crash, intake: Intake) -> Diagnosis:
     )
 
 
-def _needs_resizing_too(crash: Crash, intake: Intake) -> Diagnosis:
-    def instead(held: repairs.Held, found: Intake) -> object:
-        repairs.refit(held, found, prod(found.x.shape[1:]))
-        return held.change(found.x, lambda x: x.flatten(1)).run()
+def _flat_and_resized(held: repairs.Held, intake: Intake) -> object:
+    repairs.refit(held, intake, prod(intake.x.shape[1:]))
+    return held.change(intake.x, lambda x: x.flatten(1)).run()
 
+
+def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
+    """A layer that takes a map's width runs on each row, and only the loss objects."""
+    for call in origins.trail(loss.inputs[0]):
+        intake = intake_at(call)
+        if intake and intake.family == "dense" and intake.x.ndim > 3 and _is_a_map(intake.x):
+            resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))
+            yield crash.diagnosis(
+                RULE,
+                f"{intake.name} runs on each row of a {intake.x.shape} tensor, so the loss gets "
+                f"{loss.inputs[0].shape}",
+                f"{_flattening(crash, intake, 1)}; then {resizing}",
+                rank=Rank.CAUSE,
+                about=intake.x,
+                at=call,
+                fix=sizing.definition(intake),
+                repair=repairs.at_layer(intake, _flat_and_resized),
+                is_hunch=True,
+            )
+            return
+
+
+def _needs_resizing_too(crash: Crash, intake: Intake) -> Diagnosis:
     resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))
     return crash.diagnosis(
         RULE,
@@ -134,5 +158,5 @@ def _needs_resizing_too(crash: Crash, intake: Intake) -> Diagnosis:
         rank=Rank.GENERAL,
         about=intake.x,
         fix=sizing.definition(intake),
-        repair=repairs.at_misfits(intake, instead),
+        repair=repairs.at_misfits(intake, _flat_and_resized),
     )

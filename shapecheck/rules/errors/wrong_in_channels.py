@@ -49,6 +49,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if not (intake and intake.family == "conv" and intake.has_wrong_size):
         return
     yield from sizing.joined_along_the_wrong_axis(crash, intake, RULE)
+    yield from sizing.swapped(crash, intake, RULE)
     otherwise = ""
     if name := origins.shaper(intake.x).name:
         otherwise = f"give `{name}` {phrases.counted(intake.takes, 'channel')}"

@@ -44,10 +44,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import sqrt
 
-from shapecheck.rules.crashes import origins, phrases, probing, repairs, sizing
-from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.crashes import origins, phrases, probing, sizing
+from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.rules.crashes.intake import Intake
-from shapecheck.trace.graph import Call
 
 RULE = "wrong-in-features"
 
@@ -59,38 +58,8 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if origins.is_feature_map(intake.x) and intake.x.ndim > 2 and not intake.axes:
         return  # its last axis is a width, and no number of features
     yield from sizing.joined_along_the_wrong_axis(crash, intake, RULE)
-    if intake.weights and intake.got in intake.weights[0][0].shape:
-        yield _swapped(crash, intake)
+    yield from sizing.swapped(crash, intake, RULE)
     yield sizing.wrong_size(crash, intake, RULE, _another_input(crash, intake))
-
-
-def _swapped(crash: Crash, intake: Intake) -> Diagnosis:
-    def instead(held: repairs.Held, found: Intake) -> object:
-        (weight, _), call = found.weights[0], held.place
-        repairs.resize(held, weight, dict(enumerate(weight.shape[::-1])))
-        if call.name == "linear" and (bias := call.arg(2, "bias")):
-            repairs.resize(held, bias, {0: found.takes})
-        return held.run()
-
-    assert isinstance(intake.place, Call)
-    message = f"{intake.complaint} but got {intake.got}"
-    if phrases.is_a_layers_own(intake.place):
-        message += ": its `in_features` and `out_features` are swapped"
-        help = f"write `nn.Linear({intake.got}, {intake.takes})`: the input's size comes first"
-    else:
-        shape = intake.weights[0][0].shape
-        message += ": its two axes are swapped"
-        help = f"`{intake.place.name}` needs a {shape[::-1]} weight, not {shape}: transpose it"
-    return crash.diagnosis(
-        RULE,
-        message,
-        help,
-        rank=Rank.LIKELY,
-        about=intake.x,
-        fix=sizing.definition(intake),
-        repair=repairs.at_misfits(intake, instead),
-        is_hunch=True,
-    )
 
 
 def _another_input(crash: Crash, intake: Intake) -> str:

@@ -51,6 +51,7 @@ from functools import partial
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake
+from shapecheck.rules.findings import site_of
 
 RULE = "wrong-layout"
 
@@ -61,6 +62,9 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         return
     x, wanted = intake.x, intake.axis % intake.x.ndim
     found = _features_axis(intake) if intake.axis == -1 else _channels_axis(intake)
+    move = origins.shaper(x).call
+    if move and move.name in origins.TRANSPOSES and intake.takes in x.shape[1:]:
+        found = x.shape.index(intake.takes, 1)  # the sizes are no accident: it was moved there
     if found is None:
         return
     order = [axis for axis in range(x.ndim) if axis != found]
@@ -77,6 +81,12 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         yield diagnosis(
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
+        )
+    if move and move.name in origins.TRANSPOSES and move.inputs[0].shape == shape:
+        yield diagnosis(
+            f"remove {phrases.located(move)}: the tensor is already {shape} before it",
+            fix=site_of(move),
+            repair=repairs.wherever(move, lambda held: held.args[0]),
         )
     step = f"{phrases.insertion(intake.place, f'.{_moving(order)}')}, to get {shape}"
     one_way = diagnosis(step, repair=repairs.feeding(intake, lambda x: x.permute(order)))

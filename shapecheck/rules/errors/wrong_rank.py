@@ -120,7 +120,7 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
 def _taken_as_one_sample(crash: Crash) -> Value | None:
     """Layers take one sample without a batch axis, and the code after them does not."""
     for call in reversed(origins.calls_behind(crash.place.inputs)):
-        intake = intake_at(call)
+        intake = intake_at(call.scope if call.name in origins.RECURRENT else call)
         if intake and intake.x.ndim == intake.ranks[0] and not call.repaired:
             fed = probing.input_behind(crash, intake.x)
             return fed if fed and fed.ndim == intake.x.ndim else None
@@ -137,10 +137,13 @@ def _flattened_as_a_batch(crash: Crash) -> Value | None:
 
 
 def _lacks_an_axis(intake: Intake) -> bool:
-    """Torch takes a batch that is short of an axis for one sample, and objects to its size."""
+    """Torch takes a batch that is short of an axis for one sample, and objects to the rest."""
     x = intake.x
-    if not (intake.has_wrong_size and intake.axes and x.ndim == len(intake.axes) - 1):
+    if not (intake.axes and x.ndim == len(intake.axes) - 1):
         return False
+    if not intake.has_wrong_size:  # but a recurrent layer's state may have all its axes
+        states = intake.place.inputs[1:] if intake.argument == "input_size" else ()
+        return len(intake.place.inputs) < 4 and any(state.ndim > x.ndim for state in states)
     if intake.family == "dense":
         return intake.takes == 1
     is_one_image = x.ndim == 3 and (x.shape[0] in _IMAGE_CHANNELS or x.shape[2] == intake.takes)
