@@ -47,7 +47,7 @@ from shapecheck.rules.flow.logits import (
     class_losses,
     misplaced,
 )
-from shapecheck.rules.flow.paths import calls_in, maker
+from shapecheck.rules.flow.paths import calls_in, maker, softmax_axis
 from shapecheck.trace.graph import Call, Trace
 
 RULE = "softmax-before-cross-entropy"
@@ -72,6 +72,8 @@ def _final_softmax(trace: Trace) -> Call | None:
     softmax = activation_behind(outputs[0], SOFTMAXES) if outputs else None
     if softmax is None or not is_users_choice(softmax):
         return None
+    if softmax.name in SOFTMAXES and softmax.inputs[0].shape[softmax_axis(softmax) :][:1] == (1,):
+        return None  # `degenerate-softmax` says more
     return None if maker(softmax.inputs[0]) in map(maker, outputs) else softmax
 
 

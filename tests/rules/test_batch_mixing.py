@@ -1,0 +1,218 @@
+"""The oracle is a real run: change one sample, and see whether another's result moves."""
+
+from math import prod
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sketches import findings, notes, problems, random_batch, sketch
+from torch import nn
+
+from shapecheck.rules.flow.batch.rows import Rows
+from shapecheck.rules.flow.batch.track import follow_axis
+from shapecheck.trace import Plan, follow
+from shapecheck.trace.plan import Input
+
+
+def really_mixes(model, shape, axis=0):
+    batch = random_batch(*shape)
+    changed = batch.clone()
+    changed.select(axis, 0).mul_(-3)
+    with torch.no_grad():
+        before, after = model.eval()(batch), model(changed)
+    return len(before) != shape[axis] or not torch.allclose(before[1:], after[1:], atol=1e-6)
+
+
+def recurrent(fixed):
+    return sketch(lambda self, x: self.rnn(x)[0][:, -1], rnn=nn.GRU(4, 4, batch_first=fixed))
+
+
+def encoder(fixed):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=fixed)
+    return sketch(lambda self, x: self.layer(x).mean(1), layer=layer)
+
+
+def fused_attention(fixed):
+    def forward(self, x):
+        x = x if fixed else x.transpose(0, 1)
+        x = F.scaled_dot_product_attention(x, x, x)
+        return x.mean(1 if fixed else 0)
+
+    return sketch(forward)
+
+
+def final_states(fixed):
+    def forward(self, x):
+        last = self.rnn(x)[1]
+        return self.head((last.transpose(0, 1) if fixed else last).reshape(len(x), -1))
+
+    rnn = nn.GRU(4, 3, batch_first=True, bidirectional=True)
+    return sketch(forward, rnn=rnn, head=nn.Linear(6, 2))
+
+
+def unfolded_frames(fixed):
+    def forward(self, x):
+        size, length, _ = x.shape
+        frames = self.frame(x.flatten(0, 1))
+        steps = (
+            frames.view(size, length, -1).transpose(0, 1)
+            if fixed
+            else frames.view(length, size, -1)
+        )
+        return self.rnn(steps)[0][-1]
+
+    return sketch(forward, frame=nn.Linear(4, 4), rnn=nn.GRU(4, 4))
+
+
+def baked_in_batch(fixed):
+    def forward(self, x):
+        maps = self.conv(x)
+        return self.head(maps.flatten(1) if fixed else maps.view(-1, 48))
+
+    return sketch(forward, conv=nn.Conv1d(5, 2, 1), head=nn.Linear(8 if fixed else 48, 2))
+
+
+def repeated_scale(fixed):
+    def forward(self, x):
+        scale = x[:, 0].repeat_interleave(5, 0) if fixed else x[:, 0].repeat(5, 1)
+        return (x.flatten(0, 1) * scale).view(x.shape).sum(1)
+
+    return sketch(forward)
+
+
+def over_axis(operation):
+    def build(fixed):
+        return sketch(
+            lambda self, x: operation(self.head(x.flatten(1)), int(fixed)), head=nn.Linear(20, 6)
+        )
+
+    return build
+
+
+MISTAKES = {
+    "recurrent": (recurrent, "batch_first=True"),
+    "encoder": (encoder, "batch_first=True"),
+    "fused attention": (fused_attention, "transpose"),
+    "final states": (final_states, "transpose"),
+    "unfolded frames": (unfolded_frames, "unfold"),
+    "baked-in batch": (baked_in_batch, "8 features"),
+    "repeat": (repeated_scale, "repeat_interleave"),
+    "softmax": (over_axis(torch.softmax), "dim=1"),
+    "mean": (over_axis(lambda x, axis: x - x.mean(axis, keepdim=True)), "dim=1"),
+    "norm": (over_axis(lambda x, axis: x / x.norm(dim=axis, keepdim=True)), "dim=1"),
+    "normalize": (over_axis(lambda x, axis: F.normalize(x, dim=axis)), "dim=1"),
+}
+
+
+@pytest.mark.parametrize(("build", "advice"), MISTAKES.values(), ids=MISTAKES)
+def test_mixing_is_found_and_the_fix_ends_it(build, advice):
+    shape = (6, 5, 4)
+    (found,) = (f for f in findings(build(False), shape) if f.severity != "note")
+    assert (found.rule, found.file) == ("batch-mixing", __file__)
+    assert advice in found.help
+    assert really_mixes(build(False), shape)
+    assert problems(build(True), shape) == []
+    assert not really_mixes(build(True), shape)
+
+
+@pytest.mark.parametrize("build", [recurrent, encoder, final_states])
+def test_equal_sizes_neither_hide_nor_fake_it(build):
+    assert problems(build(False), (4, 4, 4)) == ["batch-mixing"]
+    assert problems(build(True), (4, 4, 4)) == []
+
+
+def test_sequence_first_data_is_fine():
+    model = sketch(lambda self, x: self.rnn(x)[0][-1], rnn=nn.GRU(4, 4))
+    assert not really_mixes(model, (7, 3, 4), axis=1)
+    assert findings(model, (7, 3, 4)) == []
+
+
+def test_a_named_batch_settles_which_axis_it_is():
+    tagger = sketch(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(4, 4))
+    assert notes(tagger, (3, 7, 4)) == ["batch-mixing"]
+    assert problems(tagger, "B,7,4", dim={"B": 3}) == ["batch-mixing"]
+    assert findings(tagger, "7,B,4", dim={"B": 3}) == []
+
+
+def test_positions_counted_along_the_batch():
+    model = sketch(
+        lambda self, x: self.rnn(x + self.table[: len(x)])[0][:, -1],
+        table=nn.Parameter(random_batch(50, 1, 4)),
+        rnn=nn.GRU(4, 4, batch_first=True),
+    )
+    (found,) = findings(model, (6, 5, 4))
+    assert (found.rule, found.severity) == ("batch-mixing", "warning")
+    first, second, *_ = model(random_batch(1, 5, 4).expand(6, 5, 4))
+    assert not torch.allclose(first, second)
+
+
+EDGES = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 4]])
+
+DELIBERATE = {
+    "standardising": lambda h: (h - h.mean(0)) / h.std(0),
+    "pairwise similarity": lambda h: (h @ h.T).softmax(0),
+    "batch statistic": lambda h: torch.cat([h, h.std(0).expand_as(h)], 1),
+    "set pooling": lambda h: (h.softmax(0) * h).sum(0),
+    "graph": lambda h: h.index_add(0, EDGES[1], h[EDGES[0]]) - h.mean(0),
+    "covariance loss": lambda h: ((h - h.mean(0)).T @ (h - h.mean(0))).sum(),
+    "all pairs": lambda h: h.repeat(6, 1) * h.repeat_interleave(6, 0),
+    "one at a time": lambda h: torch.stack([row.softmax(0) * row for row in h]),
+    "two views": lambda h: torch.cat([h, -h]).view(2, 6, 6).softmax(0).mean(0) * h,
+}
+
+
+@pytest.mark.parametrize("operation", DELIBERATE.values(), ids=DELIBERATE)
+def test_deliberate_work_across_the_batch_is_left_alone(operation):
+    model = sketch(lambda self, x: operation(self.embed(x)), embed=nn.Linear(4, 6))
+    assert problems(model, (6, 4)) == []
+
+
+@st.composite
+def rearrangements(draw):
+    """A shape, and calls that move its elements about."""
+    shape = [draw(st.sampled_from([2, 3, 4])), *draw(st.lists(st.integers(1, 4), max_size=3))]
+    x, steps = torch.zeros(shape), []
+    for _ in range(draw(st.integers(1, 5))):
+        axis = draw(st.integers(0, x.ndim - 1))
+        order = draw(st.permutations(range(x.ndim)))
+        part = draw(st.sampled_from([n for n in range(1, 9) if x.numel() % n == 0]))
+        before = (slice(None),) * axis
+        choices = [
+            ("permute", order),
+            ("movedim", axis, order[0]),
+            ("reshape", [x.shape[at] for at in order]),
+            ("reshape", part, -1),
+            ("reshape", -1, part),
+            ("flatten", axis),
+            ("unsqueeze", axis),
+            ("repeat_interleave", 2, axis),
+            ("repeat", [1 + (at == axis) for at in range(x.ndim)]),
+            ("__getitem__", (*before, None, slice(0, None, 2))),
+            ("__getitem__", (*before, torch.zeros(5, dtype=torch.int64), ..., None)),
+        ]
+        choices += [("amax", axis), ("__getitem__", (*before, -1))] * (x.ndim > 1)
+        steps.append(draw(st.sampled_from(choices)))
+        x = getattr(x, steps[-1][0])(*steps[-1][1:])
+    return tuple(shape), steps
+
+
+def rearrange(self, x):
+    for name, *args in self.steps:
+        x = getattr(x, name)(*args)
+    return x
+
+
+@settings(derandomize=True, deadline=None, max_examples=250)
+@given(rearrangements())
+def test_followed_rows_are_where_the_samples_really_are(case):
+    shape, steps = case
+    model = sketch(rearrange, steps=steps)
+    trace, _ = follow(Plan(model, [Input("x", shape)], {}, mode="eval"))
+    rows = follow_axis(trace, trace.inputs[0], 0).states[trace.outputs[0]]
+    if isinstance(rows, Rows):
+        samples = model(torch.arange(prod(shape)).view(shape) // prod(shape[1:]))
+        along = samples.movedim(rows.axes, tuple(range(-len(rows.axes), 0)))
+        along = along.flatten(-len(rows.axes))
+        assert (along == torch.arange(along.shape[-1]) // rows.step % shape[0]).all()

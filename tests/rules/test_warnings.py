@@ -1,0 +1,206 @@
+"""Each warning is held against a real run, before and after the fix that it suggests."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sketches import findings, notes, problems, random_batch, sketch
+from torch import nn
+
+SHAPE = (8, 6)
+LABELS = torch.arange(8) % 3
+
+
+def ending_in(activation, outputs=3):
+    return sketch(lambda self, x: activation(self.head(x)), head=nn.Linear(6, outputs))
+
+
+def raw(scores):
+    return scores
+
+
+def lowest_loss(activation, loss, target):
+    """The loss of the most confident right answers that a model can give."""
+    return loss(activation(40 * F.one_hot(LABELS).float() - 20), target).item()
+
+
+def written_out_softmax(scores):
+    powers = scores.exp()
+    return powers / powers.sum(1, keepdim=True)
+
+
+CLASSES = nn.CrossEntropyLoss(), LABELS
+FLAGS = nn.BCEWithLogitsLoss(), F.one_hot(LABELS).float()
+
+
+@pytest.mark.parametrize(
+    ("activation", "task", "rule"),
+    [
+        (nn.Softmax(dim=1), CLASSES, "softmax-before-cross-entropy"),
+        (lambda s: s.softmax(1).t().contiguous().t(), CLASSES, "softmax-before-cross-entropy"),
+        (lambda s: s.log_softmax(1).exp(), CLASSES, "softmax-before-cross-entropy"),
+        (written_out_softmax, CLASSES, "softmax-before-cross-entropy"),
+        (torch.tanh, CLASSES, "squashed-logits"),
+        (torch.sigmoid, CLASSES, "squashed-logits"),
+        (torch.relu, FLAGS, "squashed-logits"),
+        (torch.sigmoid, FLAGS, "sigmoid-before-bce-with-logits"),
+        (
+            lambda s: torch.cat([s[:, :1], s[:, 1:].sigmoid()], 1),
+            FLAGS,
+            "sigmoid-before-bce-with-logits",
+        ),
+    ],
+)
+def test_an_activation_that_keeps_the_loss_high(activation, task, rule):
+    loss, target = task
+    assert problems(ending_in(activation), SHAPE, loss=loss, target=target) == [rule]
+    assert lowest_loss(activation, loss, target) > 0.2
+    assert findings(ending_in(raw), SHAPE, loss=loss, target=target) == []
+    assert lowest_loss(raw, loss, target) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda s: s.log_softmax(1),
+        lambda s: (s.softmax(1) + 1e-9).log(),
+        lambda s: 30 * (s / 30).tanh(),
+        lambda s: s * s.sigmoid(),
+    ],
+)
+def test_gates_caps_and_logarithms_are_fine(activation):
+    assert findings(ending_in(activation), SHAPE, loss=nn.CrossEntropyLoss()) == []
+    assert lowest_loss(activation, *CLASSES) < 1e-3
+
+
+def test_a_cross_entropy_written_by_hand_counts():
+    def loss(scores, target):
+        return -(scores.log_softmax(1) * target).sum(1).mean()
+
+    assert problems(ending_in(nn.Softmax(dim=1)), SHAPE, loss=loss) == [
+        "softmax-before-cross-entropy"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rest", "severity"),
+    [
+        ("", "note"),
+        ("# nn.CrossEntropyLoss() comes later", "note"),
+        ("criterion = nn.functional.binary_cross_entropy", "note"),
+        ("criterion = nn.CrossEntropyLoss()", "warning"),
+    ],
+)
+def test_a_final_softmax_is_judged_by_its_file(tmp_path, rest, severity):
+    file = tmp_path / "model.py"
+    file.write_text(
+        f"from torch import nn\nnet = nn.Sequential(nn.Linear(6, 3), nn.Softmax(1))\n{rest}\n"
+    )
+    (found,) = findings(f"{file}:net", SHAPE)
+    assert (found.rule, found.severity, found.line) == ("softmax-before-cross-entropy", severity, 2)
+
+
+@pytest.mark.parametrize("activation", [raw, nn.Softmax(dim=1)])
+def test_nll_needs_log_probabilities(activation):
+    loss, fixed = nn.NLLLoss(), nn.LogSoftmax(dim=1)
+    assert problems(ending_in(activation), SHAPE, loss=loss) == ["nll-without-log-softmax"]
+    assert lowest_loss(activation, loss, LABELS) < 0
+    assert findings(ending_in(fixed), SHAPE, loss=loss) == []
+    assert 0 <= lowest_loss(fixed, loss, LABELS) < 1e-3
+
+
+def test_bce_needs_probabilities():
+    loss, target = nn.BCELoss(), FLAGS[1]
+    assert problems(ending_in(raw), SHAPE, loss=loss) == ["nll-without-log-softmax"]
+    with pytest.raises(RuntimeError):
+        lowest_loss(raw, loss, target)
+    assert findings(ending_in(torch.sigmoid), SHAPE, loss=loss) == []
+    assert lowest_loss(torch.sigmoid, loss, target) < 1e-3
+    assert findings(ending_in(lambda s: (s.tanh() + 1) / 2), SHAPE, loss=loss) == []
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("loss", [nn.MSELoss(), lambda p, t: ((p - t) ** 2).mean()])
+def test_a_column_against_a_row(loss):
+    target = random_batch(8)
+    (found,) = findings(ending_in(raw, 1), SHAPE, loss=loss, target=target)
+    assert found.rule == "loss-broadcast"
+    assert "(8, 8)" in found.message
+    assert ".squeeze(-1)" in found.help
+    assert loss(target[:, None], target) > 0.1
+    assert findings(ending_in(lambda s: s.squeeze(-1), 1), SHAPE, loss=loss, target=target) == []
+    assert loss(target[:, None].squeeze(-1), target) == 0
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        lambda s: s - s.squeeze(1),
+        lambda s: s.squeeze(1)[:, None] * s.squeeze(1).exp(),
+        lambda s: s.square() + s.square().sum(1) - 2 * s @ s.T,
+        lambda s: s * torch.arange(8),
+    ],
+)
+def test_a_table_that_is_asked_for_is_fine(pairs):
+    assert findings(ending_in(lambda s: pairs(s).mean(), 1), SHAPE) == []
+
+
+def test_softmax_over_one_score():
+    tokens = random_batch(2, 5, 6)
+    wrong, right = ending_in(nn.Softmax(dim=-1), 1), ending_in(nn.Softmax(dim=1), 1)
+    (found,) = findings(wrong, tokens)
+    assert found.rule == "degenerate-softmax"
+    assert "dim=1" in found.help
+    assert (wrong(tokens) == 1).all()
+    assert problems(right, tokens, loss=F.mse_loss) == []
+    assert (right(tokens) < 1).all()
+    assert problems(right, (2, 1, 6), loss=F.mse_loss) == []  # one token, this time
+
+
+def test_cross_entropy_over_one_class():
+    model, target = ending_in(raw, 1), torch.ones(8, 1)
+    assert problems(model, SHAPE, loss=F.cross_entropy, target=target) == ["degenerate-softmax"]
+    assert F.cross_entropy(model(random_batch(*SHAPE)), target) == 0
+
+
+def is_noisy_in_eval(model):
+    batch = random_batch(2, 20, 6)
+    return not torch.equal(model.eval()(batch), model(batch))
+
+
+def home_made_dropout(self, x):
+    return x * (torch.rand_like(x) > 0.5) / 0.5
+
+
+def guarded(forward):
+    return lambda self, x: forward(self, x) if self.training else x
+
+
+DROPOUTS = {
+    "function": (
+        lambda self, x: F.dropout(x, 0.5),
+        lambda self, x: F.dropout(x, 0.5, training=self.training),
+    ),
+    "attention": (
+        lambda self, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+        lambda self, x: F.scaled_dot_product_attention(
+            x, x, x, dropout_p=0.5 if self.training else 0.0
+        ),
+    ),
+    "fresh layer": (lambda self, x: nn.Dropout(0.5)(x), lambda self, x: self.dropout(x)),
+    "home-made": (home_made_dropout, guarded(home_made_dropout)),
+}
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize("forwards", DROPOUTS.values(), ids=DROPOUTS)
+def test_dropout_that_stays_on(forwards, mode):
+    wrong, right = (sketch(forward, dropout=nn.Dropout(0.5)) for forward in forwards)
+    assert problems(wrong, (2, 20, 6), mode=mode) == ["dropout-in-eval"]
+    assert findings(right, (2, 20, 6), mode=mode) == []
+    assert is_noisy_in_eval(wrong)
+    assert not is_noisy_in_eval(right)
+
+
+def test_dropout_that_is_switched_on_by_name_is_a_note():
+    model = sketch(lambda self, x: F.dropout(x, 0.5, training=True))
+    assert notes(model, SHAPE) == ["dropout-in-eval"]
