@@ -87,7 +87,7 @@ def swapped(crash: Crash, intake: Intake, rule: str) -> Iterator[Diagnosis]:
         return held.run()
 
     shape = intake.weights[0][0].shape if intake.weights else ()
-    if intake.got not in shape[:2] or intake.groups > 1:
+    if intake.got not in shape[:2] or intake.groups > 1 or _earlier_use(crash, intake):
         return
     message = f"{intake.complaint} but got {intake.got}"
     if phrases.is_a_layers_own(intake.place):
