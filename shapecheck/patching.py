@@ -21,7 +21,7 @@ def patched(
 
 
 @contextmanager
-def patched_all(patches: Iterable[Patch]) -> Iterator[None]:
+def patched_all(patches: Iterable[Patch], unless: Callable[[], bool] = bool) -> Iterator[None]:
     """Send this thread's calls to the replacements; other threads get the originals.
 
     Once the block ends, a reference that someone took in the meantime calls the original too.
@@ -31,7 +31,8 @@ def patched_all(patches: Iterable[Patch]) -> Iterator[None]:
 
     def switch_between(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         def switch(*args: Any, **kwargs: Any) -> Any:
-            return (replacement if get_ident() == thread else original)(*args, **kwargs)
+            applies = get_ident() == thread and not unless()
+            return (replacement if applies else original)(*args, **kwargs)
 
         switch.__wrapped__ = original  # type: ignore[attr-defined]
         switch.__name__ = getattr(original, "__name__", "")

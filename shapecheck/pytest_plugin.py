@@ -14,8 +14,6 @@ from shapecheck.testing import PROPERTY
 if TYPE_CHECKING:
     from shapecheck.testing.fixtures import ModelBudget, ModelSnapshot
 
-# A test's rows for the summary travel in its `user_properties`, which pytest-xdist carries too.
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("shapecheck", "model budgets and snapshots")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,15 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _C: Any = torch._C
 
 OpOverload = torch._ops.OpOverload
-TensorBase = torch._C.TensorBase
+HigherOrderOperator = torch._ops.HigherOrderOperator
 UninitializedTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 
 functions_off = _C.DisableTorchFunction
 dispatch_off = _C._DisableTorchDispatch
 autocast_off = _C._DisableAutocast
-push_function_mode = _C._push_on_torch_function_stack
-pop_function_mode = _C._pop_torch_function_stack
-push_dispatch_mode = _C._push_on_torch_dispatch_stack
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_autograd_node = _C._current_autograd_node
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
@@ -50,12 +47,25 @@ class DispatchMode(TorchDispatchMode):
         return False  # True would import torch._dynamo, which takes over a second
 
 
-def pop_dispatch_mode() -> None:
-    _C._pop_torch_dispatch_stack(None)
+@contextmanager
+def dispatching_to(mode: DispatchMode) -> Iterator[None]:
+    """For this thread only; `with mode:` would also set flags for the whole process."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
 
 
-def function_mode_count() -> int:
-    return int(_C._len_torch_function_stack())
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator is nothing but calls of other operators."""
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    known = _C._dispatch_has_kernel(op.name())
+    return bool(known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"))
+
+
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def default_device() -> torch.device | None:

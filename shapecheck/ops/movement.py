@@ -167,6 +167,7 @@ enter(
 )
 enter("rand randn", _random_to_size)
 enter("rand_like randn_like randint_like bernoulli uniform random exponential", _random_like)
+enter("poisson _standard_gamma _sample_dirichlet binomial", _random_like)
 enter("normal", lambda use: (_random_like if "normal_" in use.op.name() else by_meta_kernel)(use))
 enter("multinomial", _sampled_classes)
 enter("arange", _arange)
@@ -189,8 +190,8 @@ enter(
 )
 enter("index_add index_reduce scatter_add scatter_reduce", by_miniature, other_flops=per_input())
 enter(
-    """eye randperm poisson geometric cauchy log_normal _standard_gamma
-    _sample_dirichlet binomial tril_indices triu_indices hann_window hamming_window kaiser_window
+    """eye randperm geometric cauchy log_normal
+    tril_indices triu_indices hann_window hamming_window kaiser_window
     blackman_window bartlett_window fft_fftfreq fft_rfftfreq diag_embed block_diag rot90 put
     slice_scatter select_scatter diagonal_scatter as_strided_scatter nonzero_static range
     empty_permuted _efficientzerotensor _assert_async _assert_scalar _assert_tensor_metadata

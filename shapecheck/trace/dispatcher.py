@@ -10,9 +10,17 @@ import torch
 from torch import Tensor
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.ops import NeedsValuesError, Outcome, outcome
+from shapecheck.ops import NeedsValuesError, Outcome, entry_for, outcome
 from shapecheck.ops.spec import META, Spec, map_leaves, require, spec_of
-from shapecheck.torch_private import DispatchMode, OpOverload, functions_off, schema
+from shapecheck.torch_private import (
+    DispatchMode,
+    OpOverload,
+    dispatching_to,
+    functions_off,
+    is_composite,
+    run_composite,
+    schema,
+)
 from shapecheck.trace import reads
 from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived, is_beyond_replay
 
@@ -50,9 +58,17 @@ def traits_of(op: OpOverload) -> Traits:
     is_view |= "Tensor" not in str(schema(op)).partition("(")[2]  # a profiler's mark, say
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     special = reads.OPERATORS.get(name) if op.namespace == "aten" else None
+    if is_composite(op) and entry_for(op) is None:
+        special = _decompose
     if "c10d" in op.namespace:
         special = _refuse_collective
     return Traits(name.removesuffix("_"), is_view, tuple(written), is_random, special)
+
+
+def _decompose(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Under `inference_mode`, operators such as `linear` arrive whole."""
+    with dispatching_to(dispatcher):
+        return run_composite(op, args, kwargs)
 
 
 def _refuse_collective(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +120,7 @@ class Dispatcher(DispatchMode):
         """An `out=` form: compute as usual, then copy."""
         rest = {key: value for key, value in kwargs.items() if key not in outs}
         targets = [kwargs[name] for name in outs]
-        with self:
+        with dispatching_to(self):
             results = op.overloadpacket(*args, **rest)
             for target, result in zip(
                 targets, [results] if len(outs) == 1 else results, strict=True

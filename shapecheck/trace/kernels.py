@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -85,6 +86,19 @@ def _attention(
         attn_mask = attn_mask.to(query.dtype)
     kernel = fused.attention(q, k, v, name, state.device)
     return _run_fused(state, kernel, query, key, value, attn_mask)[0]  # type: ignore[no-any-return]
+
+
+def flex_attention(state: State, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    """Its output, and each row's log-sum-exp and highest score."""
+    q, k, v = spec_of(query), spec_of(key), spec_of(value)
+    require(
+        q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3],
+        f"cannot attend with {q}, {k} and {v}",
+    )
+    kernel = fused.attention(q, k, v, "flash", state.device)
+    per_row = dense(q.shape[:3], torch.float32)
+    kernel = replace(kernel, outputs=(*kernel.outputs, per_row, per_row))
+    return tuple(_run_fused(state, kernel, query, key, value, None))
 
 
 def _recurrent(state: State, func: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:

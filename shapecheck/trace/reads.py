@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from shapecheck.ops import entry_for
 from shapecheck.ops.spec import dense, map_leaves, meta_tensor, require, spec_of
 from shapecheck.torch_private import OpOverload, run_fake_kernel, schema, to_copy
 from shapecheck.trace.contents import MAX_ELEMENTS, Contents
@@ -225,7 +226,7 @@ def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str)
         raise
     if guessed:
         state.guess("size", f"`{name}` depends on data, and ran on stand-in values")
-    if name not in OPERATORS:
+    if name not in OPERATORS and entry_for(op) is None:
         state.note_uncounted(op)
 
     def lifted(tensor: Tensor) -> Tensor:
@@ -278,6 +279,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "embedding": _lookup,
     "nll_loss_forward": _class_loss,
     "nll_loss2d_forward": _class_loss,
+    "_nested_tensor_from_mask_left_aligned": lambda *operands: True,  # padding is at the end
     "index": _index,
     "masked_select": _masked_select,
     "repeat_interleave": _repeats,

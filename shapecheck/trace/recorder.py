@@ -15,12 +15,13 @@ from shapecheck import torch_private
 from shapecheck.ops.fused import all_attention_kernels_allowed
 from shapecheck.ops.spec import META, Spec
 from shapecheck.torch_private import (
+    HigherOrderOperator,
     UninitializedTensor,
     dispatch_off,
     in_transform,
     next_sequence_number,
 )
-from shapecheck.trace import recipes, specials
+from shapecheck.trace import higher_order, recipes, specials
 from shapecheck.trace.contents import derived, is_beyond_replay
 from shapecheck.trace.devices import CPU, common_label, label_for
 from shapecheck.trace.graph import Call, Scope, Value
@@ -64,6 +65,8 @@ class Recorder(TorchFunctionMode):
             return self.lowering.run_nested(func, args, kwargs)
         if types and any(issubclass(kind, UninitializedTensor) for kind in types):
             return specials.on_lazy_tensor(func, args, kwargs)
+        if isinstance(func, HigherOrderOperator):
+            return higher_order.run(self, func, args, kwargs)
         special = specials.FUNCTIONS.get(func)
         return special(self, func, args, kwargs) if special else self.record(func, args, kwargs)
 

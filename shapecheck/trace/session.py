@@ -68,6 +68,8 @@ class Session:
         outer = getattr(_thread, "session", None)
         with ExitStack() as stack:
             stack.enter_context(patched_all(self._patches()))
+            stand_ins = guards.stand_ins(self.state.device)
+            stack.enter_context(patched_all(stand_ins, unless=lambda: self.paused))
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.enter_context(guards.torch_settings_restored())
@@ -75,8 +77,7 @@ class Session:
             stack.enter_context(guards.collector_paused())
             _thread.session = self
             stack.callback(setattr, _thread, "session", outer)
-            torch_private.push_dispatch_mode(self.dispatcher)
-            stack.callback(torch_private.pop_dispatch_mode)
+            stack.enter_context(torch_private.dispatching_to(self.dispatcher))
             stack.enter_context(self.recorder)
             yield
 
@@ -87,7 +88,6 @@ class Session:
             (*torch_private.MODULE_BIRTH, self._on_module_built),
             (*_IMPORT, partial(self._on_import, getattr(*_IMPORT))),
             (torch, "clear_autocast_cache", autocast.weight_copies.clear),
-            *guards.stand_ins(self.state.device),
         ]
         if not self.building:
             patches.append((nn.Module, torch_private.MODULE_CALL, self._on_module_call))

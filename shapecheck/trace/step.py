@@ -94,7 +94,10 @@ class _Step:
             return
         modules = self.trace.modules
         if any(kind.train is not nn.Module.train for kind in {type(module) for module in modules}):
-            model.train(training)
+            try:
+                model.train(training)
+            except NotImplementedError as error:  # an exported program has one mode
+                raise GaveUp(f"it cannot be put in {self.plan.mode} mode: {error}") from None
         else:
             for module in modules:
                 vars(module)["training"] = training

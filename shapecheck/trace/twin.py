@@ -7,6 +7,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from copy import copy
 from functools import lru_cache, partial
+from operator import is_not
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -43,9 +44,11 @@ class Twins:
         self.functions: list[FunctionType] = []  # the user's hooks and callbacks
 
     def of(self, item: T, depth: int = _OBJECT_DEPTH) -> T:
-        twin: T = self.twins.get(id(item), item)
-        if twin is not item or id(item) in self.originals:
-            return twin
+        key = id(item)
+        if key in self.twins:
+            return self.twins[key]  # type: ignore[no-any-return]
+        if key in self.originals:
+            return item
         kind = type(item)
         if kind in _ATOMS:
             return item
@@ -171,17 +174,21 @@ class Twins:
         vars(twin).update(vars(function))
         twin.__defaults__ = self.of(function.__defaults__, depth)
         twin.__kwdefaults__ = function.__kwdefaults__
+        changed = any(map(is_not, twin.__defaults__ or (), function.__defaults__ or ()))
         for cell, original in zip(cells, function.__closure__ or (), strict=True):
             if original != CellType():
                 cell.cell_contents = self.of(original.cell_contents, depth)
-        return twin
+                changed |= cell.cell_contents is not original.cell_contents
+        if not changed:  # code may ask whether `self.activation is F.relu`
+            self.twins[id(function)] = function
+        return twin if changed else function
 
     def _reference(self, reference: weakref.ref[Any], depth: int) -> weakref.ref[Any]:
         target = reference()
         return reference if target is None else weakref.ref(self.of(target, depth - 1))
 
     def _object(self, item: Any, depth: int) -> Any:
-        if depth <= 0:
+        if depth <= 0 or not vars(item):  # an empty object is a marker, compared by identity
             return item
         twin = self._note(item, object.__new__(type(item)))
         vars(twin).update({name: self.of(part, depth - 1) for name, part in vars(item).items()})

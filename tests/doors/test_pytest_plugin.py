@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import shapecheck
+import shapecheck.testing.collect
+import shapecheck.testing.fixtures
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "budgets"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.nn.functional as F
 from small_models import Runs, errors, runs, shapes
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -51,6 +52,20 @@ def initialised():
     return layer
 
 
+def frozen_features(m, x):
+    with torch.inference_mode():
+        features = m.g(x).reshape(-1, 4)
+    return m.f(features.clone())
+
+
+def branching(m, x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.f(x),))
+
+
+def compares(m, x):
+    return m.f(x) if m.act is F.relu else x
+
+
 BUILDERS = {
     "lazy": lambda: nn.Sequential(nn.LazyLinear(3, bias=False), nn.LazyBatchNorm1d()),
     "lazy, after a dry run": dry_run,
@@ -66,6 +81,9 @@ BUILDERS = {
     "reloaded": reloaded,
     "initialised": initialised,
     "double": lambda: nn.Linear(4, 3).double(),
+    "inference mode": lambda: Runs(frozen_features, f=nn.Linear(4, 3), g=nn.Linear(4, 4)),
+    "cond": lambda: Runs(branching, f=nn.Linear(4, 3)),
+    "function compared by identity": lambda: Runs(compares, f=nn.Linear(4, 3), act=F.relu),
     "vmap": lambda: Runs(lambda m, x: torch.vmap(m.f)(x), f=nn.Linear(4, 3)),
     "gradient in forward": lambda: Runs(gradient_of_energy, f=nn.Linear(4, 1)),
 }
@@ -84,6 +102,7 @@ def test_shapes_and_parameters_match_a_real_run(name, live, mode):
     real = BUILDERS[name]()
     report = runs(real if live else BUILDERS[name], (5, 4), mode=mode)
     assert shapes(report) == [(5, 3)]
+    assert name == "orthogonal" or not report.uncounted_ops
     if name.startswith("lazy"):
         real(torch.zeros(5, 4))
     assert report.params == sum(parameter.numel() for parameter in real.parameters())

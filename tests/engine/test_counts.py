@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from small_models import Runs, runs
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 ATTENTION = 4 * 2 * 5 * 16 * 16 + 2 * 2 * 5 * 5 * 16  # four projections, scores and their mix
@@ -38,6 +39,11 @@ CASES = {
     "encoder": (encoder, [(2, 5, 16)], 3 * ENCODER),
     "fused attention": (
         lambda: Runs(lambda m, q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True)),
+        [(2, 3, 5, 8), (2, 3, 7, 8)],
+        2 * 2 * 3 * 5 * 7 * 8,
+    ),
+    "flex attention": (
+        lambda: Runs(lambda m, q, k: flex_attention(q, k, k)),
         [(2, 3, 5, 8), (2, 3, 7, 8)],
         2 * 2 * 3 * 5 * 7 * 8,
     ),

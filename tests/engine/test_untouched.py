@@ -2,8 +2,9 @@
 
 import gc
 import random
-import threading
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -85,20 +86,24 @@ def test_torch_is_left_as_it_was(tmp_path):
     assert torch.ones(2).sum().item() == 2
 
 
+def test_a_library_first_imported_in_forward_is_its_real_self(tmp_path, monkeypatch):
+    source = "import torch\nTABLE = torch.ones(2)\nSCRIPT = torch.jit.script(torch.nn.ReLU())\n"
+    (tmp_path / "imported_late.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    runs(Runs(lambda m, x: x + __import__("imported_late").TABLE), (2,))
+    library = sys.modules.pop("imported_late")
+    assert library.TABLE.tolist() == [1, 1]
+    assert isinstance(library.SCRIPT, torch.jit.ScriptModule)
+
+
 def test_other_threads_run_for_real_meanwhile():
-    results = []
-
-    def work():
-        results.append(nn.Linear(2, 2)(torch.ones(2)))
-
     def forward(m, x):
-        thread = threading.Thread(target=m.work[0].__call__)
-        thread.start()
-        thread.join()
+        with ThreadPoolExecutor() as pool:
+            theirs = pool.submit(lambda: nn.Linear(2, 2)(torch.ones(2)).sum().item())
+            assert type(theirs.result()) is float
         return x
 
-    runs(Runs(forward, work=[work.__call__]), (2,))
-    assert results[0].device.type == "cpu"
+    assert not runs(Runs(forward), (2,), mode="eval").assumptions
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, suppress])
