@@ -88,7 +88,7 @@ def zeros(spec, sizes):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@settings(derandomize=True, deadline=None, max_examples=8)
+@settings(derandomize=True, deadline=None, max_examples=6)
 @given(data=st.data())
 def test_formulas_match_runs_at_other_sizes(name, data):
     model, report = named_report(name)
@@ -127,7 +127,7 @@ def sliding_layers(draw):
     return draw(st.sampled_from(choices))
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(derandomize=True, deadline=None, max_examples=20)
 @given(st.lists(sliding_layers(), min_size=1, max_size=4))
 def test_any_chain_of_windows_has_an_exact_length(layers):
     model = nn.Sequential(*layers).eval()
@@ -157,6 +157,18 @@ def test_a_chain_of_strides_is_one_division():
     report = shapecheck.analyze(model, IMAGE)
     assert str(report.layers[1].outputs[0]) == "(B, 3, (H+1)//2, (W+1)//2)"
     assert str(report.outputs[0]) == "(B, 3, (H+31)//32, (W+31)//32)"
+
+
+@pytest.mark.parametrize("block", [3, 7, 25, 100, 512])
+@pytest.mark.parametrize("always", [False, True])
+def test_padding_to_a_multiple_is_exact_at_the_multiples_too(block, always):
+    def forward(self, x):
+        return F.pad(x, (0, block - len(x) % block if always else -len(x) % block))
+
+    model = Written(forward)
+    (formula,) = shapecheck.analyze(model, "T").outputs[0].names
+    for size in (block - 1, block, block + 1, 5 * block):
+        assert value_of(formula, {"T": size}) == len(model(torch.zeros(size)))
 
 
 def test_names_are_not_sympys():

@@ -53,6 +53,17 @@ def test_an_oblong_image_is_found():
     assert report.named.sizes == {"B": 8, "H": 20, "W": 28}
 
 
+def test_tokens_that_make_an_image_must_be_a_square():
+    model = Written(lambda self, x: x.view(len(x), *[int(x.size(1) ** 0.5)] * 2, 8))
+    condition = shapecheck.analyze(model, SEQUENCE).named.conditions[0]
+    assert condition.startswith("T must be a perfect square: ")
+
+
+def test_a_batch_that_another_input_fixes_is_no_finding():
+    report = shapecheck.analyze(LeNet(), "B,3,32,32", loss="CrossEntropyLoss", target="20")
+    assert (report.named.sizes, rules(report)) == ({"B": 20}, [])
+
+
 def test_a_view_that_divides_by_luck_does_not_set_the_default():
     def forward(self, x):
         return self.linear(self.conv(x).view(-1, 4 * 7 * 7))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
 from math import gcd, lcm
 from types import CodeType
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ Expr: TypeAlias = Any  # sympy has no types
 Sizes: TypeAlias = Mapping[str, int]
 
 _CACHED = 4096
-_LARGEST_KINK = 2**20
+_FARTHEST = 2**20
 _FUNCTIONS: dict[str, Any] = {"min": min, "max": max}
 
 
@@ -65,18 +65,27 @@ def without_coefficient(expr: Expr) -> Expr:
 def kinks(expr: Expr, sizes: Sizes) -> Iterator[tuple[str, int]]:
     """Where each `min` or `max` changes sides, as one name grows and the others stay."""
     for clamp in expr.atoms(sympy.Min, sympy.Max):
-        difference = clamp.args[0] - clamp.args[1]
-        for name in (each.name for each in difference.free_symbols):
-            if (size := _change_of_sign(difference, name, sizes)) < _LARGEST_KINK:
-                yield name, size
+        left, right = clamp.args[:2]
+        yield from _changes(left - right, sizes, lambda number: number > 0)
 
 
-def _change_of_sign(expr: Expr, name: str, sizes: Sizes) -> int:
-    def is_positive(size: int) -> bool:
-        return evaluate(expr, {**sizes, name: size}) > 0
+def next_steps(expr: Expr, sizes: Sizes) -> Iterator[tuple[str, int]]:
+    """Where a rounding next steps up, as one name grows and the others stay."""
+    now = evaluate(expr, sizes)
+    return _changes(expr, sizes, lambda number: number > now)
 
-    first = is_positive(1)
-    return bisect_left(range(_LARGEST_KINK), True, lo=1, key=lambda n: is_positive(n) != first)
+
+def _changes(expr: Expr, sizes: Sizes, test: Callable[[int], bool]) -> Iterator[tuple[str, int]]:
+    """For each name, the least size at which the test's answer is not the one at 1."""
+
+    def differs(name: str, size: int) -> bool:
+        first, here = (test(evaluate(expr, {**sizes, name: n})) for n in (1, size))
+        return first != here
+
+    for name in (each.name for each in expr.free_symbols):
+        size = bisect_left(range(_FARTHEST), True, lo=1, key=partial(differs, name))
+        if size < _FARTHEST:
+            yield name, size
 
 
 def evaluate(expr: Expr, sizes: Sizes) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from itertools import chain, combinations, combinations_with_replacement
+from itertools import chain, combinations, combinations_with_replacement, permutations
 from math import gcd, prod
+from typing import NamedTuple
 
 import sympy
 
@@ -15,14 +16,15 @@ Numbers = tuple[int, ...]  # one for each of the sizes
 
 _MOST_FACTORS = 5  # a batch of volumes, attending to one more axis
 _MOST_SEARCHED = 12  # of the expressions at hand
-# With fewer steps, or over a narrower range, a branch or a curve could pass for a rounding.
 _FEWEST_STEPS = 4
 _LEAST_SPREAD = 4
+_STRIDES = (2, 3, 4)
 _DIVISORS = (*range(2, 129), 160, 192, 200, 224, 256, 320, 384, 400, 500, 512, 1000, 1024, 2048)
 
 
 class Fitter:
     def __init__(self, points: Sequence[Sizes]) -> None:
+        self.loose: list[Expr] = []  # roundings whose steps might lie a little to one side
         self._points = points
         self._values: dict[Expr, Numbers] = {}
 
@@ -46,6 +48,7 @@ class Fitter:
             self._products(observed, far, 3),
             self._sums(observed, far, 1),
             *(self._roundings(observed, expr) for expr in far),
+            self._rounded_products(observed, near),
             self._sums(observed, far, 2),
             self._clamps(observed, far),
             self._polynomials(observed, known[:_MOST_FACTORS]),
@@ -97,8 +100,19 @@ class Fitter:
         given = self.values(expr)
         for sign in (0, 1, -1):
             rounded = [n - sign * x for n, x in zip(observed, given, strict=True)]
-            if len(set(observed)) >= _FEWEST_STEPS and (found := _staircase(given, rounded)):
-                yield sign * expr + found(expr)
+            divisors = _credible_divisors(given, min(len({*observed}), len({*rounded})))
+            if stairs := _staircase(given, rounded, divisors):
+                step = FloorDiv(stairs.slope * expr + stairs.offset, stairs.divisor)
+                self.loose += [step] * stairs.is_loose
+                yield sign * expr + stairs.height * step + stairs.base
+
+    def _rounded_products(self, observed: Numbers, near: Sequence[Expr]) -> Iterator[Expr]:
+        """A count of windows, folded into the batch."""
+        for factor, other in permutations(near, 2):
+            pairs = list(zip(observed, self.values(factor), strict=True))
+            if all(divisor and n % divisor == 0 for n, divisor in pairs):
+                quotients = tuple(n // divisor for n, divisor in pairs)
+                yield from (factor * rounding for rounding in self._roundings(quotients, other))
 
     def _clamps(self, observed: Numbers, known: Sequence[Expr]) -> Iterator[Expr]:
         for bound, pick in ((sympy.Min, min), (sympy.Max, max)):
@@ -131,28 +145,45 @@ def _solve(columns: Sequence[Numbers], observed: Numbers) -> list[Fraction] | No
     return weights
 
 
-def _staircase(given: Numbers, observed: Sequence[int]) -> Callable[[Expr], Expr] | None:
-    """`height * ((slope*x + offset) // divisor) + base`, if that gives the observed numbers."""
+def _credible_divisors(given: Numbers, steps: int) -> Sequence[int]:
+    """With few steps, or over a narrow range, a branch or a curve could pass for a rounding."""
+    low, high = min(given), max(given)
+    if steps >= _FEWEST_STEPS:
+        return _DIVISORS if high >= _LEAST_SPREAD * low else _STRIDES
+    saw_every_value = len(set(given)) == high - low + 1 > 2
+    return _STRIDES if saw_every_value else ()
+
+
+class _Stairs(NamedTuple):
+    """`height * ((slope*x + offset) // divisor) + base`."""
+
+    height: int
+    slope: int
+    offset: int
+    divisor: int
+    base: int
+    is_loose: bool  # other offsets would fit as well
+
+
+def _staircase(given: Numbers, observed: Sequence[int], divisors: Sequence[int]) -> _Stairs | None:
     points = sorted(zip(given, observed, strict=True))
     (low, bottom), (high, top) = points[0], points[-1]
-    if high < _LEAST_SPREAD * max(low, 1) or bottom == top or len(set(observed)) < _FEWEST_STEPS:
+    if low == high or bottom == top:
         return None
     height = gcd(*(n - bottom for n in observed)) * (1 if top > bottom else -1)
     base = bottom % height
     steps = [(x, (n - base) // height) for x, n in points]
-    for divisor in _DIVISORS:
+    for divisor in sorted(divisors, key=lambda divisor: divisor != abs(height)):  # padding first
         slope = round(divisor * (top - bottom) / height / (high - low))
         gaps = [divisor * step - slope * x for x, step in steps]
         offsets = range(max(gaps), min(gaps) + divisor)
         simple = slope == 1 or (slope and divisor <= 100)  # a stride, or a percentage
         if simple and (offset := _usual_offset(offsets, divisor)) is not None:
-            break
-    else:
-        return None
-    return lambda x: height * FloorDiv(slope * x + offset, divisor) + base
+            return _Stairs(height, slope, offset, divisor, base, len(offsets) > 1)
+    return None
 
 
 def _usual_offset(offsets: range, divisor: int) -> int | None:
     """The only one that fits, or else one that rounds down or up: any other would be a guess."""
-    usual = (offset for rest in (0, divisor - 1) for offset in offsets if offset % divisor == rest)
+    usual = (offset for rest in (divisor - 1, 0) for offset in offsets if offset % divisor == rest)
     return offsets[0] if len(offsets) == 1 else next(usual, None)

@@ -19,12 +19,14 @@ _LEAST_LIKELY_BATCH = 4  # fewer rows are more likely halves, or a query, a key 
 
 def refused_batch(accepted: Region, batch: str, inputs: Sequence[Input]) -> Probe | None:
     """Another batch, if the model takes no other; or only one that another of its axes equals."""
+    size = accepted.anchor.sizes[batch]
+    if any((given.dims or given.shape)[:1] == (size,) for given in inputs):
+        return None  # it is another input that fixes it, and not the model
     group = next(group for group in accepted.spans if batch in group)
     if any(len({*given.dims} & {*group}) > 1 for given in inputs):
         group = (batch,)
-    elif any(probe.sizes[batch] > accepted.anchor.sizes[batch] for probe in accepted.members):
+    elif any(probe.sizes[batch] > size for probe in accepted.members):
         return None
-    size = accepted.anchor.sizes[batch]
     others = [accepted.probe(group, other) for other in (2 * size, size // 2) if other > 1]
     return others[0] if all(other.refusal for other in others) else None
 

@@ -32,6 +32,8 @@ class Formulas:
     axes: dict[Value, Axes] = field(default_factory=dict)
     macs: dict[Step, Expr | None] = field(default_factory=dict)
 
+    loose: list[Expr] = field(default_factory=list)  # see `Fitter.loose`
+
     @property
     def gaps(self) -> int:
         """How many of the figures in the table of layers lack a formula."""
@@ -89,6 +91,7 @@ class Derivation:
             for value in (*scope.inputs, *scope.outputs):
                 self._axes(value)
         self._macs(trace.root)
+        self.formulas.loose = [step for fitter in self._fitters.values() for step in fitter.loose]
 
     def _observe(self, look: Callable[[Alignment], T | None]) -> tuple[Fitter, list[T]]:
         """What each run that has the thing shows, and a fitter for those runs' sizes."""

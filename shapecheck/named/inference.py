@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import product
 
 from shapecheck.named.alignment import Alignment
-from shapecheck.named.expressions import kinks
+from shapecheck.named.expressions import Sizes, kinks, next_steps
 from shapecheck.named.formulas import Derivation, Evidence, Formulas, Typed
 from shapecheck.named.probes import Probe, Prober
 from shapecheck.named.region import Region
 from shapecheck.trace.graph import Trace
 
 _FRESH_PROBES = 3
-_ROUNDS = 3
-_MOST_KINKS = 6
+_ROUNDS = 4
+_MOST_TURNS = 6
+_LARGE_SIZES = (1301, 2902)
 
 
 class Inference:
@@ -32,7 +34,7 @@ class Inference:
         for region in self._branches(accepted, has_total=self._has_total(best[0])):
             region.try_corners()
             formulas = self._verified(region)
-            if formulas.gaps < best[0].gaps:
+            if len(region.members) > 1 and formulas.gaps < best[0].gaps:
                 best = formulas, region
                 if self._has_total(formulas):
                     break
@@ -65,7 +67,10 @@ class Inference:
             evidence = [*map(self._evidence, region.members)]
             formulas = Derivation(self._trace, self._typed, evidence, region.multiples).formulas
             region.sample(_FRESH_PROBES)
-            _try_kinks(formulas, region)
+            region.visit(_telling_sizes(formulas, region.anchor.sizes))
+            if formulas.gaps:  # a coarse rounding shows its steps only at large sizes
+                for wanted in product(region.anchor.sizes, _LARGE_SIZES):
+                    region.visit([wanted])
             fresh = [*region.members][len(evidence) :]
             refuted = [formulas.drop_refuted(self._evidence(probe)) for probe in fresh]
             if not any(refuted) and (attempt or not formulas.gaps):  # more runs may fill a gap
@@ -73,13 +78,18 @@ class Inference:
         return formulas
 
 
-def _try_kinks(formulas: Formulas, region: Region) -> None:
-    """A branch can pass for a `min` or a `max`, until it is tried on either side of the turn."""
+def _telling_sizes(formulas: Formulas, sizes: Sizes) -> set[tuple[str, int]]:
+    """Those on either side of each turn and each uncertain step, which chance would miss.
+
+    A branch can pass for a `min`, and rounding up for rounding down and adding one.
+    """
     axes = {axis for axes in formulas.axes.values() for axis in axes if axis is not None}
-    turns = {turn for axis in axes for turn in kinks(axis, region.anchor.sizes)}
-    for name, size in sorted(turns)[-_MOST_KINKS:]:
-        for near in (size - 2, size + 1, 3 * size):
-            region.visit(name, max(near, 1))
+    turns = sorted({turn for axis in axes for turn in kinks(axis, sizes)})[-_MOST_TURNS:]
+    steps = {step for rounding in formulas.loose for step in next_steps(rounding, sizes)}
+    return {
+        *((name, near) for name, size in turns for near in (max(size - 2, 1), size + 1, 3 * size)),
+        *((name, near) for name, size in steps for near in (size - 1, size)),
+    }
 
 
 def _is_between(anchor: Probe, factor: float, probe: Probe) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import re
 from collections import Counter
@@ -37,9 +38,11 @@ class Probe:
         return self.refusal.progress if self.refusal else inf if self.runs else -inf
 
     @cached_property
-    def path(self) -> dict[Place, None]:
-        """The places in the source that ran, in order, however often each did."""
-        return dict.fromkeys(map(place_of, self.trace.calls if self.trace else ()))
+    def path(self) -> set[tuple[Place, bool]]:
+        """The places in the source that ran, however often, and whether each did any MACs."""
+        return {
+            (place_of(call), bool(call.macs)) for call in (self.trace.calls if self.trace else ())
+        }
 
     @cached_property
     def turns(self) -> int:
@@ -59,6 +62,7 @@ class Prober:
         key = frozenset(sizes.items())
         if key not in self._probes:
             self._probes[key] = self._run(sizes)
+            gc.collect(0)  # the run's own garbage only, which may hold real tensors
         return self._probes[key]
 
     def looped_names(self, probe: Probe) -> list[str]:

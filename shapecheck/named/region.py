@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import combinations, islice
+from itertools import combinations, islice, zip_longest
+from math import inf
 from random import Random
 
 from shapecheck.named.landmarks import compared_numbers, table_sizes
@@ -16,6 +18,7 @@ Group = tuple[str, ...]  # names that must be equal; most often just one
 FAR = 4099  # each name is tried at this size, and past any landmark that is farther
 _LARGE = 700  # names are tried together up to this size, or a few times the anchor's
 _NUDGES = (1, 6, 19, 44, 13)  # any three in turn leave different remainders by 2, and by 4
+_FEW_TURNS = 9
 _FIRST_SAMPLES = 2
 
 
@@ -32,10 +35,12 @@ class Region:
         self._inside = inside
         self._random = Random(0)
         self._compared = compared_numbers(anchor.trace)
-        self._landmarks = {*self._compared, *table_sizes(anchor.trace)}
         self._looped = prober.looped_names(anchor)
         self._reach = cache(self._farthest)
         self._outsiders = [probe for probe in self._nudged() if self._is_outside(probe)]
+        # A slice's bound that changes with the sizes is no landmark.
+        tables = (table_sizes(probe.trace) for probe in self.members if probe.trace)
+        self._landmarks = {*self._compared, *set.intersection(*tables)}
         self._settled = set() if self._outsiders else set(self._harmless_extremes())
         self._survey()
         self.sample(_FIRST_SAMPLES)
@@ -57,11 +62,20 @@ class Region:
         fresh = (probe for probe in draws if probe not in known and self._admit(probe))
         return list(islice(fresh, count))
 
-    def visit(self, name: str, size: int) -> None:
-        """Make a member of this size, or of the next one that is in step, if it is inside."""
-        group, span = next(item for item in self.spans.items() if name in item[0])
-        if inside := [n for n in range(size, size + span.period) if n in span]:
-            self._admit(self.probe(group, inside[0]))
+    def visit(self, wanted: Iterable[tuple[str, int]]) -> None:
+        """Make members with these sizes, or the next that are in step, in few probes."""
+        asked = sorted(wanted)
+        columns = [
+            [
+                dict.fromkeys(group, inside)
+                for name, size in asked
+                if name in group and size <= self._limit(group)
+                for inside in [n for n in range(size, size + span.period) if n in span][:1]
+            ]
+            for group, span in self.spans.items()
+        ]
+        for row in zip_longest(*columns, fillvalue={}):
+            self._admit(self._prober.at({**self.anchor.sizes, **ChainMap(*row)}))
 
     def try_corners(self) -> None:
         """A limit on a product of names shows only when each is near its own."""
@@ -95,9 +109,11 @@ class Region:
 
     def _nudged(self) -> Iterator[Probe]:
         for turn in range(3):
-            nudges = (_NUDGES[(turn + 2 * n) % len(_NUDGES)] for n in range(len(self.anchor.sizes)))
-            pairs = zip(self.anchor.sizes.items(), nudges, strict=True)
-            yield self._prober.at({name: size + nudge for (name, size), nudge in pairs})
+            sizes = dict(self.anchor.sizes)
+            for position, name in enumerate(sizes):
+                nudge = _NUDGES[(turn + 2 * position) % len(_NUDGES)]
+                sizes[name] += nudge % 8 if name in self._looped else nudge
+            yield self._prober.at(sizes)
 
     def _harmless_extremes(self) -> Iterator[tuple[Group, int]]:
         """Most models take any size, and one probe can show that for an end of each name."""
@@ -119,7 +135,11 @@ class Region:
     def _far(self, group: Group) -> int:
         """Each turn of a loop takes time, so a name that sets their number is kept small."""
         size = self.anchor.sizes[group[0]]
-        return size + max(_NUDGES) + 1 if group[0] in self._looped else max(FAR, 2 * size + 1)
+        return max(2 * size + 1, _FEW_TURNS if group[0] in self._looped else FAR)
+
+    def _limit(self, group: Group) -> float:
+        """How far is worth going for a size that there is a reason to try."""
+        return 4 * self._far(group) if group[0] in self._looped else inf
 
     def _farthest(self, group: Group) -> int:
         """As far as the model can be followed."""
@@ -158,7 +178,8 @@ class Region:
     def _span(self, group: Group, outside: int | None) -> Span:
         reach = self._reach(group)
         distant = [size + 1 for size in self._landmarks if size >= reach]
-        marks = (reach, *distant, *self._compared, outside)
+        limit = self._limit(group)
+        marks = (reach, outside, *(size for size in (*distant, *self._compared) if size <= limit))
         # A neighbour's edges are as likely as any: height and width are mostly alike.
         edges = [size - n for span in self.spans.values() for size in span.outside for n in (0, 1)]
         return survey(

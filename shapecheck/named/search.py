@@ -54,7 +54,7 @@ def _climb(prober: Prober, start: Sizes, free: Sequence[str]) -> Probe:
     if best.runs:
         best = _rounded(prober, best, start)
         looped = [name for name in prober.looped_names(best) if name in free]
-        best = _first_to_run(prober, best, looped, [TURNS])
+        best = _first_to_run(prober, best, [n for n in looped if best.sizes[n] > TURNS], [TURNS])
     return best
 
 
@@ -63,6 +63,7 @@ def _past_the_first_mistake(prober: Prober, stuck: Probe, free: Sequence[str]) -
     if free and (examined := _examined(prober, stuck)) and len(_errors(examined)) > 1:
         plan = examined.plan
         for repaired in (
+            replace(plan, call_repairs=(), module_repairs=()),  # it may be an input's dtype
             replace(plan, call_repairs=plan.call_repairs[:1], module_repairs=()),
             replace(plan, call_repairs=(), module_repairs=plan.module_repairs[:1]),
         ):

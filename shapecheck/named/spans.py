@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import isqrt
 from random import Random
 
 import sympy
@@ -52,6 +53,24 @@ class Span:
         return next((n for n in nearby if n in self), first)
 
 
+@dataclass(frozen=True)
+class Squares(Span):
+    """As for tokens that are laid out as an image."""
+
+    def __contains__(self, size: int) -> bool:
+        return _is_square(size) and super().__contains__(size)
+
+    def __str__(self) -> str:
+        return ", and ".join(filter(None, ("a perfect square", super().__str__())))
+
+    def draw(self, random: Random, ceiling: int) -> int:
+        return isqrt(Span(self.runs).draw(random, ceiling)) ** 2
+
+
+def _is_square(number: int) -> bool:
+    return isqrt(number) ** 2 == number
+
+
 def _describe(run: Run, bounded: bool = False) -> str:
     first, last = run
     if first == last:
@@ -71,6 +90,8 @@ def survey(
     marks = {1, anchor, *marks}
     if closely:
         first, last = _run_around(passes, anchor, max(marks))
+        if first == last and _is_square(anchor) and (span := _squares(passes, anchor, marks)):
+            return span
         if period := _period(passes, anchor, first, last):
             return _periodic(passes, anchor, range(first, last + 1), period, marks, hints)
         marks |= {max(first - 1, 1), first, last, min(last + 1, max(marks))}
@@ -100,6 +121,15 @@ def _periodic(
     start = run.start % period
     outside = (run.stop, *_beyond(runs, period - len(run) + 1))
     return Span(runs, period, range(start, start + len(run)), outside)
+
+
+def _squares(passes: Test, anchor: int, marks: Iterable[int]) -> Span | None:
+    root = isqrt(anchor)
+    if not all(passes(side**2) for side in (root + 1, root + 2)):
+        return None
+    sides = tuple(_runs(lambda side: passes(side**2), {*map(isqrt, marks)}, ()))
+    runs = tuple((first**2, last and last**2) for first, last in sides)
+    return Squares(runs, outside=(anchor + 1, *(side**2 for side in _beyond(sides, 1))))
 
 
 def _beyond(runs: Iterable[Run], step: int) -> tuple[int, ...]:
