@@ -56,7 +56,8 @@ def module_called(scope: Scope) -> str:
 def layer_site(call: Call) -> Site | None:
     """The statement that builds the layer behind a call, if that is another than runs it."""
     site = building_site(call.scope) if is_layer(call) else None
-    return site if site != site_of(call) else None
+    runs_at = site_of(call)
+    return None if site and runs_at and str(site) == str(runs_at) else site
 
 
 def running_site(call: Call) -> Site | None:
@@ -64,14 +65,23 @@ def running_site(call: Call) -> Site | None:
     return best_site([call.site, *(scope.site for scope in call.scope.lineage())])
 
 
+def makes_parameter(site: Site | None) -> bool:
+    """`nn.Parameter(x)` is no call in a trace, so it is found on the line that makes `x`."""
+    if site is None or "Parameter" not in site.code.co_names or site.code.co_name == "__init__":
+        return False
+    return site.is_users and "Parameter(" in source.text_at(site)
+
+
 def code_lines(file: str | None) -> list[str]:
     """A file's lines, without their comments."""
     return [line.partition("#")[0] for line in linecache.getlines(file or "")]
 
 
-def arguments_at(site: Site) -> list[ast.expr | ast.keyword]:
+def arguments_of(call: Call) -> list[ast.expr | ast.keyword]:
     """The arguments of a call, as they are written."""
-    node = source.call_at(site)
+    nodes = source.nodes_at(call.site) if call.site else []
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    node = next((node for node in calls if ast.unparse(node.func).endswith(call.name)), None)
     return [*node.args, *node.keywords] if node else []
 
 

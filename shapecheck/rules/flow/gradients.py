@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from shapecheck.rules.context import Context
+from shapecheck.rules.flow.authors import makes_parameter
 from shapecheck.rules.flow.families import ELEMENTWISE, LOSSES
 from shapecheck.rules.flow.parts import Part
 from shapecheck.rules.flow.paths import calls_in, maker, upstream
 from shapecheck.trace.graph import Call, Trace, Value, Weight, ancestors
 
-STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn"])  # their gradient is zero
+# The gradient of these is zero.
+STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn", "bernoulli", "normal"])
 
 _SCALARS = frozenset(["item", "float"])
 _EXITS = _SCALARS | {"numpy", "array", "tolist"}
@@ -93,7 +95,8 @@ def _explain(trace: Trace, weights: list[Weight]) -> Starved:
         uses.setdefault(value.weight, []).append(value)
     kept = _kept(trace)
     ends = _dead_ends(trace)
-    for weight in weights:
+    elsewhere = _behind_other_outputs(trace, cuts)
+    for weight in (weight for weight in weights if weight not in elsewhere):
         values = [value for value in uses.get(weight, ()) if _is_read(trace, value)]
         if cut := next(filter(None, map(cuts.get, values)), None):
             starved.cut[weight] = cut
@@ -103,6 +106,13 @@ def _explain(trace: Trace, weights: list[Weight]) -> Starved:
             end = ends[values[0]]
             (starved.cut if is_exit(end) else starved.discarded)[weight] = end
     return starved
+
+
+def _behind_other_outputs(trace: Trace, needed: Container[Value]) -> set[Weight | None]:
+    """The weights that a loss on the outputs that this step ignores would train."""
+    others = [value for value in trace.outputs if value.requires_grad and value not in needed]
+    behind = upstream(others, lambda call: any(value.requires_grad for value in call.outputs))
+    return {value.weight for value in behind}
 
 
 def _is_read(trace: Trace, value: Value) -> bool:
@@ -153,6 +163,8 @@ def _stops_gradient(call: Call, needed: dict[Value, Call | None]) -> bool:
     if not any(value.requires_grad for value in call.inputs):
         return False
     if call.name in ("detach", "data", "tensor", "new_tensor") or _is_step(call):
+        return True
+    if makes_parameter(call.site):
         return True
     return not any(value.requires_grad for value in call.outputs if value in needed)
 

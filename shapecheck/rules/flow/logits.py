@@ -28,7 +28,7 @@ def class_losses(trace: Trace) -> list[Call]:
     given = map(operand, calls_in(trace, LOG_LOSSES))
     in_loss = {value.call for value in upstream(given, lambda call: call.name in PASSIVE)}
     if trace.has_loss:  # it may be written by hand
-        last = upstream(trace.objectives, lambda call: not call.macs and call.name != "exp")
+        last = upstream(trace.objectives, lambda call: not call.macs and "exp" not in call.name)
         in_loss.update(value.call for value in last)
     return found + [call for call in halves if call in in_loss]
 

@@ -60,7 +60,8 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.authors import called, grouped, is_users_choice, layer_site
-from shapecheck.rules.flow.batch.verdict import Mixing, is_unbatched, mixings_in
+from shapecheck.rules.flow.batch.judge import Mixing, is_unbatched
+from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.flow.paths import maker
 from shapecheck.trace.graph import Call
 from shapecheck.trace.sites import Site
@@ -77,6 +78,9 @@ _SUSPECTS = (
     | {"multi_head_attention_forward", "scaled_dot_product_attention", "repeat", "tile"}
     | {"normalize", "layer_norm", "gumbel_softmax"}
 )
+
+_TILINGS = ("repeat", "tile")
+_USE_INTERLEAVE = "use `repeat_interleave`, which keeps the copies of each sample together"
 
 
 class Words(NamedTuple):
@@ -116,7 +120,10 @@ def _reshape(mixing: Mixing) -> Words:
         folded = getattr(before, "fold", None)
         joined = maker(old)
         if joined and joined.name in families.JOINS and joined.name != "stack":
-            help = "join the parts along their features, with `dim=-1`, and drop the reshape"
+            join = "stack" if new.ndim > old.ndim else "cat"
+            help = f"join the parts with `torch.{join}(…, dim=1)`, and drop the reshape"
+        elif folded and folded.name in _TILINGS:
+            help = _USE_INTERLEAVE
         elif folded:
             help = f"unfold the axes in the order that {folded.inputs[0].shape} had, then transpose"
         elif sorted(old.shape) == sorted(new.shape):
@@ -135,9 +142,9 @@ def _reshape(mixing: Mixing) -> Words:
 def _order(mixing: Mixing) -> Words:
     crossing = mixing.crossing
     folds = [fold for fold in (crossing.rows.fold, crossing.other) if fold]
-    blamed = max(folds, key=lambda fold: fold.name in ("repeat", "tile"), default=crossing.call)
-    if blamed.name in ("repeat", "tile"):
-        help = "use `repeat_interleave`, which keeps the copies of each sample together"
+    blamed = max(folds, key=lambda fold: fold.name in _TILINGS, default=crossing.call)
+    if blamed.name in _TILINGS:
+        help = _USE_INTERLEAVE
     else:
         help = "put the batch in the same place in both before they are flattened"
     message = (

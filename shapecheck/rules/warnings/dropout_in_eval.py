@@ -55,7 +55,7 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import building_site, finding, site_of
-from shapecheck.rules.flow.authors import arguments_at, called, one_per_line
+from shapecheck.rules.flow.authors import arguments_of, called, one_per_line
 from shapecheck.rules.flow.families import COPIES, DROPOUTS
 from shapecheck.rules.flow.paths import calls_in, downstream
 from shapecheck.trace import follow
@@ -132,7 +132,7 @@ def _follows_mode(call: Call) -> bool:
     if call.site is None:
         return False
     if call.site.is_users:
-        written = (ast.unparse(node) for node in arguments_at(call.site))
+        written = (ast.unparse(node) for node in arguments_of(call))
         return _switch(call) == "self.training" or any(
             " if self.training else 0" in text for text in written
         )
@@ -142,9 +142,9 @@ def _follows_mode(call: Call) -> bool:
 
 def _switch(call: Call) -> str | None:
     """What the code passes to a dropout function as `training`, as it is written."""
-    if call.site is None or call.name not in DROPOUTS:
+    if call.name not in DROPOUTS:
         return None
-    for position, node in enumerate(arguments_at(call.site)):
+    for position, node in enumerate(arguments_of(call)):
         if isinstance(node, ast.keyword):
             if node.arg in ("training", "train"):
                 return ast.unparse(node.value)

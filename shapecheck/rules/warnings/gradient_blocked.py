@@ -62,6 +62,7 @@ from shapecheck.rules.flow.authors import (
     grouped,
     is_users_choice,
     listed,
+    makes_parameter,
     running_site,
 )
 from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
@@ -74,10 +75,11 @@ from shapecheck.trace.sites import LIBRARY, Site
 RULE = "gradient-blocked"
 
 _SWITCH = re.compile(r"\s*(with\b.*|@.*)\b(no_grad|inference_mode|set_grad_enabled)\b")
-
-_PRETRAINED = re.compile(
-    r"^(\w+\.)*(backbone|feature_extractor|frozen\w*)$|pretrained|load_state_dict"
-)
+_HIDDEN_SWITCHES = {  # torch's own functions that turn gradients off
+    "sample": ("`sample`", "use `rsample`, which lets the gradient through"),
+    "checkpoint": ("a reentrant `checkpoint`", "pass `use_reentrant=False`"),
+}
+_LOADS_WEIGHTS = re.compile(r"pretrained|load_state_dict")
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -129,7 +131,7 @@ def _blocked(
     context: Context, parts: list[Part], calls: list[Call], switch: Site | None
 ) -> Finding:
     trace, cut = context.trace, calls[0]
-    cause, help = _cause(trace, cut)
+    cause, help = _cause(trace, cut, switch)
     return finding(
         trace,
         RULE,
@@ -144,9 +146,12 @@ def _blocked(
     )
 
 
-def _cause(trace: Trace, cut: Call) -> tuple[str, str]:
+def _cause(trace: Trace, cut: Call, switch: Site | None) -> tuple[str, str]:
     if not cut.grad_enabled:
-        return "`no_grad`", "run these layers outside it"
+        site = None if switch else running_site(cut)
+        line = source.text_at(site) if site else ""
+        hidden = (words for name, words in _HIDDEN_SWITCHES.items() if f"{name}(" in line)
+        return next(hidden, ("`no_grad`", "run these layers outside it"))
     readers = downstream(trace, cut.outputs, lambda call: call.name == "to")
     if is_exit(cut) or any(map(is_exit, readers)):
         return "leaving torch for plain numbers", "do this step with torch's own functions"
@@ -154,6 +159,10 @@ def _cause(trace: Trace, cut: Call) -> tuple[str, str]:
         return f"copying with `{cut.name}`", "use the tensor itself, `.to(dtype)` or `torch.stack`"
     if cut.name in ("detach", "data"):
         return f"`{cut.name}`", "go on with the tensor itself, and detach only a copy that you keep"
+    if makes_parameter(cut.site):
+        return "`nn.Parameter`", "go on with the tensor itself"
+    if cut.name == "normal":
+        return "sampling", "draw the noise apart: `mean + std * torch.randn_like(std)`"
     if cut.name in STEPS:
         return f"`{cut.name}`", f"pass the gradient round it: `x + (x.{cut.name}() - x).detach()`"
     return f"`{cut.name}`", "use something smooth, such as a softmax, a sigmoid or `gumbel_softmax`"
@@ -198,4 +207,4 @@ def _is_pretrained(context: Context, part: Part) -> bool:
         return True
     site = part.site()
     file = context.file or (site.file if site else "")
-    return any(map(_PRETRAINED.search, [part.path, *code_lines(file)]))
+    return any(map(_LOADS_WEIGHTS.search, [part.path, *code_lines(file)]))

@@ -32,10 +32,12 @@ def Net():
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules import source
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import code_lines, is_users_choice, layer_site
@@ -49,6 +51,7 @@ from shapecheck.rules.flow.logits import (
 )
 from shapecheck.rules.flow.paths import calls_in, maker, softmax_axis
 from shapecheck.trace.graph import Call, Trace
+from shapecheck.trace.sites import Site
 
 RULE = "softmax-before-cross-entropy"
 
@@ -80,8 +83,8 @@ def _final_softmax(trace: Trace) -> Call | None:
 def _without_loss(context: Context, softmax: Call) -> Finding:
     site = site_of(softmax)
     file = context.file or (site.file if site and site.is_users else None)
-    only_for_inference = not context.trace.training and site and "training" in site.code.co_names
-    is_sure = any(map(_CROSS_ENTROPY.search, code_lines(file))) and not only_for_inference
+    uses_loss = any(map(_CROSS_ENTROPY.search, code_lines(file)))
+    is_sure = uses_loss and not (site and _has_other_way_out(context.trace, site))
     if is_sure:
         message = "its file uses cross-entropy, which applies softmax again"
         help = "remove it and return the raw scores"
@@ -97,4 +100,15 @@ def _without_loss(context: Context, softmax: Call) -> Finding:
         fix=layer_site(softmax),
         label=f"{softmax.outputs[0].shape}, no longer logits",
         severity=None if is_sure else "note",
+    )
+
+
+def _has_other_way_out(trace: Trace, site: Site) -> bool:
+    """Whether the function may skip its softmax when it is trained."""
+    function = source.function_of(site.code)
+    nodes = list(ast.walk(function)) if function else []
+    return (
+        (not trace.training and "training" in site.code.co_names)
+        or sum(isinstance(node, ast.Return) for node in nodes) > 1
+        or any(isinstance(node, ast.IfExp) and node.lineno == site.line for node in nodes)
     )

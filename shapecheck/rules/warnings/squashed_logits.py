@@ -45,11 +45,11 @@ RULE = "squashed-logits"
 
 _RANGES = {
     **dict.fromkeys(SIGMOIDS | SOFTMAXES, "between 0 and 1"),
-    **dict.fromkeys(("tanh", "softsign"), "between -1 and 1"),
+    **dict.fromkeys(("tanh", "softsign", "hardtanh"), "between -1 and 1"),
     **dict.fromkeys(RECTIFIERS | {"softplus"}, "that are never negative"),
 }
 # The other pairs have rules of their own.
-_BEFORE_CLASSES = SIGMOIDS | {"tanh", "softsign"}
+_BEFORE_CLASSES = SIGMOIDS | {"tanh", "softsign", "hardtanh"}
 _BEFORE_BINARY = _RANGES.keys() - SIGMOIDS
 
 
@@ -60,7 +60,8 @@ def check(context: Context) -> Iterator[Finding]:
         (calls_in(trace, BINARY_LOSSES), _BEFORE_BINARY, "sigmoid"),
     ):
         for activation, loss in activations_before(losses, names) if losses else ():
-            if not is_users_choice(activation):
+            is_wide = activation.name == "hardtanh" and activation.arg(2, "max_val", 1) > 1
+            if is_wide or not is_users_choice(activation):
                 continue
             confined = _RANGES.get(activation.name, _RANGES["softmax"])
             why = f"wants unbounded logits, but gets values {confined}"

@@ -56,7 +56,7 @@ from shapecheck.rules import source
 from shapecheck.rules.building import assigning_site
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import building_site, finding
-from shapecheck.rules.flow.authors import grouped, listed
+from shapecheck.rules.flow.authors import grouped, listed, makes_parameter, one_per_line
 from shapecheck.rules.flow.paths import calls_in
 from shapecheck.trace.graph import Call, Scope, Trace, Value
 from shapecheck.trace.storage import block_of
@@ -166,16 +166,8 @@ def _is_built_by_model(scope: Scope) -> bool:
 
 
 def _fresh_parameters(trace: Trace) -> Iterator[Finding]:
-    """`nn.Parameter(x)` is no call in a trace, so it is found on the line that makes `x`."""
-    sites = {
-        call.site: call
-        for call in calls_in(trace, _FACTORIES)
-        if call.site and "Parameter" in call.site.code.co_names
-    }
-    for site, call in sites.items():
-        text = source.text_at(site)
-        is_trainable = "Parameter(" in text and "requires_grad=False" not in text
-        if is_trainable and site.is_users and site.code.co_name != "__init__":
+    for call in one_per_line(c for c in calls_in(trace, _FACTORIES) if makes_parameter(c.site)):
+        if call.site and "requires_grad=False" not in source.text_at(call.site):
             message = "this parameter is made during `forward`, too late for an optimizer to train"
             yield finding(trace, RULE, message, "make it once, in `__init__`", at=call)
 

@@ -71,6 +71,7 @@ from shapecheck.trace.sites import LIBRARY, OWNERS, TORCH, USER, Site
 RULE = "unused-parameter"
 
 _SETS_UP = re.compile(r"init|reset|freeze|^load|^build|^_?make")  # methods that only touch layers
+_TRIMMED = re.compile(r"- 1\b|\[:-1\]|\[1:\]|range\(1,|range\(\d+\)")
 _BY_COMPUTED_NAME = {"getattr", "children", "named_children", "_modules", "get_submodule"}
 
 _OUTSIDE_USE = (
@@ -169,17 +170,20 @@ def _is_users_part(part: Part) -> bool:
 
 
 def _is_short_loop(trace: Trace, layers: nn.ModuleList, alike: list[Part]) -> bool:
-    """A loop that misses one end of a list, as against an index that picks one of several."""
+    """A loop that misses one end of a list, as against one that a setting cuts short."""
     idle = [part.module for part in alike if part.parent is layers]
     members = set(layers)
     sites = (scope.site for scope in trace.root.walk() if scope.module in members)
-    return idle in ([layers[0]], [layers[-1]]) and any(map(_is_in_loop, filter(None, sites)))
+    return idle in ([layers[0]], [layers[-1]]) and any(
+        map(_is_in_trimmed_loop, filter(None, sites))
+    )
 
 
-def _is_in_loop(site: Site) -> bool:
+def _is_in_trimmed_loop(site: Site) -> bool:
     function = source.function_of(site.code)
     loops = (node for node in ast.walk(function) if isinstance(node, ast.For)) if function else ()
-    return any(loop.lineno <= site.line <= (loop.end_lineno or 0) for loop in loops)
+    around = (loop for loop in loops if loop.lineno <= site.line <= (loop.end_lineno or 0))
+    return any(_TRIMMED.search(ast.unparse(loop.iter)) for loop in around)
 
 
 def _names_used_by(module: nn.Module, author: str | None = None) -> set[str]:
@@ -236,6 +240,8 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
         return finding(trace, RULE, message, help, at=repeat, fix=part.site())
     if part.is_in_container:
         help = f"make the loop over `{part.attribute}` reach it, or build one layer fewer"
+    elif isinstance(part.module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        help = "call it in `forward`; or, if it is only there to be copied, keep it in a local"
     elif author_of(part.owner) is LIBRARY:
         own = [name for name, _ in part.owner.named_children() if name != part.attribute]
         help = (

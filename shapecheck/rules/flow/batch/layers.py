@@ -7,7 +7,16 @@ from collections.abc import Sequence
 
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.batch.moves import moves, moves_rows
-from shapecheck.rules.flow.batch.rows import LOST, PAIRS, Pooled, Rows, State, Track, merged
+from shapecheck.rules.flow.batch.rows import (
+    LOST,
+    PAIRS,
+    Pooled,
+    Rows,
+    State,
+    Track,
+    aligned,
+    merged,
+)
 from shapecheck.trace.graph import Call, Value
 
 _CELLS = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
@@ -54,9 +63,9 @@ def _convolution(track: Track, call: Call, states: Sequence[State]) -> State:
 
 
 @moves_rows("batch_norm", "instance_norm", "group_norm", "local_response_norm")
-def _channel_norm(track: Track, call: Call, rows: Rows) -> State:
+def _channel_norm(track: Track, call: Call, rows: Rows) -> State | list[State]:
     if rows.axes == (0,) or (call.name == "batch_norm" and 1 not in rows.axes):
-        return rows
+        return [rows]  # any other outputs are running statistics
     return LOST if rows.fold else track.refute()
 
 
@@ -143,10 +152,12 @@ def _attention(track: Track, call: Call, states: Sequence[State]) -> State | lis
     if type(keys) is not Rows:
         track.leaks.update([keys.call] if type(keys) is Pooled else [])
         return [queries or keys, LOST]
+    if key.ndim - 1 in keys.axes:
+        return _consumed(track, call, key, keys)
     if (0 if is_layer else key.ndim - 2) not in keys.axes:
         track.slots.append(call)
-        rows = merged(track, call, [(call.inputs[0], queries), (key, keys)])
-        return [rows, keys._replace(axes=(0,))]
+        parts = aligned(call.inputs[:2], [queries, keys], call.outputs[0].ndim)
+        return [merged(track, call, parts), keys._replace(axes=(0,))]
     if track.blames_reshape(call, key, keys):
         return LOST
     track.cross("attention", call, key, keys)
@@ -213,6 +224,8 @@ def _summed_over(
 @moves(*families.LOSSES)
 def _loss(track: Track, call: Call, states: Sequence[State]) -> State:
     track.predictions.append(call.inputs[0])
+    if call.name == "ctc_loss":  # it takes time first
+        return track.refute() if states[0] == Rows((0,)) else None
     pair = list(zip(call.inputs[:2], states[:2], strict=True))
     if all(type(state) is Rows and state.axes == (0,) for _, state in pair):
         merged(track, call, pair)

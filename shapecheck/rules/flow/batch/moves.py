@@ -12,6 +12,7 @@ from shapecheck.rules.flow.batch.rows import (
     Rows,
     State,
     Track,
+    aligned,
     merged,
     reshaped,
 )
@@ -66,10 +67,7 @@ def elementwise(track: Track, call: Call, states: Sequence[State]) -> State:
         return first.shifted(ndim - call.inputs[0].ndim) if type(first) is Rows else first
     if len(states) == 2 and first == states[1] and call.inputs[0].ndim == call.inputs[1].ndim:
         return first
-    parts = [
-        (value, state.shifted(ndim - value.ndim) if type(state) is Rows else state)
-        for value, state in zip(call.inputs, states, strict=True)
-    ]
+    parts = aligned(call.inputs, states, ndim)
     result = merged(track, call, parts)
     if type(result) is Rows and len(parts) == 2:
         for (value, _), (other, state) in (parts, parts[::-1]):
@@ -150,10 +148,7 @@ def across(track: Track, call: Call, rows: Rows, axes: Sequence[int]) -> State:
 @moves("cosine_similarity", "pairwise_distance")
 def _compare(track: Track, call: Call, states: Sequence[State]) -> State:
     ndim = max(value.ndim for value in call.inputs)
-    parts = [
-        (value, state.shifted(ndim - value.ndim) if type(state) is Rows else state)
-        for value, state in zip(call.inputs, states, strict=True)
-    ]
+    parts = aligned(call.inputs, states, ndim)
     rows = merged(track, call, parts)
     axis = call.arg(2, "dim", 1) if call.name == "cosine_similarity" else -1
     if type(rows) is not Rows or call.inputs[0].ndim != ndim:

@@ -105,7 +105,8 @@ def reshaped(rows: Rows, call: Call, size: int) -> State:
         return Rows(axes) if len(axes) == 1 else LOST
     if (len(axes), new_extent, step) == (len(rows.axes), extent, rows.step):
         return rows._replace(axes=axes)
-    return Rows(axes, step, call, _poses_as_batch(rows, old, new, size))
+    is_spread = new[0] == size and axes[0] == 0  # it looks like the batch, but is only part of it
+    return Rows(axes, step, call, is_spread or _poses_as_batch(rows, old, new, size))
 
 
 def _axes_with_samples(shape: Shape, stride: int, size: int) -> tuple[int, ...]:
@@ -124,8 +125,19 @@ def _poses_as_batch(rows: Rows, old: Shape, new: Shape, size: int) -> bool:
     others = [length for axis, length in enumerate(old) if axis not in rows.axes]
     if new.count(size) <= others.count(size):
         return False
-    second = len(new) > 2 and new[1] == size and (new[0] in others or rows.fold is not None)
+    runs = (prod(others[start:end]) for end in range(len(others) + 1) for start in range(end))
+    second = len(new) > 2 and new[1] == size and (new[0] in runs or rows.fold is not None)
     return new[0] == size or second
+
+
+def aligned(
+    values: Sequence[Value], states: Sequence[State], ndim: int
+) -> list[tuple[Value, State]]:
+    """Each operand with its state once it is broadcast to `ndim` axes."""
+    return [
+        (value, state.shifted(ndim - value.ndim) if type(state) is Rows else state)
+        for value, state in zip(values, states, strict=True)
+    ]
 
 
 def merged(track: Track, call: Call, parts: Sequence[tuple[Value, State]]) -> State:

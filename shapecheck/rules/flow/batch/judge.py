@@ -1,0 +1,173 @@
+"""Given the batch axis, tell the crossings that are mistakes from those that are meant."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from shapecheck.rules.flow import families
+from shapecheck.rules.flow.batch.rows import PAIRS, Crossing, Pooled, Rows, Track
+from shapecheck.rules.flow.paths import PASSIVE, downstream, maker
+from shapecheck.trace.graph import Call, Trace, Value, ancestors
+
+_SCALING = PASSIVE | {"mul"}
+_UNLEARNED = PASSIVE | families.ELEMENTWISE
+SEQUENCE_LAYERS = ("recurrent", "attention")
+
+
+class Mixing(NamedTuple):
+    track: Track
+    crossing: Crossing
+    is_sure: bool
+
+
+def results_of(trace: Trace, track: Track) -> list[Value]:
+    """The model's prediction, and whatever a loss is given."""
+    return [value for value in trace.outputs if value.ndim][:1] + track.predictions
+
+
+def holds_batch(trace: Trace, track: Track) -> bool:
+    """Whether the model treats the axis as a batch, if not always rightly."""
+    dropped = any(type(track.states.get(value)) is Pooled for value in results_of(trace, track))
+    return not (track.refuted or track.summarised or dropped)
+
+
+def is_unbatched(crossing: Crossing) -> bool:
+    """Whether a sequence layer was given a matrix, which it takes for one sequence."""
+    call = crossing.call
+    return call.site is None and any(value.ndim == 2 for value in call.scope.inputs[:1])
+
+
+class Judge:
+    """Tells a mistake (True) from a suspicion (False) and from sound practice (None)."""
+
+    def __init__(self, trace: Trace, track: Track, is_named: bool = False) -> None:
+        self.trace, self.track, self.is_named = trace, track, is_named
+
+    def mixings(self) -> list[Mixing]:
+        if not self.is_named and not holds_batch(self.trace, self.track):
+            return []
+        # A line that runs in every block is judged once, which keeps the time linear.
+        lines = {(c.kind, c.call.site, c.call.scope.site): c for c in self.track.crossings[::-1]}
+        found = sorted(lines.values(), key=lambda crossing: crossing.call.index)
+        verdicts = ((crossing, self._verdict(crossing)) for crossing in found)
+        return [Mixing(self.track, c, is_sure) for c, is_sure in verdicts if is_sure is not None]
+
+    def _verdict(self, crossing: Crossing) -> bool | None:
+        call, fold = crossing.call, crossing.rows.fold
+        if call.repaired or (fold and fold.repaired):
+            return None
+        if crossing.kind in ("reshape", "order"):
+            return self._reshape(crossing)
+        reached = self._reached_from(call)
+        if crossing.kind in SEQUENCE_LAYERS:
+            return self._sequence_layer(crossing, reached)
+        is_prediction = not reached.isdisjoint([*self.trace.outputs, *self.track.predictions])
+        if not is_prediction and not self._is_picked_by_label(crossing):
+            return None  # a loss may weigh its samples against one another
+        if crossing.kind == "position":
+            return any(c.name not in families.CONVOLUTIONS for c in self.track.slots) or None
+        if self.trace.training and not call.grad_enabled:
+            return None
+        return self._statistic(crossing, reached) if crossing.other else self._softmax(crossing)
+
+    def _is_picked_by_label(self, crossing: Crossing) -> bool:
+        """Whether a layer's scores go through softmax into a likelihood written by hand."""
+        layer = maker(crossing.value)
+        if crossing.kind != "softmax" or layer is None or layer.name not in families.LAYERS:
+            return False
+        later = downstream(self.trace, crossing.call.outputs, lambda call: call.name == "log")
+        return any(call.name in ("gather", "getitem") and call.inputs[1:] for call in later)
+
+    def _reached_from(self, start: Call) -> set[Value]:
+        """What the call's result becomes, for as long as it has a row for each sample."""
+
+        def rows_of(call: Call) -> list[Value]:
+            return [value for value in call.outputs if type(self.track.states.get(value)) is Rows]
+
+        later = downstream(self.trace, rows_of(start), lambda call: bool(rows_of(call)))
+        return {value for call in (start, *later) for value in rows_of(call)}
+
+    def _is_batch_before(self, call: Call) -> bool:
+        """Whether anything but its place shows that the axis is a batch, and not a sequence."""
+        return self.is_named or any(slot.index < call.index for slot in self.track.slots)
+
+    def _reshape(self, crossing: Crossing) -> bool | None:
+        trace, track, rows = self.trace, self.track, crossing.rows
+        if ancestors([*trace.outputs, *trace.objectives]).isdisjoint(crossing.call.outputs):
+            return None
+        has_targets = any(value.shape[:1] == (track.size,) for value in trace.targets)
+        if rows.scrambled or crossing.kind == "order" or has_targets:
+            return True
+        if self._is_batch_before(crossing.call) or track.source.ndim > 3:
+            return True
+        is_one_sample = rows.axes == (crossing.value.ndim - 1,)  # all of it flattened
+        return None if is_one_sample else False
+
+    def _sequence_layer(self, crossing: Crossing, reached: set[Value]) -> bool | None:
+        trace, track = self.trace, self.track
+        ends = [value for value in reached if value in trace.outputs or value in track.predictions]
+        readers = (call for value in reached for call in trace.users.get(value, ()))
+        results = (track.states.get(value) for call in readers for value in call.outputs)
+        is_loss = all(value.ndim == 0 for value in trace.outputs)
+        if not ends and not any(s is PAIRS or (is_loss and type(s) is Pooled) for s in results):
+            return None
+        shape = crossing.value.shape
+        others = prod(size for at, size in enumerate(shape[:-1]) if at not in crossing.rows.axes)
+        is_fused = crossing.call.name == "scaled_dot_product_attention"  # its heads are no batch
+        if self.is_named or (others > 1 and not (is_fused and track.source.ndim < 3)):
+            return True
+        return self._one_sequence(crossing)
+
+    def _one_sequence(self, crossing: Crossing) -> bool | None:
+        """A layer that sees a single sequence is right if the input is a single sample."""
+        source = self.track.source
+        if source.ndim == 1 or (source.ndim <= 3 and source.shape[1] == 1):
+            return None
+        last = maker(crossing.value, families.ELEMENTWISE | families.TRANSPOSES)
+        if is_unbatched(crossing):
+            return self._is_batch_before(crossing.call)
+        if last and last.name in PASSIVE and last.outputs[0].shape[0] == 1:
+            return None  # `unsqueeze(0)` says that it is one
+        if crossing.call.kwargs.get("attn_mask") is not None:
+            return None  # such as a graph's edges
+        is_trained = crossing.kind == "attention" and self.trace.has_loss
+        return is_trained or self._is_batch_before(crossing.call)
+
+    def _softmax(self, crossing: Crossing) -> bool | None:
+        """With one score for each row, the rows may be candidates to choose among."""
+        if crossing.value.spec.numel > self.track.size or self.is_named:
+            return True
+        later = downstream(self.trace, crossing.call.outputs, lambda call: True)
+        return any(call.name in ("binary_cross_entropy", "nll_loss") for call in later)
+
+    def _statistic(self, crossing: Crossing, reached: set[Value]) -> bool | None:
+        statistic = crossing.other
+        assert statistic is not None
+        if crossing.value.spec.numel == self.track.size:
+            return None  # such as advantages, or weights that sum to one
+        is_in_loss = any(maker(value) is crossing.call for value in self.track.predictions)
+        is_returned = any(value in reached for value in self.trace.outputs[:1])
+        if not is_returned and (is_in_loss or reached.isdisjoint(self.track.predictions)):
+            return None  # a correlation, or a target made from the whole batch
+        if self._updates_running_value(statistic):
+            return None
+        if self.track.source.ndim == 2 and not maker(crossing.value, _UNLEARNED):
+            return self.is_named  # the rows may be the points of one cloud
+        if crossing.kind == "centre" and statistic.outputs[0].spec.numel > 1:
+            return not self._is_standardised(crossing)  # which would make it a BatchNorm
+        return True
+
+    def _updates_running_value(self, statistic: Call) -> bool:
+        """Whether the module keeps something of the statistic, as BatchNorm does."""
+        later = downstream(self.trace, statistic.outputs, self._keeps_pooled)
+        results = (value for call in later if self._keeps_pooled(call) for value in call.outputs)
+        return any(value.block.died is None for value in results)
+
+    def _keeps_pooled(self, call: Call) -> bool:
+        return any(type(self.track.states.get(value)) is Pooled for value in call.outputs)
+
+    def _is_standardised(self, crossing: Crossing) -> bool:
+        later = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
+        scales = [value for call in later if call.name in ("div", "mul") for value in call.inputs]
+        return any(type(self.track.states.get(value)) is Pooled for value in scales)
