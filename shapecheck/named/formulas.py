@@ -129,15 +129,17 @@ class Derivation:
                 self._searched[key] = self._tidy(fitter.size(observed, nearby, known))
             found = self._searched[key]
         if found is not None:
-            self._known[found] = None
+            self._known.update(dict.fromkeys([*_factors(found), found]))
         return found
 
     def _tidy(self, expr: Expr | None) -> Expr | None:
         return divided_out(expr, self._multiples) if self._multiples and expr is not None else expr
 
     def _varied(self, values: Iterable[Value]) -> list[Expr]:
-        axes = dict.fromkeys(axis for value in values for axis in self._axes(value))
-        return [axis for axis in axes if axis is not None and not axis.is_Number]
+        """Their axes, and then the factors of those, which a reshape may deal out anew."""
+        axes = [axis for value in values for axis in self._axes(value) if axis is not None]
+        factors = [factor for axis in axes for factor in _factors(axis)]
+        return [expr for expr in dict.fromkeys(axes + factors) if not expr.is_Number]
 
     def _macs(self, step: Step) -> Expr | None:
         """Of a module, the sum of its steps'; unless a loop makes their number vary."""
@@ -175,6 +177,10 @@ class Derivation:
             if turns is not None and not turns.is_Number:
                 nearby.insert(0, turns)
             yield self._work(fitter, tuple(macs[place] for _, macs in tallies), nearby)
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    return [factor for factor in expr.args if not factor.is_Number] if expr.is_Mul else []
 
 
 def _sum(parts: Sequence[Expr | None]) -> Expr | None:
