@@ -9,11 +9,14 @@ import ast
 import re
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shapecheck.spelling import unknown
 
-SEVERITIES = {
+if TYPE_CHECKING:
+    from shapecheck.report import Severity
+
+SEVERITIES: dict[Severity, str] = {
     "error": "An error would raise in a real run. It fails the check.",
     "warning": "A warning runs, but is wrong. It fails the check.",
     "note": "A note is advice, or a suspicion that the facts cannot settle. It never fails.",
@@ -22,7 +25,7 @@ SEVERITIES = {
 
 class Rule(NamedTuple):
     name: str
-    severity: str
+    severity: Severity
     path: Path
 
     @property

@@ -44,7 +44,7 @@ def examine(
     else:
         examined = check(plan)
         report = summarise(name, examined, hardware)
-    if options.fit is not None and report.complete:
+    if options.fit is not None and report.complete and not report.repaired:
         report = replace(
             report, fit=largest_batch(examined.plan, hardware, options.fit, report.memory)
         )

@@ -112,27 +112,39 @@ def sequence_number(node: Any) -> int:
 
 
 @cache
-def _saved_names(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+def _saved_names(node_type: type) -> list[tuple[str, str]]:
+    if hasattr(node_type, "saved_tensors"):  # a custom function
+        return [("_raw_saved_tensors", "saved_tensors")]
+    raw = [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+    return [(name, name.removeprefix("_raw")) for name in raw]
 
 
-def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """What an autograd node keeps for backward, without setting off a checkpoint's recompute."""
+def saved_tensor_hooks_are_on() -> bool:
+    """As within a checkpoint, where reading a saved tensor back would recompute it."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def saved_tensors(node: Any, hooked: bool) -> list[torch.Tensor] | None:
+    """What an autograd node keeps for backward; None if it would refuse some as overwritten.
+
+    If there may be hooks, only tensors that can be seen without running them are listed.
+    """
     node_type: Any = type(node)
-    for name in _saved_names(node_type):
-        saved = getattr(node, name)
-        for one in saved if isinstance(saved, tuple) else (saved,):
-            if isinstance(data := one.data, torch.Tensor):
-                yield name, data
+    found: list[Any] = []
+    for raw, unpacked in _saved_names(node_type):
+        held = getattr(node, raw)
+        if hooked and any(map(_may_be_packed, held if isinstance(held, tuple) else [held])):
+            continue
+        try:
+            saved = getattr(node, unpacked)
+        except RuntimeError:
+            return None
+        found += saved if isinstance(saved, tuple) else [saved]
+    return [tensor for tensor in found if tensor is not None]
 
 
-def was_overwritten(node: Any, name: str) -> bool:
-    """Whether autograd would refuse a tensor that `saved_tensors` listed under this name."""
-    try:
-        getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[len("_raw") :])
-    except RuntimeError:
-        return True
-    return False
+def _may_be_packed(saved: Any) -> bool:
+    return getattr(saved, "unpack_hook", True) is not None  # torch 2.9 does not say
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:

@@ -12,11 +12,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.ops.spec import Spec
+from shapecheck.ops.spec import Spec, map_leaves
 from shapecheck.spelling import unknown
 from shapecheck.trace.graph import Weight
 from shapecheck.trace.session import Session
 from shapecheck.trace.state import GaveUp, State
+from shapecheck.trace.storage import block_of
+from shapecheck.trace.values import tensors_in
 
 _COMMON: dict[str, tuple[type[Optimizer], dict[str, Any]]] = {
     "adamw": (torch.optim.AdamW, {}),
@@ -35,6 +37,7 @@ class Footprint(NamedTuple):
 class Group(NamedTuple):
     settings: Mapping[str, Any]
     parameters: Sequence[Spec]  # those that get a gradient
+    originals: Sequence[torch.Tensor] = ()  # the same, in a live optimizer
 
 
 def optimizer_name(optimizer: str | Optimizer) -> str:
@@ -69,17 +72,11 @@ def footprint(
     else:
         kind = type(optimizer)
         by_original = {id(weight.original): weight for weight in learning}
-        groups = [
-            Group(
-                group,
-                [
-                    _shard(by_original[id(p)], shards)
-                    for p in group["params"]
-                    if id(p) in by_original
-                ],
-            )
-            for group in optimizer.param_groups
-        ]
+        groups = []
+        for group in optimizer.param_groups:
+            known = [tensor for tensor in group["params"] if id(tensor) in by_original]
+            specs = [_shard(by_original[id(tensor)], shards) for tensor in known]
+            groups.append(Group(group, specs, known))
     groups = [group for group in groups if group.parameters]
     if not groups:
         return Footprint(())
@@ -136,17 +133,14 @@ def measured_footprint(
     try:
         with Session(state, building=True).running():
             optimizer = _on_meta(model, groups, device)
-            first = len(ledger.blocks)
             optimizer.step()
             start = len(ledger.changes)
             optimizer.step()
             ledger.closed = True
     except (Exception, GaveUp) as error:
         raise CannotCheckError(f"cannot follow a step of {name}: {error}") from None
-    # Step counters stay on the CPU.
-    kept = [
-        block.size for block in ledger.blocks[first:] if block.died is None and block.nbytes > 4
-    ]
+    held = {block_of(tensor) for one in optimizer.state.values() for tensor in tensors_in(one)}
+    kept = [block.size for block in held if block and block.nbytes > 4]  # no step counters
     return Footprint(kept, max(accumulate(ledger.changes[start:]), default=0))
 
 
@@ -170,10 +164,23 @@ def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device
             if key != "step":
                 vars(optimizer)[key] = type(item)() if key.endswith("hooks") else item
         optimizer.param_groups, optimizer.state = copies, defaultdict(dict)
+        for group, copy in zip(groups, copies, strict=True):
+            for original, twin in zip(group.originals, copy["params"], strict=True):
+                optimizer.state[twin] = _state_for(twin, original, model.state.get(original, {}))
     for group in optimizer.param_groups:
         if "foreach" in group and _named_default_is_foreach(type(optimizer)):
             group["foreach"] = _uses_foreach(group, device)
     return optimizer
+
+
+def _state_for(twin: torch.Tensor, original: torch.Tensor, state: dict[str, Any]) -> Any:
+    """Some optimizers make their state when they are built, and cannot do without it."""
+
+    def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+        shape = twin.shape if tensor.shape == original.shape else tensor.shape
+        return torch.ones(shape, dtype=tensor.dtype)
+
+    return map_leaves(state, torch.Tensor, on_meta)
 
 
 def _named_default_is_foreach(kind: type[Optimizer]) -> bool:

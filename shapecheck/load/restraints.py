@@ -13,7 +13,7 @@ import io
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
@@ -24,7 +24,7 @@ import torch
 from shapecheck.load import footprint
 from shapecheck.load.failures import WithheldError, is_installed, is_library
 from shapecheck.load.weights import without_weights
-from shapecheck.patching import patched
+from shapecheck.patching import Patch, patched_all
 
 _FILE_OPERATIONS = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "symlink", "chmod")
 # Temporary files, and whatever a library does as it is imported, are not the script's work.
@@ -35,7 +35,7 @@ _HOUSEKEEPING = ("tempfile", "importlib._bootstrap")
 def restrained(notes: list[str], folders: Sequence[Path]) -> Iterator[None]:
     """No weights, no writing, no prompts, no training and no command-line arguments."""
     files = _Files(folders)
-    replacements: list[tuple[object, str, Callable[..., Any]]] = [
+    replacements: list[Patch] = [
         (builtins, "open", files.opener(open)),
         (io, "open", files.opener(open)),
         *((os, name, files.operation(getattr(os, name))) for name in _FILE_OPERATIONS),
@@ -46,10 +46,12 @@ def restrained(notes: list[str], folders: Sequence[Path]) -> Iterator[None]:
         (torch.Tensor, "backward", _refusal("the code that builds the model also trains it")),
         (argparse.ArgumentParser, "parse_known_args", _lenient_parser(notes)),
     ]
-    with ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.enter_context(patched(owner, name, replacement))
-        stack.enter_context(without_weights(notes))
+    if accessor := getattr(Path, "_accessor", None):  # Python 3.10's pathlib has its own copies
+        shared = (patch for patch in replacements if patch[0] in (io, os))
+        replacements += [
+            (accessor, name, new) for _, name, new in shared if hasattr(accessor, name)
+        ]
+    with patched_all(replacements), without_weights(notes):
         yield
 
 

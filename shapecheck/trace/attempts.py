@@ -20,6 +20,7 @@ from shapecheck.trace.sites import OURS, OWNERS, PYTHON, Site
 MAX_ATTEMPTS = 24
 
 _CONDITIONS = 3  # that one `if` or `assert` is taken to join
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum")
 _PHASES = ("forward", "loss", "backward")
 _NO_GPU = re.compile(
     r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
@@ -82,6 +83,8 @@ def _untyped_suspects(trace: Trace, plan: Plan) -> list[Input]:
     """The inputs without a stated dtype that reach the failure before they meet any weight."""
     failure = trace.failure
     assert failure is not None
+    if failure.call and (failure.call.name.startswith("conv") or failure.call.name in _PRODUCTS):
+        return []  # nothing multiplies ids
     stack: list[Value] = list(failure.call.inputs if failure.call else failure.scope.inputs)
     seen = set(stack)
     while stack:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -15,26 +16,23 @@ from shapecheck.trace.storage import block_of
 
 def inspect_saved_tensors(roots: Sequence[Tensor], state: State, trace: Trace) -> None:
     """Fill in `trace.savers` and `trace.overwrites`. Call with torch's modes off."""
-    writes = [call for call in state.calls if call.in_place]
     for node in _nodes(roots):
-        call = None
-        for name, tensor in torch_private.saved_tensors(node):
-            block = block_of(tensor) if tensor.is_meta else None
-            call = call or state.call_that_made(node)
-            if block is None or call is None:
-                continue
-            first = trace.savers.setdefault(block, call)
-            if call.index < first.index:
+        saved = torch_private.saved_tensors(node, state.saw_saved_tensor_hooks)
+        if saved == [] or (call := state.call_that_made(node)) is None:
+            continue
+        if saved is None:
+            trace.overwrites += _overwrites(call, state.calls)
+        for block in filter(None, map(block_of, saved or ())):
+            if call.index <= trace.savers.get(block, call).index:
                 trace.savers[block] = call
-            last = block.last_write and block.last_write.call
-            if last and last.index > call.index and torch_private.was_overwritten(node, name):
-                trace.overwrites.append(Overwrite(call, _first_write(writes, call, block)))
     trace.overwrites.sort(key=lambda overwrite: overwrite.write.index)
 
 
-def _first_write(writes: Sequence[Call], after: Call, block: object) -> Call:
-    later = (call for call in writes if call.index > after.index)
-    return next(call for call in later if any(value.block is block for value in call.outputs))
+def _overwrites(call: Call, calls: Sequence[Call]) -> list[Overwrite]:
+    """The first later write to one of the call's own tensors."""
+    blocks = {value.block for value in (*call.inputs, *call.outputs)}
+    writes = (later for later in islice(calls, call.index + 1, None) if later.in_place)
+    return [Overwrite(call, write) for write in writes if write.outputs[0].block in blocks][:1]
 
 
 def _nodes(roots: Sequence[Tensor]) -> Iterator[Any]:

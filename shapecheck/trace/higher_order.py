@@ -25,4 +25,4 @@ def run(recorder: Recorder, operator: Any, args: Any, kwargs: dict[str, Any]) ->
             while condition(*carried, *constants):
                 carried = body(*carried, *constants)
             return carried
-    state.give_up(f"the higher-order operator `{name}` has no meta form")
+    return state.give_up(f"the higher-order operator `{name}` has no meta form")

@@ -94,6 +94,7 @@ class Recorder(TorchFunctionMode):
             return self._run_repair(repair, func, args, kwargs)
         if self.has_backward:
             first_node = next_sequence_number()
+            state.saw_saved_tensor_hooks |= torch_private.saved_tensor_hooks_are_on()
         state.call = call
         if not state.in_backward:
             state.blamed = call

@@ -56,6 +56,7 @@ class State:
         self.label: torch.device | None = None  # their device
         self.nested = False  # whether the function mode is on again, within the running call
         self.in_backward = False
+        self.saw_saved_tensor_hooks = False
         self.repeatable = True  # whether equal specs would give the running call an equal result
         self.opaque = False  # whether replaying the running call would draw random numbers
 

@@ -153,4 +153,4 @@ def test_the_plugin_imports_nothing_beyond_pytest():
         "print(*sorted(set(sys.modules) - before))"
     )
     imported = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert imported.split() == ["shapecheck", "shapecheck.pytest_plugin"]
+    assert imported.split() == ["shapecheck", "shapecheck.pytest_plugin", "shapecheck.testing"]
