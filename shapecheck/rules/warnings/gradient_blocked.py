@@ -67,9 +67,10 @@ from shapecheck.rules.flow.authors import (
 )
 from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.rules.flow.gradients import STEPS, is_exit, is_teacher, starved_in
+from shapecheck.rules.flow.methods import methods_of, names_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.rules.flow.paths import downstream, operand
-from shapecheck.trace.graph import Call, Trace, Value
+from shapecheck.trace.graph import Call, Scope, Trace, Value
 from shapecheck.trace.sites import LIBRARY, Site
 
 RULE = "gradient-blocked"
@@ -79,6 +80,7 @@ _HIDDEN_SWITCHES = {  # torch's own functions that turn gradients off
     "sample": ("`sample`", "use `rsample`, which lets the gradient through"),
     "checkpoint": ("a reentrant `checkpoint`", "pass `use_reentrant=False`"),
 }
+_TRAINS = re.compile(r"loss|step|objective")
 _LOADS_WEIGHTS = re.compile(r"pretrained|load_state_dict")
 
 
@@ -176,6 +178,8 @@ def _may_be_meant(
         return False
     if not (switch.is_users if switch else is_users_choice(cut)):
         return True
+    if all(_is_trained_elsewhere(trace, part) for part in parts):
+        return True
     if not any(weight.module.training for part in parts for weight in part.weights):
         return True
     if not trace.has_loss and cut.name not in ("detach", "data") and _ends_model(trace, calls[-1]):
@@ -184,6 +188,16 @@ def _may_be_meant(
         return False
     is_probe = switch is not None and source.text_at(switch).lstrip().startswith("with")
     return _is_first(trace, calls) and (is_probe or all(_is_pretrained(context, p) for p in parts))
+
+
+def _is_trained_elsewhere(trace: Trace, part: Part) -> bool:
+    """Whether a method such as `generator_loss`, which this step did not run, uses the part."""
+    places: list[Call | Scope] = [*trace.calls, *trace.root.walk()]
+    ran = {place.site.code for place in places if place.site}
+    return any(
+        _TRAINS.search(name) and code not in ran and part.attribute in names_in(code)
+        for name, code in methods_of(type(part.owner))
+    )
 
 
 def _ends_model(trace: Trace, cut: Call) -> bool:

@@ -47,7 +47,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from types import CodeType
 
 from torch import nn
 
@@ -64,9 +63,10 @@ from shapecheck.rules.flow.authors import (
     running_site,
 )
 from shapecheck.rules.flow.gradients import is_teacher, starved_in
+from shapecheck.rules.flow.methods import methods_of, names_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
-from shapecheck.trace.sites import LIBRARY, OWNERS, TORCH, USER, Site
+from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
 
 RULE = "unused-parameter"
 
@@ -164,8 +164,8 @@ def _is_users_part(part: Part) -> bool:
     author = author_of(part.owner)
     if author is not LIBRARY:
         return author is USER
-    codes = [code for _, code in _methods(type(part.owner))]
-    known = (name for code in codes for name in (*_names_in(code), *code.co_consts))
+    codes = [code for _, code in methods_of(type(part.owner))]
+    known = (name for code in codes for name in (*names_in(code), *code.co_consts))
     return part.module is not None and part.attribute not in known
 
 
@@ -190,30 +190,10 @@ def _names_used_by(module: nn.Module, author: str | None = None) -> set[str]:
     """The attributes that a module's methods read, other than to set it up."""
     return {
         name
-        for method, code in _methods(type(module))
+        for method, code in methods_of(type(module))
         if not _SETS_UP.search(method) and author in (None, OWNERS[code.co_filename])
-        for name in _names_in(code)
+        for name in names_in(code)
     }
-
-
-def _methods(kind: type) -> Iterator[tuple[str, CodeType]]:
-    """Those that can run: an override hides its base's method, unless it names that method."""
-    hidden: set[str] = set()
-    for base in kind.__mro__:
-        for name, item in vars(base).items():
-            function = getattr(item, "fget", item)
-            code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-            if code and name not in hidden and OWNERS[code.co_filename] is not TORCH:
-                yield name, code
-                if name not in code.co_names and OWNERS[code.co_filename] is USER:
-                    hidden.add(name)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _is_used_outside(file: str | None, attribute: str) -> bool:

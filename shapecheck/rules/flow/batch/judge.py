@@ -11,6 +11,7 @@ from shapecheck.rules.flow.paths import PASSIVE, downstream, maker
 from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
 _SCALING = PASSIVE | {"mul"}
+_EXPONENTIALS = families.SOFTMAXES | families.LOG_SOFTMAXES | {"exp", "logsumexp"}
 _UNLEARNED = PASSIVE | families.ELEMENTWISE
 SEQUENCE_LAYERS = ("recurrent", "attention")
 
@@ -152,11 +153,23 @@ class Judge:
             return None  # a correlation, or a target made from the whole batch
         if self._updates_running_value(statistic):
             return None
-        if self.track.source.ndim == 2 and not maker(crossing.value, _UNLEARNED):
-            return self.is_named  # the rows may be the points of one cloud
-        if crossing.kind == "centre" and statistic.outputs[0].spec.numel > 1:
-            return not self._is_standardised(crossing)  # which would make it a BatchNorm
-        return True
+        if not maker(crossing.value, _UNLEARNED):
+            return self._on_raw_input(crossing, statistic)
+        if crossing.kind == "centre" and self._cancels_in_softmax(crossing, statistic):
+            return None
+        return not self._is_batch_norm(crossing, statistic)
+
+    def _on_raw_input(self, crossing: Crossing, statistic: Call) -> bool | None:
+        source = self.track.source
+        if statistic.name in ("max", "amax") or source not in ancestors([crossing.value]):
+            return None  # such as rewards or a mask
+        is_cloud = source.ndim == 2 and not self.is_named  # its rows may be one sample's points
+        return not is_cloud and not self._is_batch_norm(crossing, statistic)
+
+    def _cancels_in_softmax(self, crossing: Crossing, statistic: Call) -> bool:
+        readers = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
+        is_shift = statistic.outputs[0].spec.numel == 1
+        return is_shift and any(call.name in _EXPONENTIALS for call in readers)
 
     def _updates_running_value(self, statistic: Call) -> bool:
         """Whether the module keeps something of the statistic, as BatchNorm does."""
@@ -167,7 +180,10 @@ class Judge:
     def _keeps_pooled(self, call: Call) -> bool:
         return any(type(self.track.states.get(value)) is Pooled for value in call.outputs)
 
-    def _is_standardised(self, crossing: Crossing) -> bool:
+    def _is_batch_norm(self, crossing: Crossing, statistic: Call) -> bool:
+        """Whether each feature is centred over the batch, and then scaled by its spread."""
+        if crossing.kind != "centre" or statistic.outputs[0].spec.numel == 1:
+            return False
         later = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
         scales = [value for call in later if call.name in ("div", "mul") for value in call.inputs]
         return any(type(self.track.states.get(value)) is Pooled for value in scales)

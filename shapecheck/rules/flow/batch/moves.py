@@ -34,7 +34,8 @@ M = TypeVar("M", bound=Move)
 
 MOVES: dict[str, Move] = {}
 
-_STABILISERS = PASSIVE | {"add", "clamp", "clamp_min"}  # as in `norm + 1e-8`
+_ADJUSTMENTS = PASSIVE | {"add", "clamp", "clamp_min", "sqrt", "expand", "expand_as", "repeat"}
+_MAGNITUDES = ("pow", "square", "abs")
 _TOTALS = ("sum", "norm", "linalg_norm", "linalg_vector_norm")
 
 
@@ -105,15 +106,17 @@ def _lists_positions(source: Call) -> bool:
 
 def _note_statistic(track: Track, call: Call, rows: Rows) -> None:
     """`x - x.mean()` and `x / x.sum()`, where the statistic runs over the batch."""
-    value, statistic = call.inputs[0], maker(call.inputs[1], _STABILISERS)
+    value, statistic = call.inputs[0], maker(call.inputs[1], _ADJUSTMENTS)
     if statistic is None:
         return
-    if call.name in ("sub", "subtract") and statistic.name == "mean":
+    if call.name in ("sub", "subtract") and statistic.name in ("mean", "max", "amax"):
         sources = upstream([value], lambda earlier: earlier.name == "add")
         if statistic.inputs[0] in sources:
             track.cross("centre", call, value, rows, statistic)
-    elif call.name == "div" and statistic.name in _TOTALS and statistic.inputs[0] is value:
-        track.cross("normalise", call, value, rows, statistic)
+    elif call.name == "div" and statistic.name in _TOTALS:
+        sources = upstream(statistic.inputs, lambda earlier: earlier.name in _MAGNITUDES)
+        if value in sources:
+            track.cross("normalise", call, value, rows, statistic)
 
 
 @moves_rows(*families.RESHAPES)
