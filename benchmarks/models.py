@@ -24,7 +24,7 @@ def perceptron(layers=3):
 
 
 def language_model(kind, **settings):
-    config = AutoConfig.for_model(kind, use_cache=False, **settings)
+    config = AutoConfig.for_model(kind, **settings)
     return lambda: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
@@ -40,6 +40,7 @@ IMAGE = (3, 224, 224)
 TUNED_ON = {
     "MLP, 3 layers": Case(perceptron, (64,)),
     "ResNet-50": Case(torchvision.models.resnet50, IMAGE),
+    "DenseNet-121": Case(torchvision.models.densenet121, IMAGE),
     "ViT-B/16": Case(torchvision.models.vit_b_16, IMAGE),
     "LSTM, 200 steps": Case(lambda: nn.LSTM(128, 256, 2, batch_first=True), (200, 128)),
     "BERT-base": Case(
@@ -47,4 +48,13 @@ TUNED_ON = {
     ),
     "Llama 70B": Case(language_model("llama", **LLAMA_70B), (4096,), torch.int64),
 }
-HELD_OUT = {}
+# Chosen after tuning, and never profiled.
+HELD_OUT = {
+    "ConvNeXt-T": Case(torchvision.models.convnext_tiny, IMAGE),
+    "EfficientNet-B0": Case(torchvision.models.efficientnet_b0, IMAGE),
+    "Swin-T": Case(torchvision.models.swin_t, IMAGE),
+    "MLP-Mixer B/16": Case(lambda: timm.create_model("mixer_b16_224"), IMAGE),
+    "R(2+1)D-18": Case(torchvision.models.video.r2plus1d_18, (3, 16, 112, 112)),
+    "GPT-2": Case(language_model("gpt2"), (512,), torch.int64),
+    "Mixtral 8x7B": Case(language_model("mixtral"), (1024,), torch.int64),
+}

@@ -7,6 +7,7 @@ Peers get their fastest setting: a model and a batch that are already on meta. E
 ours or a peer's, gets a batch size that the process has not seen. Each figure is a median.
 """
 
+import compileall
 import gc
 import itertools
 import statistics
@@ -33,17 +34,19 @@ from shapecheck.render import FORMATS, render
 from shapecheck.report import Outcome
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-ROUNDS = 7
-SECONDS_EACH = 4
+MAX_ROUNDS, MIN_ROUNDS = 41, 3
+SECONDS_EACH = 3  # once a contender has had its fewest rounds and this long, it stops
 unseen_sizes = itertools.count(17)
 
 
-def milliseconds(contenders, rounds=ROUNDS):
+def milliseconds(contenders, seconds=SECONDS_EACH):
     """The contenders take turns, so that a busy moment slows them all. None for one that fails."""
     times = {name: [] for name in contenders}
-    for _ in range(1 + rounds):  # the first round warms imports
+    for _ in range(1 + MAX_ROUNDS):  # the first round warms imports
         for name, run in contenders.items():
-            if times[name] is None or (len(times[name]) > 3 and sum(times[name]) > SECONDS_EACH):
+            if times[name] is None or (
+                len(times[name]) > MIN_ROUNDS and sum(times[name]) > seconds
+            ):
                 continue
             size = next(unseen_sizes)
             gc.collect(0)
@@ -122,6 +125,8 @@ with torch.device("meta"), FlopCounterMode():
 
 
 def cold():
+    compileall.compile_dir(Path(shapecheck.__file__).parent, quiet=1)  # as pip does
+
     def command(*words):
         return lambda _: subprocess.run(
             [sys.executable, *words], cwd=EXAMPLES, capture_output=True, check=True
@@ -134,7 +139,8 @@ def cold():
             "import torch": command("-c", "import torch"),
             "--help": command("-m", "shapecheck", "--help"),
             "--explain": command("-m", "shapecheck", "--explain", "missing-flatten"),
-        }
+        },
+        seconds=20,
     )
     rows = [[name, taken, taken / times["shapecheck"]] for name, taken in times.items()]
     show(rows, ["From a cold start", "ms", "Times our command"])
@@ -204,7 +210,7 @@ def other_work(case):
 def rest():
     rows = {}
     for name in ("MLP, 3 layers", "ResNet-50", "Llama 70B"):
-        for job, taken in milliseconds(other_work(TUNED_ON[name]), rounds=3).items():
+        for job, taken in milliseconds(other_work(TUNED_ON[name]), seconds=0.5).items():
             rows.setdefault(job, []).append(taken)
     show([[job, *taken] for job, taken in rows.items()], ["ms", "MLP", "ResNet-50", "Llama 70B"])
     with tempfile.TemporaryDirectory() as folder:

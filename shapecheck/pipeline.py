@@ -37,15 +37,16 @@ def examine(
     live_optimizer = None if isinstance(options.optimizer, str) else options.optimizer
     name = name or type(model).__name__
     check = partial(find_mistakes, file=file, optimizer=live_optimizer, ignore=options.ignore)
-    if options.dim or any(given.dims for given in inputs_in((plan.args, plan.kwargs, plan.target))):
-        from shapecheck.named import examine_named  # it imports sympy
+    given, batch = inputs_in((plan.args, plan.kwargs, plan.target)), None
+    if options.dim or any(one.dims for one in given):
+        from shapecheck.named import batch_name, examine_named  # it imports sympy
 
         examined, report = examine_named(name, plan, options, hardware, check)
+        batch = batch_name(given)
     else:
         examined = check(plan)
         report = summarise(name, examined, hardware)
     if options.fit is not None and report.complete and not report.repaired:
-        report = replace(
-            report, fit=largest_batch(examined.plan, hardware, options.fit, report.memory)
-        )
+        fit = largest_batch(examined.plan, hardware, options.fit, report.memory, batch)
+        report = replace(report, fit=fit)
     return report

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,13 +21,13 @@ from shapecheck.spelling import unknown
 from shapecheck.torch_private import unwrapped
 from shapecheck.trace import Input, Plan
 
-DEFAULT_SIZE = 32  # of a named dimension, until a size that suits the model has been found
+DEFAULT_SIZE = 32  # of a named dimension, until `named` finds one that suits the model
 
 
 def plan_for(
     model: nn.Module, inputs: Sequence[Any], kwargs: Mapping[str, Any], options: Options
 ) -> Plan:
-    signature = inspect.signature(unwrapped(model).forward)
+    signature = _signature_of(unwrapped(model).forward)
     positional, named = _split(inputs, kwargs)
     if not positional and not named:
         positional, named = _declared_inputs(unwrapped(model))
@@ -46,6 +48,16 @@ def plan_for(
         device=options.device,
         precision=options.precision,
     )
+
+
+def _signature_of(forward: Callable[..., Any]) -> inspect.Signature:
+    function = getattr(forward, "__func__", None)
+    return _method_signature(function) if function else inspect.signature(forward)
+
+
+@lru_cache(maxsize=256)
+def _method_signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(MethodType(function, object()))
 
 
 def _split(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -15,18 +15,21 @@ from shapecheck.trace.feeding import inputs_in
 MAX_BATCH = 2**40
 
 
-def largest_batch(plan: Plan, hardware: Hardware, limit: int, memory: Memory) -> Fit:
-    """`memory` is that of the plan as it stands."""
-    batches = _Batches(plan, hardware, memory)
+def largest_batch(
+    plan: Plan, hardware: Hardware, limit: int, memory: Memory, name: str | None
+) -> Fit:
+    """`memory` is that of the plan as it stands, and `name` the batch dimension's, if any."""
+    batches = _Batches(plan, hardware, memory, name)
     most = batches.largest(lambda memory: memory.peak, limit)
     safe = batches.largest(lambda memory: memory.required, limit, below=most + 1, slack=0.01)
     return Fit(limit, most, safe, () if most else tuple(_advice(batches, limit)))
 
 
 class _Batches:
-    """The plan's memory at any batch size. The batch is the first input's first axis."""
+    """The plan's memory at any batch size. Unless named, it is the first input's first axis."""
 
-    def __init__(self, plan: Plan, hardware: Hardware, memory: Memory) -> None:
+    def __init__(self, plan: Plan, hardware: Hardware, memory: Memory, name: str | None) -> None:
+        self.name = name
         self.plan = plan
         self.hardware = hardware
         given = inputs_in((plan.args, plan.kwargs, plan.target))
@@ -34,7 +37,12 @@ class _Batches:
         first = next((one for one in self.inputs.values() if one.shape), None)
         if first is None:
             raise CannotCheckError("`fit` needs an input with a batch axis")
-        self.size = first.shape[0]
+        named = (
+            one.shape[one.dims.index(name)]
+            for one in self.inputs.values()
+            if name and name in one.dims
+        )
+        self.size = next(named, first.shape[0])
         self.known = {self.size: memory}
         self.smallest = 1 if self.size == 1 or self._runs(1) else 2  # BatchNorm needs two
 
@@ -46,6 +54,11 @@ class _Batches:
 
     def _resized(self, one: Input, batch: int) -> Input:
         """A target may have a row for each token, and so a multiple of the batch."""
+        if self.name:
+            axes = zip(one.dims or one.shape, one.shape, strict=True)
+            return replace(
+                one, shape=tuple(batch if dim == self.name else size for dim, size in axes)
+            )
         rows = one.shape[0] if one.shape else 0
         is_target = one.name.startswith("target")
         if rows == self.size or (is_target and rows and rows % self.size == 0):
@@ -98,8 +111,8 @@ def _memory(plan: Plan, hardware: Hardware, batch: int) -> Memory:
     trace, _ = follow(plan)
     if trace.failure:
         raise CannotCheckError(
-            f"cannot find the largest batch: the model fails when the first axis of its inputs "
-            f"is {batch} ({trace.failure.error})"
+            f"cannot find the largest batch: the model fails with a batch of {batch} "
+            f"({trace.failure.error})"
         )
     return MemoryUse(trace, hardware).summary()
 

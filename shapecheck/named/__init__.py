@@ -11,5 +11,6 @@ This package imports sympy, so it is itself imported only when a name appears.
 """
 
 from shapecheck.named.analysis import examine_named
+from shapecheck.named.defaults import batch_name
 
-__all__ = ["examine_named"]
+__all__ = ["batch_name", "examine_named"]

@@ -42,6 +42,8 @@ def miniature_of(use: Use) -> Use:
 def resized(spec: Spec, sizes: Mapping[int, int]) -> Spec:
     """The same layout (axis order, gaps and broadcast axes) with other sizes."""
     shape = tuple([sizes[size] for size in spec.shape])
+    if spec.strides == (1,):
+        return Spec(shape, (1,), spec.dtype)
     strides = [0] * len(shape)
     step = filled = 1
     for axis in axis_order(spec):

@@ -10,6 +10,8 @@ import torch
 
 Shape = tuple[int, ...]
 
+_SCALARS = frozenset([int, float, bool, type(None)])
+
 
 class Spec(NamedTuple):
     shape: Shape
@@ -61,7 +63,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    # A named tuple's own constructor is Python code, and this runs for every operand.
+    return tuple.__new__(Spec, (tuple(tensor.shape), tensor.stride(), tensor.dtype))
 
 
 def meta_tensor(spec: Spec) -> torch.Tensor:
@@ -83,7 +86,8 @@ def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None 
 
 def axis_order(spec: Spec) -> list[int]:
     """The axes from innermost to outermost in memory."""
-    return sorted(range(spec.ndim), key=lambda axis: (spec.strides[axis], spec.shape[axis], -axis))
+    later_first = range(0, -len(spec.shape), -1)
+    return [-axis for _, _, axis in sorted(zip(spec.strides, spec.shape, later_first, strict=True))]
 
 
 def channels_last_order(ndim: int) -> list[int]:
@@ -113,10 +117,10 @@ def expands_to(shape: Shape, target: Shape) -> bool:
 
 
 def specs_in(tree: Any) -> Iterator[Spec]:
-    if type(tree) is Spec:
-        yield tree
-    elif isinstance(tree, (tuple, list)):
-        for item in tree:
+    for item in tree if type(tree) in (tuple, list) else (tree,):
+        if type(item) is Spec:
+            yield item
+        elif type(item) in (tuple, list):
             yield from specs_in(item)
 
 
@@ -124,6 +128,8 @@ def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Change each `kind` within an operator's arguments or results."""
     if isinstance(tree, kind):
         return change(tree)
+    if type(tree) in _SCALARS:
+        return tree
     if isinstance(tree, dict):
         return {key: map_leaves(item, kind, change) for key, item in tree.items()}
     if isinstance(tree, list):

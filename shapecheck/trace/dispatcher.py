@@ -212,13 +212,10 @@ class Dispatcher(DispatchMode):
         whole = isinstance(result, int) or state.block(result).nbytes == result.nbytes
         if whole and (fill := _fill_of(name, args)):
             return fill
-        first = args[0] if args else None
-        if (
-            isinstance(first, Tensor)
-            and first.is_meta
-            and not (whole and name in _OVERWRITES)
-            and is_beyond_replay(state.block(first).contents, spec, known.macs)
-        ):
+        if whole and 0 in spec.shape:
+            return UNWRITTEN
+        overwrites = whole and name in _OVERWRITES
+        if not overwrites and self._starts_from_unknowns(args, spec, known.macs):
             return None
         operands: list[Operand] = []
         target: int | Operand = result if isinstance(result, int) else 0
@@ -228,7 +225,7 @@ class Dispatcher(DispatchMode):
             operand = state.operand(tensor)
             if tensor is result and not isinstance(target, Operand):
                 target = operand
-                if whole and name in _OVERWRITES:
+                if overwrites:
                     operand.contents = UNWRITTEN
             operands.append(operand)
             return operand
@@ -239,13 +236,20 @@ class Dispatcher(DispatchMode):
             contents.exact = False
         return None if known.macs and contents and not contents.exact else contents
 
+    def _starts_from_unknowns(self, args: Any, result: Spec, macs: int) -> bool:
+        first = args[0][0] if args and type(args[0]) is list and args[0] else args and args[0]
+        if not (isinstance(first, Tensor) and first.is_meta):
+            return False
+        return is_beyond_replay(self.state.block(first).contents, result, macs)
+
 
 def _frozen(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return Spec(tuple(item.shape), item.stride(), item.dtype)
-    if type(item) is list:
-        return tuple([_frozen(element) for element in item])
-    return None if type(item) is torch.Generator else item
+    kind = type(item)
+    if kind is list:
+        return tuple([element if type(element) is int else _frozen(element) for element in item])
+    if kind is Tensor or issubclass(kind, Tensor):
+        return spec_of(item)
+    return None if kind is torch.Generator else item
 
 
 def _fill_of(name: str, args: Any) -> Contents | None:

@@ -88,15 +88,13 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def torch_settings_restored() -> Iterator[None]:
-    dtype, gradients = torch.get_default_dtype(), torch.is_grad_enabled()
-    anomalies = torch.is_anomaly_enabled()
+    dtype, anomalies = torch.get_default_dtype(), torch.is_anomaly_enabled()
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         try:
             yield
         finally:
-            torch.set_grad_enabled(gradients)
             torch.set_anomaly_enabled(anomalies)
             if torch.get_default_dtype() != dtype:
                 torch.set_default_dtype(dtype)

@@ -143,7 +143,7 @@ class Recorder(TorchFunctionMode):
             return False
         if call.kwargs and call.kwargs.get("requires_grad"):
             return False
-        return not (call.grad_enabled and any(value.requires_grad for value in call.inputs))
+        return not (call.grad_enabled and [value for value in call.inputs if value.requires_grad])
 
     def _run_or_repeat(
         self, call: Call, key: tuple[Any, ...], args: Any, kwargs: Any, tensors: list[Tensor]

@@ -64,16 +64,18 @@ class Session:
             return self.twins.of(item)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, guarded: bool = True) -> Iterator[None]:
+        """Torch's own layers need no guards, which are much of the time for a small model."""
         outer = getattr(_thread, "session", None)
         with ExitStack() as stack:
             stack.enter_context(patched_all(self._patches()))
-            stand_ins = guards.stand_ins(self.state.device)
-            stack.enter_context(patched_all(stand_ins, unless=lambda: self.paused))
+            if guarded:
+                stand_ins = guards.stand_ins(self.state.device)
+                stack.enter_context(patched_all(stand_ins, unless=lambda: self.paused))
+                stack.enter_context(guards.torch_settings_restored())
+                stack.enter_context(self.randomness)
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            stack.enter_context(guards.torch_settings_restored())
-            stack.enter_context(self.randomness)
             stack.enter_context(guards.collector_paused())
             _thread.session = self
             stack.callback(setattr, _thread, "session", outer)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shapecheck import torch_private
@@ -207,25 +206,6 @@ def _as_tensor(recorder: Recorder, index: Any) -> Any:
     if flat or isinstance(index, np.ndarray):
         return _from_data(recorder, torch.tensor, (index,), {})
     return index
-
-
-@handles(F.embedding)
-def _look_up(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
-    """Meta tensors let a sequence run off the end of its position table."""
-    state = recorder.state
-
-    def run(func: Any, args: Any, kwargs: Any) -> Any:
-        result = recorder.lowering.run(func, args, kwargs)
-        indices, rows = args[0], len(args[1])
-        if indices.numel() and state.operand(indices).is_exact:
-            values, _ = state.read(indices)
-            with for_real():
-                ends = int(values.min()), int(values.max())
-            for index in ends:
-                require(0 <= index < rows, f"index {index} is outside a table of {rows} rows")
-        return result
-
-    return recorder.record(func, args, kwargs, run)
 
 
 @handles(Tensor.numpy, Tensor.__array__, Tensor.tolist)

@@ -63,7 +63,9 @@ class _Step:
         session.names = trace.modules
         self.feeder = Feeder(plan, session, trace.weights)
         args, kwargs = self.feeder.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
-        with guards.globals_restored(self._users_functions()), session.running(), _autograd(plan):
+        guarded = self._runs_code_beyond_torchs()
+        functions = self._users_functions() if guarded else ()
+        with guards.globals_restored(functions), _autograd(plan), session.running(guarded):
             try:
                 self._set_mode()
                 self._run_phases(args, kwargs)
@@ -79,6 +81,17 @@ class _Step:
         trace = self.trace
         trace.modules = census.module_names(trace.model)
         trace.weights = census.weights_of(trace.modules, self.state, self.session.twins.originals)
+
+    def _runs_code_beyond_torchs(self) -> bool:
+        plan = self.plan
+        own_loss = plan.loss is None or objective.is_torchs_own(plan.loss)
+        has_repairs = bool(plan.call_repairs or plan.module_repairs)
+        return (
+            self.session.twins.holds_code
+            or not own_loss
+            or has_repairs
+            or torch_private.has_global_hooks()
+        )
 
     def _users_functions(self) -> Iterator[FunctionType]:
         yield from self.session.twins.functions
@@ -227,10 +240,8 @@ class _Step:
         ledger = self.state.ledger
         first = self.trace.phase_starts.get("forward", 0)
         results = {value.block for value in self.trace.outputs}
-        return bool(self.session.new_modules) or any(
-            block.died is None and block.born >= first and block not in results
-            for block in ledger.blocks
-        )
+        alive = {block for block in ledger.blocks if block.died is None and block.born >= first}
+        return bool(self.session.new_modules or alive - results)
 
 
 @contextmanager
@@ -239,8 +250,7 @@ def _autograd(plan: Plan) -> Iterator[None]:
     with ExitStack() as stack:
         if torch.is_autocast_enabled("cpu") and plan.precision:
             stack.enter_context(torch.autocast("cpu", enabled=False))
-        with functions_off():
-            torch.set_grad_enabled(plan.training)
+        stack.enter_context(torch.set_grad_enabled(plan.training))
         if plan.tolerate_overwrites:  # autograd checks no version of what a hook has packed
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_alias, lambda kept: kept))
         yield

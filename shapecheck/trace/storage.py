@@ -85,4 +85,4 @@ def _release(block: Block) -> None:
 
 
 def block_of(tensor: torch.Tensor) -> Block | None:
-    return getattr(tensor.untyped_storage(), "block", None)
+    return vars(tensor.untyped_storage()).get("block")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shapecheck import torch_private
-from shapecheck.ops.spec import META, Spec, axis_order, dense
+from shapecheck.ops.spec import META, axis_order, dense, spec_of
 from shapecheck.trace.contents import MAX_GUESSED_FLOATS, copied_from
 from shapecheck.trace.graph import Value
 from shapecheck.trace.sites import OWNERS, USER
@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _ATOMS = frozenset([int, float, bool, str, bytes, type(None), type, torch.dtype, torch.device])
 _TABLES = frozenset([OrderedDict, dict, set])
+_PASSIVE = _TABLES | {list, tuple, weakref.ref, Tensor, nn.Parameter}
 # A model may point at a trainer or a data set. Past these, its neighbours are shared, not copied.
 _OBJECT_DEPTH = 3
 _MAX_ITEMS = 10_000
@@ -42,6 +43,7 @@ class Twins:
         self.twins: dict[int, Any] = {}
         self.originals: dict[int, Any] = {}  # by the twin's id
         self.functions: list[FunctionType] = []  # the user's hooks and callbacks
+        self.holds_code = False  # whether anything copied could run code that is not torch's
 
     def of(self, item: T, depth: int = _OBJECT_DEPTH) -> T:
         key = id(item)
@@ -49,10 +51,11 @@ class Twins:
             return self.twins[key]  # type: ignore[no-any-return]
         if key in self.originals:
             return item
-        kind = type(item)
+        kind: Any = type(item)
         if kind in _ATOMS:
             return item
-        maker = _MAKERS.get(kind) or _MAKERS.setdefault(kind, _maker_for(kind))
+        maker, is_passive = _how_to_copy(kind)
+        self.holds_code |= not is_passive
         return maker(self, item, depth)  # type: ignore[no-any-return]
 
     def resized(self, twin: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -102,9 +105,9 @@ class Twins:
             is_parameter = isinstance(tensor, nn.Parameter)
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             self.state.give_up("sparse, nested and quantized tensors have no meta form")
-        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
-        spec = Spec(tuple(tensor.shape), tensor.stride(), dtype)
-        if not tensor.is_contiguous():
+        spec = spec_of(tensor)
+        dtype = self.dtype if self.dtype and tensor.is_floating_point() else spec.dtype
+        if dtype is not spec.dtype or not tensor.is_contiguous():
             spec = dense(spec.shape, dtype, axis_order(spec))
         twin = torch.empty_strided(spec[0], spec[1], dtype=dtype, device=META)
         learns = tensor.requires_grad
@@ -221,7 +224,6 @@ def _bare_copy(mapping: dict[Any, Any]) -> dict[Any, Any]:
 
 
 _Maker = Callable[[Twins, Any, int], Any]
-_MAKERS: dict[type, _Maker] = {}
 _BY_BASE: list[tuple[Any, _Maker]] = [
     (nn.Module, Twins._module),
     (Tensor, Twins._tensor),
@@ -234,6 +236,13 @@ _BY_BASE: list[tuple[Any, _Maker]] = [
     (FunctionType, Twins._function),
     ((type, ModuleType, torch.optim.Optimizer), Twins._shared),
 ]
+
+
+@lru_cache(maxsize=1024)
+def _how_to_copy(kind: Any) -> tuple[_Maker, bool]:
+    """And whether it is plain data or one of torch's own layers."""
+    is_torchs = kind.__module__.startswith("torch.nn.modules.")
+    return _maker_for(kind), is_torchs or kind in _PASSIVE
 
 
 def _maker_for(kind: type) -> _Maker:

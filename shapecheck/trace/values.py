@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import Spec, map_leaves, spec_of
+from shapecheck.ops.spec import map_leaves, spec_of
 from shapecheck.torch_private import functions_off, in_transform
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.state import State
@@ -166,9 +166,8 @@ class Values:
         return call.outputs[0]
 
     def _new(self, tensor: Tensor, call: Call | None, block: Block) -> Value:
-        spec = Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
         offset: Any = tensor.storage_offset()
-        block.latest = value = Value(spec, offset, block, call, tensor.requires_grad)
+        block.latest = value = Value(spec_of(tensor), offset, block, call, tensor.requires_grad)
         setattr(tensor, VALUE, value)
         return value
 

@@ -188,6 +188,12 @@ def test_the_largest_batch_fits_and_the_next_does_not(build, limit):
     assert fit.safe_batch == 0 or report(fit.safe_batch).memory.required <= limit
 
 
+def test_a_named_batch_is_resized_wherever_it_stands():
+    batch = analyze(nn.GRU(8, 8), "50,B,8", fit="10MB").max_batch
+    peaks = [analyze(nn.GRU(8, 8), (50, size, 8)).memory.peak for size in (batch, batch + 1)]
+    assert peaks[0] <= 10**7 < peaks[1]
+
+
 def test_when_nothing_fits_the_advice_names_what_would_help():
     fit = analyze(perceptron, (8, 256), fit="1.5MB").fit
     assert fit.max_batch == 0
