@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import timm
 import torch
 import torchvision
 from torch import nn
