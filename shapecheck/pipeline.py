@@ -21,7 +21,6 @@ from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.guards import collector_paused
 
 
-@collector_paused()
 def examine(
     model: nn.Module,
     inputs: Sequence[Any],
@@ -44,8 +43,9 @@ def examine(
         examined, report = examine_named(name, plan, options, hardware, check)
         batch = batch_name(given)
     else:
-        examined = check(plan)
-        report = summarise(name, examined, hardware)
+        with collector_paused():
+            examined = check(plan)
+            report = summarise(name, examined, hardware)
     if options.fit is not None and report.complete and not report.repaired:
         fit = largest_batch(examined.plan, hardware, options.fit, report.memory, batch)
         report = replace(report, fit=fit)

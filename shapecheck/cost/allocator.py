@@ -7,8 +7,8 @@ with the card and the driver, so those figures are round ones for a recent data-
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 
-from shapecheck.cost.optimizer import Footprint
 from shapecheck.trace.graph import Trace
 from shapecheck.trace.storage import Ledger
 
@@ -31,11 +31,11 @@ def overhead(trace: Trace, unused: int) -> dict[str, int]:
     return {"reserved but unused": unused, "workspaces": workspaces, "context": CONTEXT}
 
 
-def reserved(ledger: Ledger, optimizer: Footprint) -> int:
-    """What the caching allocator would take from the card, replaying one step."""
+def reserved(ledger: Ledger, state: Sequence[int], temporaries: int) -> int:
+    """What the caching allocator would take from the card, replaying a step and its optimizer."""
     pool = _LargePool()
-    small = small_peak = sum(size for size in optimizer.state if size <= _SMALL)
-    for size in optimizer.state:
+    small = small_peak = sum(size for size in state if size <= _SMALL)
+    for size in state:
         if size > _SMALL:
             pool.take(size)
     deaths = {block.died: block.born for block in ledger.blocks if block.size > _SMALL}
@@ -48,12 +48,7 @@ def reserved(ledger: Ledger, optimizer: Footprint) -> int:
         elif (small := small + change) > small_peak:
             small_peak = small
     spare = sum(size for size, _ in pool.free)
-    return (
-        pool.total
-        + max(optimizer.temporaries - spare, 0)
-        + small_peak
-        + -small_peak % _SMALL_SEGMENT
-    )
+    return pool.total + max(temporaries - spare, 0) + small_peak + -small_peak % _SMALL_SEGMENT
 
 
 class _LargePool:

@@ -42,8 +42,9 @@ class MemoryUse:
             self.optimizer = footprint(
                 hardware.optimizer, trace.weights, hardware.device, rounded, self.shards
             )
+        self.state = list(map(trace.ledger.rounded, self.optimizer.state))
         self.spread = distributed.spread(trace, hardware.strategy, hardware.devices)
-        levels = accumulate(trace.ledger.changes or [0], initial=sum(self.optimizer.state))
+        levels = accumulate(trace.ledger.changes or [0], initial=sum(self.state))
         self.allocated = list(levels)[1:]
         if self.spread:
             self.allocated = list(map(add, self.allocated, self.spread.levels()))
@@ -54,7 +55,7 @@ class MemoryUse:
         saved: Counter[Call] = Counter()
         for block in self._kept_for_backward():
             if keeper := self.trace.savers.get(block, block.call):
-                saved[keeper] += block.size
+                saved[keeper] += block.nbytes
         return saved
 
     def _kept_for_backward(self) -> Iterator[Block]:
@@ -100,7 +101,7 @@ class MemoryUse:
 
     def _activations(self) -> int:
         if self.trace.training:
-            return sum(block.size for block in self._kept_for_backward())
+            return sum(block.nbytes for block in self._kept_for_backward())
         changes = list(self.trace.ledger.changes)
         for block in self.blocks:
             if block.kind not in (None, "weight copies"):
@@ -116,7 +117,7 @@ class MemoryUse:
             kinds[block.kind or ("activations" if block.born < backward else "temporaries")] += (
                 block.size
             )
-        kinds["optimizer"] = sum(self.optimizer.state)
+        kinds["optimizer"] = sum(self.state)
         if self.spread:
             self.spread.correct(kinds, tick)
         return kinds
@@ -131,11 +132,10 @@ class MemoryUse:
         return started[-1] if started else "forward", call.scope.name if call else None
 
     def _overhead(self, peak: int) -> dict[str, int]:
-        unused = allocator.reserved(self.trace.ledger, self.optimizer) - self._plain_peak()
-        return allocator.overhead(self.trace, max(unused, 0) if not self.spread else peak // 10)
-
-    def _plain_peak(self) -> int:
-        return max(max(self.allocated), self.allocated[-1] + self.optimizer.temporaries)
+        if self.spread:
+            return allocator.overhead(self.trace, peak // 10)
+        reserved = allocator.reserved(self.trace.ledger, self.state, self.optimizer.temporaries)
+        return allocator.overhead(self.trace, max(reserved - peak, 0))
 
     def timeline(self) -> Sequence[Moment]:
         first = self.trace.phase_starts.get("forward", 1) - 1

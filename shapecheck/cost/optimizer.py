@@ -30,7 +30,7 @@ _UNUSUAL_SETTINGS = ("amsgrad", "maximize", "nesterov", "capturable", "different
 
 
 class Footprint(NamedTuple):
-    state: Sequence[int]  # the size of each tensor
+    state: Sequence[int]  # the size of each tensor, before rounding
     temporaries: int = 0  # the most at once
 
 
@@ -107,9 +107,11 @@ def _common_footprint(
 ) -> Footprint:
     """By formula, since building any optimizer imports torch._dynamo, which takes a second."""
     settings = group.settings
-    sizes = [rounded(spec.numel * spec.dtype.itemsize) for spec in group.parameters]
+    sizes = [rounded(spec.nbytes) for spec in group.parameters]
     is_adam = kind is not torch.optim.SGD
-    state = sizes * (2 if is_adam else bool(settings.get("momentum")))
+    state = [spec.nbytes for spec in group.parameters] * (
+        2 if is_adam else bool(settings.get("momentum"))
+    )
     decoupled = kind is torch.optim.AdamW or settings.get("decoupled_weight_decay")
     decays = bool(settings.get("weight_decay")) and not decoupled  # into a copy of each gradient
     if settings.get("fused"):
@@ -140,7 +142,7 @@ def measured_footprint(
     except (Exception, GaveUp) as error:
         raise CannotCheckError(f"cannot follow a step of {name}: {error}") from None
     held = {block_of(tensor) for one in optimizer.state.values() for tensor in tensors_in(one)}
-    kept = [block.size for block in held if block and block.nbytes > 4]  # no step counters
+    kept = [block.nbytes for block in held if block and block.nbytes > 4]  # no step counters
     return Footprint(kept, max(accumulate(ledger.changes[start:]), default=0))
 
 

@@ -12,7 +12,7 @@ from shapecheck.ops import elementwise, movement, products, spatial  # noqa: F40
 from shapecheck.ops.fallback import NeedsValuesError, by_meta_kernel
 from shapecheck.ops.spec import RefusalError, Spec, specs_in
 from shapecheck.ops.table import TABLE, Entry, Use
-from shapecheck.torch_private import OpOverload, autocast_off
+from shapecheck.torch_private import OpOverload
 
 __all__ = ["NeedsValuesError", "Outcome", "RefusalError", "Spec", "entry_for", "outcome"]
 
@@ -46,13 +46,11 @@ def outcome(
     """Raises RefusalError where a real run would raise. `context` only keys the cache."""
     use = Use(op, args, dict(kwargs), device)
     entry = entry_for(op)
-    with autocast_off():
-        result = ((entry and entry.result) or by_meta_kernel)(use)
-    for spec in specs_in(result):
-        if spec.numel > MAX_ELEMENTS:
-            raise CannotCheckError(f"a tensor of shape {spec.shape} is too large to exist")
+    result = ((entry and entry.result) or by_meta_kernel)(use)
+    first = next(specs_in(result), None) if type(result) is not Spec else result
+    if first and first.numel > MAX_ELEMENTS:
+        raise CannotCheckError(f"a tensor of shape {first.shape} is too large to exist")
     if entry is None:
         return Outcome(result, counted=False)
-    costs = (entry.macs, entry.other_flops, entry.scratch)
-    macs, other_flops, scratch = (cost(use, result) for cost in costs)
-    return Outcome(result, macs, other_flops, scratch)
+    macs, other_flops = entry.macs(use, result), entry.other_flops(use, result)
+    return Outcome(result, macs, other_flops, entry.scratch(use, result))

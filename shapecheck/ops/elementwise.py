@@ -57,7 +57,8 @@ enter(
 def _batch_norm(use: Use) -> Any:
     x, *per_channel = use.args[:5]
     for spec in filter(None, per_channel):  # the kernel trusts its caller on this
-        require(spec.numel == x.shape[1], f"expected {spec.numel} channels, got {x.shape[1]}")
+        channels = spec.numel
+        require(channels == x.shape[1], "expected {} channels, got {}", channels, x.shape[1])
     return by_miniature(use)
 
 

@@ -14,9 +14,17 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.spec import RefusalError, Spec, axis_order, map_leaves, spec_of, specs_in
+from shapecheck.ops.spec import (
+    RefusalError,
+    Spec,
+    axis_order,
+    contiguous_strides,
+    map_leaves,
+    spec_of,
+    specs_in,
+)
 from shapecheck.ops.table import Use
-from shapecheck.torch_private import OpOverload, schema
+from shapecheck.torch_private import OpOverload, autocast_off, schema
 
 _SIZE_ARGUMENTS = {"normalized_shape", "input_sizes", "self_size", "size", "num_weights"}
 _NUMBER = r"(?<![\d.A-Za-wyz_])\d+"  # as in "7x10", but not in "float16"
@@ -30,8 +38,15 @@ def by_miniature(use: Use) -> Any:
         result = _real_result(*_shrunk(use, sizes))
     except RefusalError:
         raise RefusalError(_reason_at_full_size(use)) from None
-    full = {small: size for size, small in sizes.items()}
-    return map_leaves(result, Spec, lambda spec: resized(spec, full))
+    return _all_resized(result, dict(zip(sizes.values(), sizes, strict=True)))
+
+
+def _all_resized(tree: Any, sizes: Mapping[int, int]) -> Any:
+    if type(tree) is Spec:
+        return resized(tree, sizes)
+    if type(tree) in (tuple, list):
+        return type(tree)([_all_resized(item, sizes) for item in tree])
+    return tree
 
 
 def miniature_of(use: Use) -> Use:
@@ -41,9 +56,9 @@ def miniature_of(use: Use) -> Use:
 
 def resized(spec: Spec, sizes: Mapping[int, int]) -> Spec:
     """The same layout (axis order, gaps and broadcast axes) with other sizes."""
-    shape = tuple([sizes[size] for size in spec.shape])
-    if spec.strides == (1,):
-        return Spec(shape, (1,), spec.dtype)
+    shape = tuple(map(sizes.__getitem__, spec.shape))
+    if spec.strides == contiguous_strides(spec.shape):
+        return Spec(shape, contiguous_strides(shape), spec.dtype)
     strides = [0] * len(shape)
     step = filled = 1
     for axis in axis_order(spec):
@@ -68,13 +83,16 @@ def _renumbering(use: Use, first: int) -> dict[int, int]:
     for position in _size_positions(use.op):
         given = use.args[position]
         sizes.update(given if isinstance(given, tuple) else (given,))
-    kept = {size: size for size in (0, 1, *sizes) if size < 2}
-    return kept | {size: small for small, size in enumerate(sorted(sizes - kept.keys()), first)}
+    renumbered, small = {0: 0, 1: 1}, first
+    for size in sorted(sizes):
+        renumbered[size] = size if size < 2 else small
+        small += size > 1
+    return renumbered
 
 
 def _shrunk(use: Use, sizes: Mapping[int, int]) -> tuple[OpOverload, Any, Any, str, Any]:
-    args, kwargs = map_leaves((use.args, use.kwargs), Spec, lambda spec: resized(spec, sizes))
-    args = list(args)
+    args = [_all_resized(arg, sizes) for arg in use.args]
+    kwargs = {key: _all_resized(item, sizes) for key, item in use.kwargs.items()}
     for position in _size_positions(use.op):
         args[position] = map_leaves(args[position], int, sizes.__getitem__)
     # The types keep 1, 1.0 and True apart in the cache.
@@ -112,7 +130,8 @@ def run_for_real(op: OpOverload, args: Any, kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     try:
-        result = op(*args, **kwargs)
+        with autocast_off():
+            result = op(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         raise RefusalError(str(error).partition("\n")[0]) from error
     return map_leaves(result, torch.Tensor, spec_of)

@@ -28,7 +28,7 @@ def _made_to_size(use: Use) -> Spec:
     """`zeros`, `randn`, `x.new_full` and their kin."""
     given = use.named()
     shape, like = given["size"], given.get("self")
-    require(min(shape, default=0) >= 0, f"cannot make a tensor of negative size {shape}")
+    require(min(shape, default=0) >= 0, "cannot make a tensor of negative size {}", shape)
     dtype = use.kwargs.get("dtype") or (like.dtype if like else _default_dtype(given))
     if "stride" in given:
         return Spec(shape, given["stride"], dtype)
@@ -91,12 +91,16 @@ def _joined(tensors: Sequence[Spec], axis: int = 0) -> Spec:
     if not parts:
         return dense((0,), dtype)
     first = parts[0].shape
-    require(-len(first) <= axis < len(first), f"a {first} tensor has no axis {axis} to join along")
+    require(-len(first) <= axis < len(first), "a {} tensor has no axis {} to join on", first, axis)
     axis %= len(first)
     for shape in {part.shape for part in parts} - {first}:
         same = shape[:axis] == first[:axis] and shape[axis + 1 :] == first[axis + 1 :]
         require(
-            same and len(shape) == len(first), f"cannot join {first} and {shape} on axis {axis}"
+            same and len(shape) == len(first),
+            "cannot join {} and {} on axis {}",
+            first,
+            shape,
+            axis,
         )
     joined = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
     return feature_map(joined, dtype, all(map(is_channels_last, tensors)))

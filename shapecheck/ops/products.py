@@ -55,8 +55,10 @@ def _bilinear_macs(use: Use, result: Spec) -> int:
 
 
 def _per_axis(numbers: Sequence[int], axes: int) -> Sequence[int]:
-    require(len(numbers) in (1, axes), f"expected {axes} numbers, got {tuple(numbers)}")
-    return numbers if len(numbers) == axes else list(numbers) * axes
+    if len(numbers) == axes:
+        return numbers
+    require(len(numbers) == 1, "expected {} numbers, got {}", axes, numbers)
+    return list(numbers) * axes
 
 
 def _convolution(
@@ -71,20 +73,21 @@ def _convolution(
     groups: int,
     *backend_flags: bool,
 ) -> Spec:
-    require(x.ndim == weight.ndim > 2, f"a {weight.shape} weight needs a {weight.ndim}-D input")
-    require(groups > 0 and weight.shape[0] % groups == 0, f"{groups} groups do not divide evenly")
-    takes, gives = weight.shape[1] * groups, weight.shape[0]
+    shape, kernel, rank = x.shape, weight.shape, len(weight.shape)
+    require(len(shape) == rank > 2, "a {} weight needs a {}-D input", kernel, rank)
+    require(groups > 0 and kernel[0] % groups == 0, "{} groups do not divide evenly", groups)
+    takes, gives = kernel[1] * groups, kernel[0]
     if transposed:
         takes, gives = gives, takes
-    require(x.shape[1] == takes, f"expected {takes} input channels, got {x.shape[1]} in {x.shape}")
-    require(bias is None or bias.shape == (gives,), f"the bias must have {gives} elements")
+    require(shape[1] == takes, "expected {} input channels, got {} in {}", takes, shape[1], shape)
+    require(bias is None or bias.shape == (gives,), "the bias must have {} elements", gives)
     require_one_dtype(x, weight, bias)
     require(x.dtype != torch.bool, "convolution does not take bool")
-    require(0 not in x.shape[2:] or x.shape[0] == 0, f"the input {x.shape} is empty")
-    settings = [_per_axis(s, x.ndim - 2) for s in (stride, padding, dilation, output_padding)]
+    require(0 not in shape[2:] or shape[0] == 0, "the input {} is empty", shape)
+    settings = [_per_axis(s, rank - 2) for s in (stride, padding, dilation, output_padding)]
     slide = _transposed_size if transposed else _convolved_size
-    sizes = [slide(*axis) for axis in zip(x.shape[2:], weight.shape[2:], *settings, strict=True)]
-    require(min(sizes) > 0, f"the input {x.shape} is too small for a {weight.shape[2:]} kernel")
+    sizes = list(map(slide, shape[2:], kernel[2:], *settings))
+    require(min(sizes) > 0, "the input {} is too small for a {} kernel", shape, kernel[2:])
     channels_last = is_channels_last(x) or is_channels_last(weight)
     return feature_map((x.shape[0], gives, *sizes), x.dtype, channels_last)
 
@@ -131,9 +134,10 @@ def _convolution_backward_macs(use: Use, result: Any) -> int:
 
 def _reorders(use: Use, x: Spec, weight: Spec) -> bool:
     """Whether oneDNN would run it, copying its operands to and from a layout of its own."""
+    if use.device != "cpu" or x.dtype != torch.float32:
+        return False
     worthwhile = x.shape[0] > 1 or x.numel > _ONEDNN_THRESHOLD
-    plain = not (is_channels_last(x) or is_channels_last(weight))
-    return use.device == "cpu" and x.dtype == torch.float32 and worthwhile and plain
+    return worthwhile and not (is_channels_last(x) or is_channels_last(weight))
 
 
 def _reordered_bytes(x: Spec) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -47,9 +48,10 @@ class RefusalError(RuntimeError):
     """What a real run would raise for these operands."""
 
 
-def require(condition: object, reason: str) -> None:
+def require(condition: object, reason: str, *details: object) -> None:
+    """On a hot path, pass `details` for the `{}` in `reason`: formatting them is slow."""
     if not condition:
-        raise RefusalError(reason)
+        raise RefusalError(reason.format(*details) if details else reason)
 
 
 def require_one_dtype(*operands: Spec | None) -> None:
@@ -76,12 +78,24 @@ META = torch.device("meta")
 
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Spec:
     """A tensor without gaps; `order` lists its axes from innermost to outermost."""
+    shape = tuple(shape)
+    return Spec(
+        shape, contiguous_strides(shape) if order is None else _strides(shape, order), dtype
+    )
+
+
+@lru_cache(maxsize=4096)
+def contiguous_strides(shape: Shape) -> Shape:
+    return _strides(shape, range(len(shape) - 1, -1, -1))
+
+
+def _strides(shape: Shape, order: Sequence[int]) -> Shape:
     strides = [0] * len(shape)
     step = 1
-    for axis in range(len(shape) - 1, -1, -1) if order is None else order:
+    for axis in order:
         strides[axis] = step
         step *= shape[axis] or 1
-    return Spec(tuple(shape), tuple(strides), dtype)
+    return tuple(strides)
 
 
 def axis_order(spec: Spec) -> list[int]:
@@ -96,7 +110,8 @@ def channels_last_order(ndim: int) -> list[int]:
 
 def is_channels_last(spec: Spec) -> bool:
     """Whether torch would take this image or volume to be stored with its channels innermost."""
-    if spec.ndim not in (4, 5) or spec.strides[1] == 0 or 0 in spec.shape:
+    strides = spec.strides
+    if len(strides) not in (4, 5) or not 0 < strides[1] <= strides[-1] or 0 in spec.shape:
         return False
     reached = spec.strides[1]
     for axis in channels_last_order(spec.ndim):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from shapecheck.ops.spec import specs_in
 from shapecheck.torch_private import OpOverload, schema
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One use of an operator, with a `Spec` in place of each tensor."""
 
     op: OpOverload
@@ -21,9 +21,13 @@ class Use:
 
     def named(self) -> dict[str, Any]:
         """Each argument under its name in the operator's schema."""
-        arguments = schema(self.op).arguments
-        defaults = {argument.name: argument.default_value for argument in arguments}
+        defaults = _defaults(self.op)
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+
+
+@cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in schema(op).arguments}
 
 
 Result = Callable[[Use], Any]  # the outputs' specs, or a RefusalError

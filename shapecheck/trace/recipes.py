@@ -30,6 +30,9 @@ class Recipe(NamedTuple):
     trailing: Sequence[None] = ()
 
 
+_VIEWS = Recipe(VIEWS)
+_SET_CONTENTS = ("fill", "zero", "copy", "constant")  # whatever they were before
+
 RECIPES: dict[tuple[Any, ...], Recipe] = {}
 
 
@@ -44,31 +47,36 @@ def recipe_for(
     call: Call, result: Any, first: Tensor | None, ledger: Ledger, start: int, opaque: bool
 ) -> Recipe | None:
     """None for a call that does more than one simple thing."""
-    changes = ledger.changes[start:]
     outputs = call.outputs
     container = None if isinstance(result, Tensor) else type(result)
-    items = result if isinstance(result, (tuple, list)) else [result]
-    nones = [item for item in items[len(outputs) :] if item is None]  # as attention's weights
-    if not outputs or len(items) != len(outputs) + len(nones):
+    trailing = () if container is None else _trailing_nones(result, len(outputs))
+    if not outputs or trailing is None or (container is None and len(outputs) > 1):
         return None
-    costs = (
-        call.macs,
-        call.other_flops,
-        max(accumulate(changes), default=0) - sum(changes),
-        opaque,
-    )
+    changes = ledger.changes[start:]
+    if not changes and not call.in_place:
+        return _VIEWS
+    kept = sum(changes)
+    costs = (call.macs, call.other_flops, max(accumulate(changes, initial=0)) - kept, opaque)
     if call.in_place:
-        simple = result is first and len(outputs) == 1 and not sum(changes)
-        if not simple or call.name in ("fill", "zero", "copy", "constant"):  # these set contents
+        simple = result is first and not kept and call.name not in _SET_CONTENTS
+        return Recipe(IN_PLACE, (), None, *costs) if simple else None
+    for value in outputs:  # each must fill a new storage of its own, and nothing else be kept
+        kept -= value.block.size
+        if (
+            value.block.born < start
+            or value.block.nbytes != value.spec.nbytes
+            or 0 in value.spec.strides
+        ):
             return None
-        return Recipe(IN_PLACE, (), None, *costs)
-    if not changes:
-        return Recipe(VIEWS)
-    blocks = {value.block for value in outputs}
-    if len(blocks) < len(outputs) or sum(block.size for block in blocks) != sum(changes):
-        return None
-    if any(v.block.born < start or v.stored != v.spec.span for v in outputs):
-        return None
     contents = outputs[0].contents
     fill = contents if contents and contents.fill is not None and container is None else None
-    return Recipe(FRESH, [value.spec for value in outputs], container, *costs, fill, nones)
+    specs = [value.spec for value in outputs]
+    return None if kept else Recipe(FRESH, specs, container, *costs, fill, trailing)
+
+
+def _trailing_nones(result: Any, tensors: int) -> Sequence[None] | None:
+    """What follows the tensors, as attention's weights may; None if anything else does."""
+    if not isinstance(result, (tuple, list)) or len(result) < tensors:
+        return None
+    rest = result[tensors:]
+    return rest if all(item is None for item in rest) else None

@@ -241,6 +241,13 @@ def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     return recorder.record(func, args, kwargs)
 
 
+@handles(Tensor.__float__, Tensor.__int__, Tensor.__index__)
+def _to_number(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    """`torch.Tensor([a, b])` asks for these with dispatch modes turned off."""
+    with torch_private.modes_on():
+        return recorder.record(func, args, kwargs)
+
+
 @handles(Tensor.__repr__)
 def _describe(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> str:
     return f"tensor(..., size={tuple(args[0].shape)}, dtype={dtype_name(args[0].dtype)})"

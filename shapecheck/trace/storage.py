@@ -17,19 +17,24 @@ CUDA_ROUNDING = 512  # the caching allocator's smallest block
 class Block(weakref.ref[Any]):
     """One storage, which any number of views may share."""
 
+    __slots__ = (
+        *("ledger", "nbytes", "size", "born", "died", "call", "device"),
+        *("kind", "weight", "contents", "version", "latest", "last_write"),
+    )
+
     ledger: Ledger
     nbytes: int
     size: int  # as allocated, with rounding
     born: int  # indices into `Ledger.changes`
-    died: int | None = None
-    call: Call | None = None  # what ran, or was being differentiated, when it was born
-    kind: str | None = None  # parameters, buffers, inputs, gradients or weight copies
-    weight: Weight | None = None
-    device: torch.device | None = None  # where the user meant it to be; None: with the model
-    contents: Contents | None = None  # None: nothing is known of its values
-    version: int = 0  # how often it has been written to
-    latest: Value | None = None  # the last value that a call made in it
-    last_write: Value | None = None
+    died: int | None
+    call: Call | None  # what ran, or was being differentiated, when it was born
+    device: torch.device | None  # where the user meant it to be; None: with the model
+    kind: str | None  # parameters, buffers, inputs, gradients or weight copies
+    weight: Weight | None
+    contents: Contents | None  # None: nothing is known of its values
+    version: int  # how often it has been written to
+    latest: Value | None  # the last value that a call made in it
+    last_write: Value | None
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -50,24 +55,27 @@ class Ledger:
     def open(self, tensor: torch.Tensor, device: torch.device | None, call: Call | None) -> Block:
         storage: Any = tensor.untyped_storage()
         storage.block = block = Block(storage, _release)
-        block.ledger = self
-        block.nbytes = nbytes = storage.nbytes()
-        block.size = size = nbytes + -nbytes % self.rounding
-        block.born = len(self.changes)
-        block.device = device
-        block.call = call
-        self.changes.append(size)
-        self.blocks.append(block)
+        self._enter(block, storage.nbytes(), device, call)
         return block
 
     def borrow(self, nbytes: int, call: Call | None) -> None:
         """Note memory that a kernel takes and gives back before it returns."""
-        block = Block(self)
+        self._enter(block := Block(self), nbytes, None, call)
+        _release(block)
+
+    def _enter(
+        self, block: Block, nbytes: int, device: torch.device | None, call: Call | None
+    ) -> None:
+        block.ledger = self
+        block.nbytes = nbytes
         block.size = size = nbytes + -nbytes % self.rounding
         block.born = len(self.changes)
-        block.died = block.born + 1
+        block.device = device
         block.call = call
-        self.changes += (size, -size)
+        block.version = 0
+        block.died = block.kind = block.weight = block.contents = None
+        block.latest = block.last_write = None
+        self.changes.append(size)
         self.blocks.append(block)
 
     def forget_storages(self) -> None:
@@ -85,4 +93,4 @@ def _release(block: Block) -> None:
 
 
 def block_of(tensor: torch.Tensor) -> Block | None:
-    return vars(tensor.untyped_storage()).get("block")
+    return getattr(tensor.untyped_storage(), "block", None)

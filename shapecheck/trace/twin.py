@@ -80,11 +80,12 @@ class Twins:
         attributes.update(vars(module))
         for name, item in attributes.items():
             item_kind = type(item)
-            if item_kind in _ATOMS:
-                continue
-            # Most of a module is empty tables of hooks.
-            is_empty_table = item_kind in _TABLES and not item and name[0] == "_"
-            attributes[name] = item_kind() if is_empty_table else self.of(item)
+            if item_kind in _TABLES and not item and name[0] == "_":
+                attributes[name] = item_kind()  # most of a module is empty tables of hooks
+            elif item_kind not in _ATOMS and not (
+                item_kind is tuple and _ATOMS.issuperset(map(type, item))
+            ):
+                attributes[name] = self.of(item)
         attributes.pop(torch_private.COMPILED_CALL, None)
         if (inner := torch_private.wrapped_module(twin)) is not None:
             attributes["forward"] = inner

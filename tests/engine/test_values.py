@@ -29,6 +29,7 @@ KNOWN = {
     "repeat_interleave": lambda m, x: x.repeat_interleave(torch.tensor([1, 0, 4]), 0),
     "one_hot": lambda m, x: F.one_hot(torch.tensor([1, 4])),
     "tensor of tensors": lambda m, x: x[:, : torch.tensor([torch.ones(2).sum()]).long()],
+    "legacy tensor of tensors": lambda m, x: x[:, torch.Tensor([torch.ones(2).sum()]).long()],
     "tensor_split": lambda m, x: x.tensor_split(torch.tensor([2]), 1)[1],
     "legacy constructor": lambda m, x: x[torch.LongTensor([0, 2])] + torch.Tensor(2, 6).zero_(),
     "arange of a tensor": lambda m, x: torch.arange(torch.linspace(0, 5, 3).max()),

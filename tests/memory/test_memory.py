@@ -127,6 +127,11 @@ def test_cudas_autocast_keeps_the_scores_in_both_precisions():
     assert memory.activations == pytest.approx((2 + 4) * 1024 * 1024, rel=0.01)
 
 
+def test_each_part_is_given_without_rounding():
+    memory = analyze(nn.Linear(3, 2), (1, 3)).memory
+    assert (memory.parameters, memory.gradients, memory.optimizer) == (32, 32, 64)
+
+
 def test_cuda_rounds_each_block_up():
     assert analyze(nn.Linear(2, 2), (1, 2), mode="eval").memory.peak == 4 * 512
 
