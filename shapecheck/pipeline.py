@@ -14,7 +14,7 @@ from shapecheck.cost.memory import Hardware
 from shapecheck.cost.optimizer import optimizer_name
 from shapecheck.options import Options
 from shapecheck.report import Report
-from shapecheck.request import plan_for
+from shapecheck.request import plan_for, refuse_misread_inputs
 from shapecheck.rules import find_mistakes
 from shapecheck.summary import summarise
 from shapecheck.trace.feeding import inputs_in
@@ -46,6 +46,9 @@ def examine(
         with collector_paused():
             examined = check(plan)
             report = summarise(name, examined, hardware)
+    failure = examined.trace.failure
+    if failure and isinstance(failure.error, TypeError | AttributeError):
+        refuse_misread_inputs(plan)
     if options.fit is not None and report.complete and not report.repaired:
         fit = largest_batch(examined.plan, hardware, options.fit, report.memory, batch)
         report = replace(report, fit=fit)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from numbers import Integral, Real
 from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.losses import loss_for
 from shapecheck.ops import MAX_ELEMENTS
 from shapecheck.ops.spec import dense
 from shapecheck.options import Options
 from shapecheck.spec import InputSpec, parse_spec
-from shapecheck.spelling import unknown
 from shapecheck.torch_private import unwrapped
 from shapecheck.trace import Input, Plan
 
@@ -41,7 +41,7 @@ def plan_for(
         [_input(given, name, options) for given, name in zip(positional, names, strict=False)],
         {name: _input(given, name, options) for name, given in named.items()},
         mode=options.mode,
-        loss=_loss(options.loss),
+        loss=None if options.loss is None else loss_for(options.loss),
         target=_input(
             parse_spec(t) if isinstance(t := options.target, str) else t, "target", options
         ),
@@ -62,13 +62,23 @@ def _method_signature(function: Callable[..., Any]) -> inspect.Signature:
 
 def _split(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     positional, named = [], dict(kwargs)
-    for given in inputs:
-        spec = parse_spec(given) if isinstance(given, str) else given
-        if not (isinstance(spec, InputSpec) and spec.name):
+    specs = [parse_spec(given) if isinstance(given, str) else given for given in inputs]
+    for given, spec in zip(inputs, specs, strict=True):
+        if isinstance(given, str) and _is_a_word(given, spec, specs):
+            positional.append(given)
+        elif not (isinstance(spec, InputSpec) and spec.name):
             positional.append(spec)
         elif named.setdefault(spec.name, spec) is not spec:
             raise CannotCheckError(f"the input `{spec.name}` is given twice")
     return positional, named
+
+
+def _is_a_word(text: str, spec: InputSpec, specs: Sequence[Any]) -> bool:
+    """Whether it is a setting such as "mean", and not a shape such as "B" or "batch"."""
+    others = (other for other in specs if isinstance(other, InputSpec) and other is not spec)
+    shared = {size for other in others for size in other.dims}
+    is_bare = not spec.name and not _looks_like_a_shape(text)
+    return is_bare and any(size not in shared and not str(size).isupper() for size in spec.dims)
 
 
 def _declared_inputs(model: nn.Module) -> tuple[list[Any], dict[str, Any]]:
@@ -112,8 +122,8 @@ def _input(given: Any, name: str, options: Options) -> Any:
         return Input(name, tuple(given.shape), given.dtype, given)
     if isinstance(given, str) and _looks_like_a_shape(given):
         given = parse_spec(given)
-    if type(given) in (tuple, torch.Size) and given and all(type(size) is int for size in given):
-        given = InputSpec(tuple(given))
+    if type(given) in (tuple, torch.Size) and _are_sizes(given):
+        given = InputSpec(tuple(size if isinstance(size, str) else int(size) for size in given))
     if isinstance(given, InputSpec):
         return _from_spec(given, name, options)
     if type(given) in (list, tuple):
@@ -121,6 +131,13 @@ def _input(given: Any, name: str, options: Options) -> Any:
     if type(given) is dict:
         return {key: _input(item, f"{name}[{key!r}]", options) for key, item in given.items()}
     return given
+
+
+def _are_sizes(items: Sequence[Any]) -> bool:
+    """Whole numbers, perhaps among names in capitals: `(32, 3)` or `("B", 3)`."""
+    numbers = sum(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
+    names = sum(isinstance(item, str) and item.isidentifier() and item.isupper() for item in items)
+    return numbers > 0 and numbers + names == len(items)
 
 
 def _looks_like_a_shape(text: str) -> bool:
@@ -151,33 +168,26 @@ def _from_spec(spec: InputSpec, name: str, options: Options) -> Input:
     )
 
 
-def _loss(loss: Any) -> Callable[..., Any] | None:
-    if isinstance(loss, str):
-        loss = _loss_named(loss)
-    if isinstance(loss, type):
-        try:
-            return loss()  # type: ignore[no-any-return]
-        except TypeError as error:
-            raise CannotCheckError(f"cannot build the loss {loss.__name__}: {error}") from None
-    if loss is not None and not callable(loss):
-        raise CannotCheckError(f"a loss must be a name or a callable, not {type(loss).__name__}")
-    return loss  # type: ignore[no-any-return]
+def refuse_misread_inputs(plan: Plan) -> None:
+    """For a run that raised: the fault is not the model's if its input was meant another way."""
+    if len(plan.args) != 1 or plan.kwargs:
+        return
+    [given] = plan.args
+    parameters = _signature_of(unwrapped(plan.model).forward).parameters
+    if isinstance(given, Mapping) and len(given) > 1 and all(key in parameters for key in given):
+        advice = "to pass its entries by name, write `kwargs=batch`"
+    elif isinstance(given, list | tuple) and given and all(map(_is_like_a_size, given)):
+        advice = 'a shape is a tuple of ints, as in (32, 784), or a string, as in "B,784"'
+    elif isinstance(given, torch.utils.data.DataLoader):
+        advice = "give one batch's input, from `next(iter(loader))`"
+    elif hasattr(given, "__array_interface__"):
+        advice = "give a tensor, or its shape"
+    else:
+        return
+    raise CannotCheckError(
+        f"`forward` was given the {type(given).__name__} as it is, and failed on it: {advice}"
+    )
 
 
-def _loss_named(text: str) -> Any:
-    """As people type it: `CrossEntropyLoss`, `nn.MSELoss()`, `F.nll_loss`, `mse`."""
-    classes = {name: item for name, item in vars(nn).items() if "Loss" in name}
-    functions = {
-        name: item
-        for name, item in vars(F).items()
-        if name.endswith(("_loss", "entropy", "_logits", "_div"))
-    }
-
-    def plain(name: str) -> str:
-        return name.lower().replace("_", "").replace("-", "").removesuffix("loss")
-
-    known = {plain(name): item for name, item in (functions | classes).items()}
-    name = text.strip().removesuffix("()").rpartition(".")[2]
-    if plain(name) not in known:
-        raise unknown("loss", text, list(classes))
-    return known[plain(name)]
+def _is_like_a_size(item: object) -> bool:
+    return item is None or isinstance(item, Real | str)

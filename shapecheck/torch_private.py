@@ -79,7 +79,9 @@ def schema(op: OpOverload) -> Any:
 
 def has_autocast_rule(name: str, device: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
     return any(
         _C._dispatch_has_kernel(op.name())
         and _C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.upper()}")
@@ -145,6 +147,10 @@ def saved_tensors(node: Any, hooked: bool) -> list[torch.Tensor] | None:
 
 def _may_be_packed(saved: Any) -> bool:
     return getattr(saved, "unpack_hook", True) is not None  # torch 2.9 does not say
+
+
+def has_base(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:

@@ -138,7 +138,7 @@ def measured_footprint(
             optimizer.step()
             start = len(ledger.changes)
             optimizer.step()
-            ledger.closed = True
+            ledger.close()
     except (Exception, GaveUp) as error:
         raise CannotCheckError(f"cannot follow a step of {name}: {error}") from None
     held = {block_of(tensor) for one in optimizer.state.values() for tensor in tensors_in(one)}

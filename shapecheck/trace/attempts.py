@@ -124,6 +124,14 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
     failure = trace.failure
     assert failure is not None
     error, message = failure.error, str(failure.error).partition("\n")[0]
+    if (
+        isinstance(error, NotImplementedError)
+        and not trace.calls
+        and hasattr(trace.model, "training_step")
+    ):
+        raise CannotCheckError(
+            "the model has a `training_step` but no `forward`: name one of its parts"
+        )
     if _NO_GPU.search(message):
         raise _cannot_follow(trace, f"its code needs a real GPU ({message})")
     if isinstance(error, (ImportError, OSError, EOFError, MemoryError)):

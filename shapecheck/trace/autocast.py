@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import map_leaves, require
+from shapecheck.ops.spec import RefusalError, map_leaves
 from shapecheck.torch_private import has_autocast_rule
 from shapecheck.trace.state import State
 from shapecheck.trace.values import tensors_in
@@ -31,6 +31,10 @@ _LOWER_WITHIN = frozenset(
     """lstm gru rnn_tanh rnn_relu einsum tensordot lstm_cell gru_cell rnn_tanh_cell
     rnn_relu_cell""".split()
 )
+
+
+class UnsafeToAutocastError(RefusalError):
+    """CUDA's autocast refuses the operator, whatever its operands."""
 
 
 @cache
@@ -54,8 +58,8 @@ class Autocast:
         policy = _policy(name, device)
         if policy is None or kwargs.get("dtype") or "out" in kwargs:
             return args, kwargs
-        unsafe = (name, device) == ("binary_cross_entropy", "cuda")
-        require(not unsafe, "binary_cross_entropy is unsafe to autocast: use the form with logits")
+        if (name, device) == ("binary_cross_entropy", "cuda"):
+            raise UnsafeToAutocastError("binary_cross_entropy is unsafe to autocast")
         dtype = torch.get_autocast_dtype("cpu")
         if policy == "float32" or (
             policy == "widest" and any(t.dtype == torch.float32 for t in tensors_in((args, kwargs)))

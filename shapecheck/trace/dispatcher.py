@@ -18,6 +18,7 @@ from shapecheck.torch_private import (
     dispatching_to,
     functions_off,
     is_composite,
+    has_base,
     run_composite,
     schema,
 )
@@ -27,6 +28,7 @@ from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived, is_
 if TYPE_CHECKING:
     from shapecheck.trace.state import State
 
+_ADD = torch.ops.aten.add.Tensor
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _FILLS = {
     **dict.fromkeys(
@@ -92,7 +94,11 @@ class Dispatcher(DispatchMode):
                 state.find_call_being_differentiated()
             elif state.call is None:
                 return self.record_stray(op, args, kwargs or {}, self.run)
-            return self.run(op, args, kwargs or {})
+            result = self.run(op, args, kwargs or {})
+            if op is _ADD and state.call is None and not has_base(args[0]):
+                # Autograd adds up gradients in place, unless a dispatch mode is watching.
+                state.ledger.reuses.append((state.block(result), state.block(args[0])))
+            return result
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)

@@ -15,6 +15,7 @@ from shapecheck.trace.devices import CPU, is_accelerator, label_for
 from shapecheck.trace.graph import Value, Weight
 from shapecheck.trace.plan import Input, Plan
 from shapecheck.trace.session import Session
+from shapecheck.trace.values import tensors_in
 
 
 def inputs_in(tree: Any) -> list[Input]:
@@ -59,10 +60,24 @@ class Feeder:
                 return type(item)(map(make, item))
             if type(item) is dict:
                 return {key: make(part) for key, part in item.items()}
-            return self.session.twins.of(item)
+            return self._container(item, fed)
 
         with functions_off(), dispatch_off():
             return make(tree)
+
+    def _container(self, item: Any, fed: list[Value]) -> Any:
+        """A named tuple, a dataclass or a mapping of the user's own keeps its type."""
+        twin = self.session.twins.of(item)
+        for tensor in tensors_in(twin):
+            value = self.session.values.of(tensor)
+            block = value.block
+            if block.kind is None:
+                block.kind, value.name = "inputs", f"input{len(fed)}"
+                block.device = block.device if self.devices_bind else self.home
+                if block.contents and tensor.is_floating_point():
+                    block.contents.exact = False
+                fed.append(value)
+        return twin
 
     def _tensor(self, given: Input, fed: list[Value]) -> Tensor:
         real = given.tensor

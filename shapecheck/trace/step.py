@@ -73,7 +73,7 @@ class _Step:
                 raise
             except (Exception, SystemExit) as error:
                 self._note_failure(error)
-            self.state.ledger.closed = True
+            self.state.ledger.close()
         self._finish()
         return trace
 
@@ -141,6 +141,8 @@ class _Step:
         trace = self.trace
         if self.plan.loss is not None:
             losses = tensors_in(self._given_loss(output))
+            if self.plan.training:
+                trace.assumptions += _remarks_on(losses)
         else:
             losses = objective.own_losses(output) if self.plan.training else []
         trace.has_loss = bool(losses)
@@ -242,6 +244,16 @@ class _Step:
         results = {value.block for value in self.trace.outputs}
         alive = {block for block in ledger.blocks if block.died is None and block.born >= first}
         return bool(self.session.new_modules or alive - results)
+
+
+def _remarks_on(losses: list[Tensor]) -> Iterator[str]:
+    """Where a plain `loss.backward()` would not do."""
+    if not losses:
+        raise GaveUp("the loss returns no tensor, so there is nothing to call `backward` on")
+    if any(loss.numel() != 1 for loss in losses):
+        yield "the loss is not one number, so backward starts from its mean"
+    if not any(loss.requires_grad for loss in losses):
+        yield "the loss needs no gradient, so there is no backward: `loss.backward()` would raise"
 
 
 @contextmanager

@@ -47,6 +47,7 @@ class Ledger:
         self.changes: list[int] = []
         self.blocks: list[Block] = []
         self.rounding = CUDA_ROUNDING if device == "cuda" else 1
+        self.reuses: list[tuple[Block, Block]] = []  # a result, and an operand that may hold it
         self.closed = False
 
     def rounded(self, nbytes: int) -> int:
@@ -77,6 +78,15 @@ class Ledger:
         block.latest = block.last_write = None
         self.changes.append(size)
         self.blocks.append(block)
+
+    def close(self) -> None:
+        """Where an operand died as soon as its sum was made, the sum takes over its memory."""
+        self.closed = True
+        for result, operand in self.reuses:
+            born, died = result.born, operand.died
+            if died is not None and died <= born + 2 and operand.size == result.size:
+                self.changes[born], self.changes[died] = -result.size, result.size
+                result.born, operand.died = died, born
 
     def forget_storages(self) -> None:
         """A storage that points back at the trace makes a cycle that no collector can see."""

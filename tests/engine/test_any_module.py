@@ -1,6 +1,7 @@
 """Torch's ways of building and wrapping a module all work."""
 
 import copy
+from collections import namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -146,6 +147,27 @@ def test_nested_and_keyword_inputs():
     assert shapes(report) == [(2,)]
 
 
+def test_a_batch_of_the_users_own_type():
+    batch = namedtuple("Batch", "image name")(torch.zeros(5, 4), "first")
+    report = runs(Runs(lambda m, batch: m.f(batch.image), f=nn.Linear(4, 3)), batch)
+    assert ([spec.shape for spec in report.inputs], report.memory.inputs) == ([(5, 4)], 80)
+
+
+def test_a_loss_that_backward_cannot_start_from_is_not_passed_over():
+    layer = nn.Linear(4, 3)
+    assert "its mean" in str(runs(layer, (5, 4), loss=nn.MSELoss(reduction="none")).assumptions)
+    with pytest.raises(CannotCheckError, match="returns no tensor"):
+        shapecheck.analyze(layer, (5, 4), loss=lambda output: output.sum().item())
+    frozen = layer.requires_grad_(False)
+    assert "no backward" in str(runs(frozen, (5, 4), loss="MSELoss").assumptions)
+
+
+def test_cudas_autocast_refuses_binary_cross_entropy():
+    model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+    (error,) = errors(shapecheck.analyze(model, (5, 4), loss="BCELoss", precision="16-mixed"))
+    assert "BCEWithLogitsLoss" in error.help
+
+
 def test_declared_inputs_are_used_when_none_is_given():
     model = nn.Linear(4, 3)
     with pytest.raises(CannotCheckError, match=r"`forward` takes \(input\)"):
@@ -178,7 +200,7 @@ def test_a_cpu_tensor_fails_only_beside_a_gpu():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_autocast_leaves_float32_islands(device):
     def forward(m, x):
-        lowered = m.f(x)
+        lowered = m.f(x).T
         with torch.autocast(x.device.type, enabled=False):
             return lowered, m.f(x), lowered
 

@@ -57,7 +57,19 @@ class Recurrent(nn.Module):
         return self.head(self.rnn(x)[0][:, -1])
 
 
+class Tied(nn.Module):
+    """Two gradients for one large weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1024, 1024))
+
+    def forward(self, x):
+        return (x * self.weight).tanh().mul(self.weight).mean(1)
+
+
 CASES = {
+    "tied": (Tied, (1, 1024, 1), "SGD", None),
     "perceptron": (perceptron, (64, 256), "AdamW", None),
     "perceptron, RMSprop": (perceptron, (8, 256), "RMSprop", None),
     "convolutional": (convolutional, (32, 3, 32, 32), "SGD", None),

@@ -49,6 +49,7 @@ from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.origins import Place
 from shapecheck.rules.findings import building_site, site_of
+from shapecheck.trace.autocast import UnsafeToAutocastError
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
@@ -79,6 +80,10 @@ class Need(NamedTuple):
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
+    if isinstance(crash.failure.error, UnsafeToAutocastError):
+        message = "CUDA's autocast refuses binary cross-entropy on probabilities"
+        help = "drop the final sigmoid, and use `BCEWithLogitsLoss`"
+        yield crash.diagnosis(RULE, message, help, rank=Rank.CAUSE)
     for need in _needs(crash):
         yield from _diagnoses(crash, need)
 
