@@ -61,7 +61,8 @@ def _method_signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def _split(inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    positional, named = [], dict(kwargs)
+    positional: list[Any] = []
+    named = dict(kwargs)
     specs = [parse_spec(given) if isinstance(given, str) else given for given in inputs]
     for given, spec in zip(inputs, specs, strict=True):
         if isinstance(given, str) and _is_a_word(given, spec, specs):

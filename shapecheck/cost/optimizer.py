@@ -169,9 +169,11 @@ def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device
         for group, copy in zip(groups, copies, strict=True):
             for original, twin in zip(group.originals, copy["params"], strict=True):
                 optimizer.state[twin] = _state_for(twin, original, model.state.get(original, {}))
-    for group in optimizer.param_groups:
-        if "foreach" in group and _named_default_is_foreach(type(optimizer)):
-            group["foreach"] = _uses_foreach(group, device)
+    # Adafactor's point is to save memory, so it alone does not default to foreach on CUDA.
+    if not isinstance(optimizer, torch.optim.Adafactor):
+        for settings in optimizer.param_groups:
+            if "foreach" in settings:
+                settings["foreach"] = _uses_foreach(settings, device)
     return optimizer
 
 
@@ -183,8 +185,3 @@ def _state_for(twin: torch.Tensor, original: torch.Tensor, state: dict[str, Any]
         return torch.ones(shape, dtype=tensor.dtype)
 
     return map_leaves(state, torch.Tensor, on_meta)
-
-
-def _named_default_is_foreach(kind: type[Optimizer]) -> bool:
-    """Adafactor's point is to save memory, so it alone does not default to foreach on CUDA."""
-    return kind is not torch.optim.Adafactor

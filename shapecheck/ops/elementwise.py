@@ -90,6 +90,15 @@ def _dropout_with_mask(x: Spec, probability: float, train: bool) -> tuple[Spec, 
     return dense(x.shape, x.dtype, axis_order(x)), dense(x.shape, torch.bool, axis_order(x))
 
 
+def _gated(x: Spec, axis: int = -1) -> Spec:
+    require(-x.ndim <= axis < x.ndim, f"a {x.shape} tensor has no axis {axis}")
+    require(x.shape[axis] % 2 == 0, f"glu cannot halve axis {axis} of {x.shape}")
+    require(x.dtype.is_floating_point, f"glu does not take {x.dtype}")
+    shape = list(x.shape)
+    shape[axis] //= 2
+    return dense(shape, x.dtype, axis_order(x))
+
+
 def _top_k(x: Spec, k: int, axis: int = -1, *options: bool) -> tuple[Spec, Spec]:
     shape = list(x.shape or (1,))
     require(-len(shape) <= axis < len(shape), f"a {x.shape} tensor has no axis {axis}")
@@ -104,9 +113,10 @@ enter("native_batch_norm_backward", by_miniature)
 enter("native_group_norm", on_arguments(_group_norm), other_flops=per_input(5))
 enter("native_group_norm_backward", _group_norm_backward)
 enter("native_dropout", on_arguments(_dropout_with_mask), other_flops=per_input(2))
+enter("glu", on_arguments(_gated), other_flops=per_input())
 enter("topk", on_arguments(_top_k), other_flops=per_input())
 enter(
-    """glu rrelu_with_noise renorm embedding_renorm kthvalue histc searchsorted bucketize isin
+    """rrelu_with_noise renorm embedding_renorm kthvalue histc searchsorted bucketize isin
     linalg_cross _fused_rms_norm _embedding_bag _embedding_bag_forward_only segment_reduce
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper""",

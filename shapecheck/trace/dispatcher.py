@@ -17,8 +17,8 @@ from shapecheck.torch_private import (
     OpOverload,
     dispatching_to,
     functions_off,
-    is_composite,
     has_base,
+    is_composite,
     run_composite,
     schema,
 )

@@ -204,6 +204,15 @@ def _cross_entropy(
     return torch_private.nll_loss(widened, target, weight, *rest[:2])
 
 
+def _check_lengths(state: State, lengths: Any, most: int, of: str) -> None:
+    if isinstance(lengths, Tensor):
+        values, exact = state.read(lengths)
+        with for_real():
+            lengths = values.flatten().tolist() if exact else []
+    longest = max(lengths, default=0)
+    require(longest <= most, f"a length is {longest}, but the {of} have only {most} steps")
+
+
 def _ctc_loss(
     state: State,
     func: Any,
@@ -226,6 +235,8 @@ def _ctc_loss(
     require(
         targets.ndim == 1 or len(targets) == batch, f"there are {len(targets)} targets, not {batch}"
     )
+    _check_lengths(state, input_lengths, len(log_probs), "inputs")
+    _check_lengths(state, target_lengths, targets.shape[-1], "targets")
     longest = targets.shape[-1] if targets.ndim == 2 else -(-len(targets) // batch)
     paths = batch * len(log_probs) * (2 * longest + 1)
     losses = dense(log_probs.shape[1:-1], log_probs.dtype)

@@ -94,6 +94,7 @@ CALLS = {
     aten.max.dim: lambda d, a, b, c: (d(tensors(a, b, c)), d(AXES)),
     aten._softmax.default: lambda d, a, b, c: (d(tensors(a, b, c)), d(AXES), False),
     aten.topk.default: lambda d, a, b, c: (d(tensors(a, b, c)), d(SMALL), d(AXES)),
+    aten.glu.default: lambda d, a, b, c: (d(tensors(a, b, c)), d(AXES)),
     aten.mm.default: lambda d, a, b, c: (d(tensors(a, b)), d(tensors(b, c))),
     aten.addmm.default: lambda d, a, b, c: (d(tensors(c)), d(tensors(a, b)), d(tensors(b, c))),
     aten.bmm.default: lambda d, a, b, c: (d(tensors(a, b, c)), d(tensors(a, c, b))),

@@ -146,6 +146,14 @@ def test_real_labels_are_checked_against_the_classes():
     )
 
 
+def test_known_ctc_lengths_are_checked():
+    def forward(m, x):
+        return F.ctc_loss(x, torch.ones(2, 3, dtype=torch.long), torch.full((2,), 9), [3, 3])
+
+    runs(Runs(forward), (9, 2, 5))
+    assert errors(shapecheck.analyze(Runs(forward), (8, 2, 5)))
+
+
 def endless(m, x):
     while x.sum() > 0:
         pass
