@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.job import Job
-from shapecheck.options import Options
+from shapecheck.options import NAMES, Options
 from shapecheck.report import Report
+from shapecheck.spelling import unknown
 
 if TYPE_CHECKING:
     import torch.fx
@@ -25,8 +26,12 @@ class Analysis(Report):
     def graph(self) -> torch.fx.Graph:
         """What `forward` called, with shapes in each `node.meta`."""
         if self.details is None:
-            raise CannotCheckError("this report was made without a graph")
+            raise CannotCheckError("a copied or unpickled report has no graph")
         return self.details.graph
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, or a report sent to another process, leaves the run and its graph behind."""
+        return vars(self) | {"details": None}
 
     def __str__(self) -> str:
         from shapecheck.render import plain
@@ -81,6 +86,11 @@ def analyze(
     if "input" in options:  # the command line's `--input`: one, or a list of several
         given = options.pop("input")
         inputs += tuple(given) if isinstance(given, list) else (given,)
+    if stray := [key for key in options if key.replace("-", "_") not in NAMES]:
+        raise CannotCheckError(
+            f"{unknown('option', stray[0], NAMES)}\n"
+            "Inputs follow the model, and those that `forward` takes by name go in `kwargs={...}`."
+        )
     return run(Job(model, inputs, kwargs or {}, Options.parse(options)))
 
 

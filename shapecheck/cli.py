@@ -24,6 +24,7 @@ INTERRUPTED = 130
 QUIET_SECONDS = 2.0
 
 _FORMAT_OF_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html", ".sarif": "sarif"}
+_SOURCES = (".py", ".ipynb", ".toml")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -102,6 +103,8 @@ def command(
             "in quotes if it holds spaces"
         )
     output = None if output == Path("-") else output
+    if output and (output.suffix.lower() in _SOURCES or _is_file(output, arguments["checkpoint"])):
+        raise click.UsageError(f"-o names the report to write, and {output} is no place for one")
     form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "table")
     try:
         if explain is not None:
@@ -118,6 +121,10 @@ def command(
     except Exception as error:
         click.echo(f"error: {_describe(error)}", err=True)
         sys.exit(CANNOT_CHECK)
+
+
+def _is_file(path: Path, other: str | None) -> bool:
+    return other is not None and path.resolve() == Path(other).resolve()
 
 
 def _watch(arguments: dict[str, Any], form: str, output: Path | None) -> None:
@@ -154,10 +161,12 @@ def _jobs(
     if model is not None:
         from shapecheck.job import Job
         from shapecheck.options import Options
+        from shapecheck.spec import parse_spec
 
         if config or only:
             raise CannotCheckError("--config and --only choose models themselves: leave MODEL out")
-        return [Job(model, inputs, options=Options.parse(_as_typed(options)))]
+        specs = list(map(parse_spec, inputs))
+        return [Job(model, specs, options=Options.parse(_as_typed(options)))]
     if inputs:
         raise CannotCheckError("--input needs a MODEL, as in `shapecheck model.py:Net -i 32,784`")
 

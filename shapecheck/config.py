@@ -11,6 +11,7 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.files import accessing
 from shapecheck.job import Job
 from shapecheck.options import Options, read_values
+from shapecheck.spec import parse_spec
 from shapecheck.spelling import unknown
 
 if sys.version_info >= (3, 11):
@@ -81,7 +82,8 @@ def _job(
     merged = defaults | own | overriding
     merged["ignore"] = [rule for layer in layers for rule in layer.get("ignore", ())]
     merged["dim"] = {dim: size for layer in layers for dim, size in layer.get("dim", {}).items()}
-    return Job(model, _inputs(inputs), options=Options.parse(merged), name=name, root=root)
+    specs = list(map(parse_spec, _inputs(inputs)))
+    return Job(model, specs, options=Options.parse(merged), name=name, root=root)
 
 
 def _read_options(table: dict[str, Any], root: Path, also_valid: tuple[str, ...]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from shapecheck.errors import CannotCheckError
 from shapecheck.options import Options
 from shapecheck.report import Report
 
@@ -34,6 +35,12 @@ class Job:
             else:
                 model, name, file = load.build(self.model), None, None
             options = self.options
+            is_new = model is not self.model and all(p.is_meta for p in model.parameters())
+            if is_new and not isinstance(options.optimizer, str):
+                raise CannotCheckError(
+                    "a live optimizer cannot hold the weights of a model that is built for the "
+                    "check: pass the live model, or the optimizer's name"
+                )
             if isinstance(options.loss, str) and ":" in options.loss:
                 loss = stack.enter_context(load.opened_object(options.loss, self.root))
                 options = replace(options, loss=loss)

@@ -81,6 +81,10 @@ def _choice(valid: tuple[str, ...], value: object) -> str:
     return word
 
 
+def _device(value: object) -> str:
+    return _choice(DEVICES, re.sub(r":\d+$", "", str(value)))  # each card is described alike
+
+
 def _precision(value: object) -> str:
     return _choice(PRECISIONS, "32" if value == "32-true" else value)  # Lightning's name for it
 
@@ -128,14 +132,21 @@ def _loss(value: object) -> object:
 
 
 def _optimizer(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
+    if isinstance(value, type) and value.__module__.startswith("torch.optim"):
+        value = value.__name__
+    if isinstance(value, str):
+        return value.strip().lower()
+    if not hasattr(value, "param_groups"):
+        kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise CannotCheckError(f"expected a name or one live optimizer, got {kind}")
+    return value
 
 
 _READERS: dict[str, Callable[[object], object]] = {
     "mode": partial(_choice, MODES),
     "loss": _loss,
     "target": lambda value: value,
-    "device": partial(_choice, DEVICES),
+    "device": _device,
     "precision": _precision,
     "optimizer": _optimizer,
     "strategy": partial(_choice, STRATEGIES),
@@ -152,3 +163,4 @@ _READERS: dict[str, Callable[[object], object]] = {
     "checkpoint": _path,
     "depth": partial(_integer, least=0),
 }
+NAMES = tuple(_READERS)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from shapecheck.errors import CannotCheckError
 
 _MOST_LISTED = 20
+_MOST_SUGGESTED = 3
 
 
 def unknown(kind: str, word: object, valid: Collection[str]) -> CannotCheckError:
@@ -18,5 +19,6 @@ def unknown(kind: str, word: object, valid: Collection[str]) -> CannotCheckError
     cutoff = 0.7 if len(valid) <= _MOST_LISTED else 0.0
     completions = [name for name in names if typed and name.startswith(typed)]
     if nearest := completions or get_close_matches(typed, names, n=1, cutoff=cutoff):
-        return CannotCheckError(f"unknown {kind} `{word}`; did you mean `{names[nearest[0]]}`?")
+        meant = " or ".join(f"`{names[name]}`" for name in nearest[:_MOST_SUGGESTED])
+        return CannotCheckError(f"unknown {kind} `{word}`; did you mean {meant}?")
     return CannotCheckError(f"unknown {kind} `{word}`; choose from {', '.join(valid)}")

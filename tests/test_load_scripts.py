@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shapecheck import load
+from shapecheck.errors import CannotCheckError
 
 HEADER = """\
 import argparse, json, os, sys
@@ -39,6 +40,13 @@ def train(model, batches):
 
 # Each script leaves in `model` a Net whose body has 7 outputs.
 SCRIPTS = {
+    "written for torchrun": """
+        torch.distributed.init_process_group("nccl")
+        rank = int(os.environ["LOCAL_RANK"])
+        torch.cuda.set_device(rank)
+        width = 6 + torch.distributed.get_world_size() + ("RANK" in os.environ)
+        model = nn.parallel.DistributedDataParallel(Net(width).to(rank), device_ids=[rank]).module
+    """,
     "trained by assignment": """
         model = Net(7)
         model = train(model, data())
@@ -513,3 +521,11 @@ def test_custom_operators_are_defined(tmp_path):
     )
     with load.opened_object("main.py:found", tmp_path) as found:
         assert found.overloads() == ["default"]
+
+
+def test_a_key_error_behind_a_global_is_not_shown_as_a_missing_name(tmp_path):
+    source = "from torch import nn\nwidth = dict()['width']\nmake = lambda: nn.Linear(width, 1)\n"
+    (tmp_path / "keyed.py").write_text(source)
+    refused = pytest.raises(CannotCheckError, match=r"KeyError: 'width'\n.*keyed.py:2")
+    with refused, load.opened("keyed.py:make", tmp_path):
+        pass

@@ -17,6 +17,13 @@ from shapecheck.trace import building
 def construct_alone(factory: Any) -> nn.Module:
     """Build a class or a factory that the caller has imported already."""
     name = getattr(factory, "__name__", "the model")
+    if isinstance(owner := getattr(factory, "__self__", None), nn.Module) and name == "forward":
+        return owner
+    if name == "<lambda>" and required_arguments(factory):
+        raise CannotCheckError(
+            "a function is called with no arguments, to build the model: "
+            "to check the function itself, call it from the `forward` of a torch.nn.Module"
+        )
     notes: list[str] = []
     with explained(f"build {name}", notes), without_weights(notes), building():
         return construct(factory, name, lambda call: f"pass `lambda: {call}`")

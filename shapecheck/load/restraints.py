@@ -23,6 +23,7 @@ import torch
 
 from shapecheck.load import footprint
 from shapecheck.load.failures import WithheldError, is_installed, is_library
+from shapecheck.load.launcher import single_process
 from shapecheck.load.weights import without_weights
 from shapecheck.patching import Patch, patched_all
 
@@ -45,6 +46,7 @@ def restrained(notes: list[str], folders: Sequence[Path]) -> Iterator[None]:
         (builtins, "breakpoint", lambda *args, **kwargs: None),
         (torch.Tensor, "backward", _refusal("the code that builds the model also trains it")),
         (argparse.ArgumentParser, "parse_known_args", _lenient_parser(notes)),
+        *single_process(),
     ]
     if accessor := getattr(Path, "_accessor", None):  # Python 3.10's pathlib has its own copies
         shared = (patch for patch in replacements if patch[0] in (io, os))

@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapecheck.load import syntax
-from shapecheck.load.failures import explain
+from shapecheck.load.failures import WithheldError, explain
 from shapecheck.load.groundwork import groundwork, patched_attributes, search_settings
 from shapecheck.load.journal import Journal
 from shapecheck.load.outline import Step
@@ -43,9 +43,11 @@ class _Builtins(dict[str, Any]):
         self._script = script
 
     def __missing__(self, name: str) -> Any:
-        if name in self._script.names and (value := self._script.get(name)) is not _ABSENT:
-            return value
-        return vars(builtins)[name]
+        try:
+            value = self._script.get(name) if name in self._script.names else _ABSENT
+        except KeyError as error:  # Python would take it to mean that `name` is not defined
+            raise WithheldError(f"KeyError: {error}").with_traceback(error.__traceback__) from None
+        return vars(builtins)[name] if value is _ABSENT else value
 
 
 class Script:

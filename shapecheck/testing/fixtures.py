@@ -65,17 +65,31 @@ class ModelSnapshot:
 
 def _expect_outputs(expected: Any, report: Analysis) -> None:
     is_list = isinstance(expected, list | tuple) and expected
-    several = is_list and not any(isinstance(item, int) for item in expected)
+    several = is_list and not any(map(_is_size, expected))
     specs = [_as_spec(shape) for shape in (expected if several else [expected])]
+    known = report.named.sizes if report.named else ()
+    for dim in (dim for spec in specs for dim in spec.dims):
+        if isinstance(dim, str) and dim.isidentifier() and dim not in known:
+            raise CannotCheckError(
+                f'output_shape: no input has a dimension named `{dim}`, as "{dim},784" would'
+            )
     if len(specs) != len(report.outputs) or not all(map(_matches, specs, report.outputs)):
         got = ", ".join(f"{output} {output.dtype}" for output in report.outputs) or "no tensor"
         raise UnexpectedError("wrong output", f"{report.model} returns {got}, not {expected!r}")
+
+
+def _is_size(item: object) -> bool:
+    return not isinstance(item, str | list | tuple) or (
+        isinstance(item, str) and item.isidentifier()
+    )
 
 
 def _as_spec(shape: object) -> InputSpec:
     if isinstance(shape, str):
         return parse_spec(shape)
     if isinstance(shape, list | tuple):
+        if any(size in (None, -1) for size in shape):
+            raise CannotCheckError("output_shape: give each size, or a name that an input has")
         return InputSpec(tuple(shape))
     raise CannotCheckError(f'output_shape: `{shape}` is not a shape such as (32, 10) or "B,10"')
 

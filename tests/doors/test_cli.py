@@ -126,3 +126,11 @@ def test_torch_is_not_imported_until_a_model_is_checked(arguments):
     imports = python("-X", "importtime", "-m", "shapecheck", *arguments).stderr
     assert " click\n" in imports
     assert " torch" not in imports
+
+
+@pytest.mark.parametrize("arguments", ["-o nets.py", "--checkpoint w.pt -o ./w.pt"])
+def test_the_report_never_replaces_code_or_weights(arguments, project):
+    (project / "w.pt").write_text("weights")
+    before = {path: path.read_bytes() for path in project.glob("*.p[yt]")}
+    assert run(f"{NET} {arguments}").exit_code == 2
+    assert before == {path: path.read_bytes() for path in before}

@@ -1,6 +1,7 @@
 import pytest
 
 from shapecheck import CannotCheckError, config
+from shapecheck.spec import InputSpec
 
 CLEAN = """\
 [tool.shapecheck]
@@ -27,7 +28,11 @@ def read(tmp_path):
 
 def test_a_model_gets_the_shared_options_and_paths_from_the_file(read, tmp_path):
     [job] = read(CLEAN)
-    assert (job.name, job.model, job.inputs) == ("net", "model.py:Net", ["32,3,32,32"])
+    assert (job.name, job.model, job.inputs) == (
+        "net",
+        "model.py:Net",
+        [InputSpec((32, 3, 32, 32))],
+    )
     assert (job.options.device, job.options.budgets) == ("cpu", {"params": 5_000_000})
     assert (job.root, job.options.checkpoint) == (tmp_path, tmp_path / "weights.pt")
 

@@ -1,0 +1,57 @@
+"""Let a script that is written for `torchrun` build its model, as the only process."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shapecheck.load.failures import OWN_FOLDER, is_library
+from shapecheck.patching import Patch
+
+_VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_ANSWERS = {"init_process_group": None, "barrier": None, "get_rank": 0, "get_world_size": 1}
+
+
+def single_process() -> list[Patch]:
+    patches: list[Patch] = [
+        (type(os.environ), "__getitem__", _with_variables(type(os.environ).__getitem__)),
+        (torch.cuda, "set_device", _always(None)),
+        (nn.parallel.DistributedDataParallel, "__init__", _only_hold),
+    ]
+    if torch.distributed.is_available():
+        patches += [(torch.distributed, name, _always(value)) for name, value in _ANSWERS.items()]
+    return patches
+
+
+def _always(answer: int | None) -> Callable[..., int | None]:
+    return lambda *args, **kwargs: answer
+
+
+def _only_hold(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    nn.Module.__init__(wrapper)
+    wrapper.module = module
+
+
+def _with_variables(real: Callable[[Any, str], str]) -> Callable[[Any, str], str]:
+    """Code that only asks whether it was launched, with `get` or `in`, still hears no."""
+
+    def look_up(environment: Any, name: str) -> str:
+        try:
+            return real(environment, name)
+        except KeyError:
+            if name in _VARIABLES and not is_library(_asking_file()):
+                return _VARIABLES[name]
+            raise
+
+    return look_up
+
+
+def _asking_file() -> str:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(file for file in files if not file.startswith(OWN_FOLDER))
