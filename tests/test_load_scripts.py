@@ -1,6 +1,7 @@
 """Scripts as people write them give their model, and none of their own work runs."""
 
 import json
+import logging
 import textwrap
 
 import pytest
@@ -40,6 +41,13 @@ def train(model, batches):
 
 # Each script leaves in `model` a Net whose body has 7 outputs.
 SCRIPTS = {
+    "with a helper that marks its run": """
+        import pathlib
+        def settings():
+            pathlib.Path("started").touch()
+            return 7
+        model = Net(settings())
+    """,
     "written for torchrun": """
         torch.distributed.init_process_group("nccl")
         rank = int(os.environ["LOCAL_RANK"])
@@ -528,4 +536,24 @@ def test_a_key_error_behind_a_global_is_not_shown_as_a_missing_name(tmp_path):
     (tmp_path / "keyed.py").write_text(source)
     refused = pytest.raises(CannotCheckError, match=r"KeyError: 'width'\n.*keyed.py:2")
     with refused, load.opened("keyed.py:make", tmp_path):
+        pass
+
+
+def test_a_scripts_logging_setup_ends_with_the_check(tmp_path, touched):
+    script = """
+        import logging
+        def settings():
+            logging.root.addHandler(logging.FileHandler("run.log"))
+            logging.root.setLevel(1)
+            return 7
+        model = Net(settings())
+    """
+    before = list(logging.root.handlers), logging.root.level
+    check({"main.py": HEADER + textwrap.dedent(script)}, tmp_path, touched)
+    assert (logging.root.handlers, logging.root.level) == before
+
+
+def test_a_bare_expression_is_told_where_it_goes():
+    refused = pytest.raises(CannotCheckError, match=r"torch:nn.Linear\(4, 4\)")
+    with refused, load.opened("nn.Linear(4, 4)"):
         pass

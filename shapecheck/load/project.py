@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import linecache
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,6 +46,7 @@ class Project(MetaPathFinder, Loader):
         self._outer_path = list(sys.path)
         self._undo.callback(_restore_process, sys.path, list(sys.path), dict(os.environ))
         self._undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        self._undo.callback(_restore_logging, list(logging.root.handlers), logging.root.level)
         self._own_folders = _import_folders(self.root, self._file)
         sys.path[:0] = map(str, self._own_folders)
         self._undo.callback(self._restore_modules, dict(sys.modules))
@@ -200,6 +202,14 @@ def _restore_process(path: list[str], entries: list[str], environment: dict[str,
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment.items() - os.environ.items())
+
+
+def _restore_logging(handlers: list[logging.Handler], level: int) -> None:
+    """A handler left by the script's `basicConfig` would make the caller's own do nothing."""
+    for handler in set(logging.root.handlers) - set(handlers):
+        logging.root.removeHandler(handler)
+        handler.close()
+    logging.root.setLevel(level)
 
 
 def _import_folders(root: Path, file: Path | None) -> list[Path]:

@@ -40,6 +40,7 @@ def restrained(notes: list[str], folders: Sequence[Path]) -> Iterator[None]:
         (builtins, "open", files.opener(open)),
         (io, "open", files.opener(open)),
         *((os, name, files.operation(getattr(os, name))) for name in _FILE_OPERATIONS),
+        (Path, "touch", files.operation(Path.touch)),
         (os, "system", lambda command: 0),
         (torch, "save", _saver(torch.save)),
         (builtins, "input", _refusal("the model depends on an answer typed at a prompt")),

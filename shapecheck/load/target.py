@@ -50,6 +50,10 @@ def parse_target(text: str, root: Path) -> Target:
             return Target(where, candidate.resolve(), expression)
     if not where or path.is_dir():
         raise CannotCheckError(f"{text!r} names no file; write the model as in model.py:Net")
+    if "(" in where and not where.lower().endswith(_SUFFIXES):
+        raise CannotCheckError(
+            f'an expression follows a file or a module, as in "model.py:{where}" or "torch:{where}"'
+        )
     footprint.record(path)
     nearby = (file.name for suffix in _SUFFIXES for file in path.parent.glob(f"*{suffix}"))
     raise CannotCheckError(f"there is no file {where}{suggestion(path.name, nearby)}")
