@@ -73,6 +73,15 @@ def test_a_view_that_divides_by_luck_does_not_set_the_default():
     assert (report.named.sizes["H"], str(report.outputs[0])) == (28, "(B, 10)")
 
 
+def test_no_batch_is_picked_that_lets_a_wrong_view_mix_its_samples():
+    class Digits(nn.Linear):
+        def forward(self, images):
+            return super().forward(images.reshape(-1, 784))
+
+    report = shapecheck.analyze(Digits(784, 10), "B,3,32,32")
+    assert (rules(report), report.named.sizes) == (["bad-reshape"], {"B": 8})
+
+
 def test_numbers_are_those_at_the_sizes_asked_for():
     named = shapecheck.analyze(GPT(), "B,T", dim={"B": 3, "T": 77}, loss="mse", target="B,T,50")
     concrete = shapecheck.analyze(GPT(), "3,77", loss="mse", target="3,77,50")

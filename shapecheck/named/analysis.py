@@ -47,7 +47,8 @@ def examine_named(
 ) -> tuple[Examined, Report]:
     inputs = inputs_in((plan.args, plan.kwargs, plan.target))
     prober = Prober(plan)
-    chosen, anchor = choose_sizes(prober, defaults.usual_sizes(inputs, options.dim), options.dim)
+    usual = defaults.usual_sizes(inputs, options.dim)
+    chosen, anchor = choose_sizes(prober, usual, options.dim, defaults.batch_name(inputs))
     accepted = _accepted_sizes(prober, anchor) if anchor else None
     chosen, fixed = _mind_the_batch(chosen, accepted, inputs, options)
     examined = check(resized(prober.plan, chosen.sizes))

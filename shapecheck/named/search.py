@@ -25,16 +25,29 @@ _MODEST = 32
 _ROUND_STEPS = (16, 4)
 
 
-def choose_sizes(prober: Prober, usual: Sizes, asked: Sizes) -> tuple[Probe, Probe | None]:
+def choose_sizes(
+    prober: Prober, usual: Sizes, asked: Sizes, batch: str | None
+) -> tuple[Probe, Probe | None]:
     """The sizes to report at, and some that work: the same, unless those asked for do not."""
     free = [name for name in usual if name not in asked]
-    chosen = _climb(prober, {**usual, **asked}, free)
-    if not chosen.runs and asked and (anchor := _climb(prober, usual, list(usual))).runs:
+    chosen = _sound_climb(prober, {**usual, **asked}, free, batch)
+    if not chosen.runs and asked and (anchor := _sound_climb(prober, usual, [*usual], batch)).runs:
         chosen = prober.at({**anchor.sizes, **asked})
         return chosen, chosen if chosen.runs else anchor
     if chosen.runs:
         return chosen, chosen
     return _past_the_first_mistake(prober, chosen, free), None
+
+
+def _sound_climb(prober: Prober, start: Sizes, free: Sequence[str], batch: str | None) -> Probe:
+    """A batch that gets past a failure only by mixing its samples has not mended it."""
+    best = _climb(prober, start, free)
+    if batch is None or best.sizes[batch] == start[batch]:
+        return best
+    examined = _examined(prober, best)
+    if not (examined and any(found.rule == "batch-mixing" for found in examined.findings)):
+        return best
+    return _climb(prober, start, [name for name in free if name != batch])
 
 
 def _climb(prober: Prober, start: Sizes, free: Sequence[str]) -> Probe:
