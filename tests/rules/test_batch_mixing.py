@@ -91,7 +91,38 @@ def over_axis(operation):
     return build
 
 
+def masked_mean(fixed):
+    def forward(self, x):
+        mask = (x[..., 0] > 0).float() + 0.1
+        total = mask.sum(1, keepdim=True) if fixed else mask.sum()
+        return (self.embed(x) * mask[..., None]).sum(1) / total
+
+    return sketch(forward, embed=nn.Linear(4, 4))
+
+
+def mask_for_each_head(fixed):
+    def forward(self, x):
+        mask = x @ x.mT
+        mask = mask.repeat_interleave(2, 0) if fixed else mask.repeat(2, 1, 1)
+        return self.attend(x, x, x, attn_mask=mask)[0]
+
+    return sketch(forward, attend=nn.MultiheadAttention(4, 2, batch_first=True))
+
+
+def matrix_for_a_sequence(fixed):
+    def forward(self, x):
+        return self.rnn(x.flatten(1)[:, None] if fixed else x.flatten(1))[0]
+
+    return sketch(forward, rnn=nn.GRU(20, 4, batch_first=True))
+
+
 MISTAKES = {
+    "masked mean": (masked_mean, "dim=1"),
+    "mask for each head": (mask_for_each_head, "repeat_interleave"),
+    "matrix for a sequence": (matrix_for_a_sequence, "three axes"),
+    "min": (over_axis(lambda x, axis: x - x.amin(axis, keepdim=True)), "dim=1"),
+    "std": (over_axis(lambda x, axis: x / x.std(axis, keepdim=True)), "dim=1"),
+    "rms": (over_axis(lambda x, axis: x * x.square().mean(axis, True).rsqrt()), "dim=1"),
     "recurrent": (recurrent, "batch_first=True"),
     "encoder": (encoder, "batch_first=True"),
     "fused attention": (fused_attention, "transpose"),
@@ -123,6 +154,14 @@ def test_equal_sizes_neither_hide_nor_fake_it(build):
     assert problems(build(True), (4, 4, 4)) == []
 
 
+def test_a_dot_product_that_sums_the_whole_batch():
+    wrong = sketch(lambda self, x: x[:, 0] + (self.mix(x) * x).sum(), mix=nn.Linear(4, 4))
+    right = sketch(lambda self, x: x[:, 0] + (self.mix(x) * x).sum(1), mix=nn.Linear(4, 4))
+    assert problems(wrong, (6, 4), loss=nn.MSELoss()) == ["batch-mixing"]
+    assert really_mixes(wrong, (6, 4))
+    assert problems(right, (6, 4), loss=nn.MSELoss()) == []
+
+
 def test_sequence_first_data_is_fine():
     model = sketch(lambda self, x: self.rnn(x)[0][-1], rnn=nn.GRU(4, 4))
     assert not really_mixes(model, (7, 3, 4), axis=1)
@@ -151,6 +190,8 @@ def test_positions_counted_along_the_batch():
 EDGES = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 4]])
 
 DELIBERATE = {
+    "quantising": lambda h: h + ((h / h.abs().max() * 127).round() - h).detach(),
+    "penalty on each term": lambda h: h.square() + h.abs().sum(),
     "standardising": lambda h: (h - h.mean(0)) / h.std(0),
     "pairwise similarity": lambda h: (h @ h.T).softmax(0),
     "batch statistic": lambda h: torch.cat([h, h.std(0).expand_as(h)], 1),

@@ -44,6 +44,26 @@ def test_a_cut_gradient(cut, fix):
     assert starved(joined_by(fix), BATCH) == set()
 
 
+def through_a_weight(self, x):
+    self.second.weight.data = self.first(x[:6])
+    return self.second(x)
+
+
+def test_a_result_that_is_stored_as_a_weight():
+    assert problems(two_layers(through_a_weight), SHAPE) == ["gradient-blocked"]
+    assert starved(two_layers(through_a_weight), BATCH) == {"first.weight", "first.bias"}
+
+
+def test_a_parameter_that_is_only_read_as_a_number():
+    def forward(self, x):
+        scale = self.scale.exp().item()
+        return self.head(x) * scale
+
+    model = sketch(forward, scale=nn.Parameter(torch.ones(())), head=nn.Linear(6, 6))
+    assert problems(model, SHAPE) == ["gradient-blocked"]
+    assert starved(model, BATCH) == {"scale"}
+
+
 def test_freezing_says_that_a_cut_is_meant():
     model = joined_by(torch.detach)
     assert findings(model, SHAPE, mode="eval") == []
@@ -107,6 +127,28 @@ def test_a_loop_that_stops_short():
     model = sketch(forward, layers=nn.ModuleList(nn.Linear(6, 6) for _ in range(3)))
     (found,) = findings(model, SHAPE)
     assert (found.rule, found.severity, found.module) == ("unused-parameter", "warning", "layers.2")
+
+
+def always_the_first(self, x):
+    for _ in range(len(self.layers)):
+        x = self.layers[0](x).tanh()
+    return x
+
+
+def as_deep_as_asked(self, x, depth=1):
+    for index in range(depth):
+        x = self.layers[index](x).tanh()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("forward", "severity"), [(always_the_first, "warning"), (as_deep_as_asked, "note")]
+)
+def test_idle_layers_in_a_list_are_a_mistake_if_nothing_could_pick_them(forward, severity):
+    model = sketch(forward, layers=nn.ModuleList(nn.Linear(6, 6) for _ in range(3)))
+    (found,) = findings(model, SHAPE)
+    assert (found.rule, found.severity) == ("unused-parameter", severity)
+    assert len(starved(model, BATCH)) == 4
 
 
 def test_a_layer_for_another_branch_is_a_note():

@@ -28,6 +28,12 @@ def written_out_softmax(scores):
     return powers / powers.sum(1, keepdim=True)
 
 
+def written_into_zeros(scores):
+    result = scores.new_zeros(scores.shape)
+    result[:] = scores.softmax(1)
+    return result
+
+
 CLASSES = nn.CrossEntropyLoss(), LABELS
 FLAGS = nn.BCEWithLogitsLoss(), F.one_hot(LABELS).float()
 
@@ -39,6 +45,11 @@ FLAGS = nn.BCEWithLogitsLoss(), F.one_hot(LABELS).float()
         (lambda s: s.softmax(1).t().contiguous().t(), CLASSES, "softmax-before-cross-entropy"),
         (lambda s: s.log_softmax(1).exp(), CLASSES, "softmax-before-cross-entropy"),
         (written_out_softmax, CLASSES, "softmax-before-cross-entropy"),
+        (lambda s: s.softmax(1) + 1e-8, CLASSES, "softmax-before-cross-entropy"),
+        (lambda s: (s.softmax(1) + s.softmax(-1)) / 2, CLASSES, "softmax-before-cross-entropy"),
+        (lambda s: s.softmax(1).split(3, 1)[0], CLASSES, "softmax-before-cross-entropy"),
+        (written_into_zeros, CLASSES, "softmax-before-cross-entropy"),
+        (lambda s: s[..., None].sigmoid().amax(2), FLAGS, "sigmoid-before-bce-with-logits"),
         (torch.tanh, CLASSES, "squashed-logits"),
         (torch.sigmoid, CLASSES, "squashed-logits"),
         (torch.relu, FLAGS, "squashed-logits"),
@@ -65,11 +76,36 @@ def test_an_activation_that_keeps_the_loss_high(activation, task, rule):
         lambda s: (s.softmax(1) + 1e-9).log(),
         lambda s: 30 * (s / 30).tanh(),
         lambda s: s * s.sigmoid(),
+        lambda s: s.tanh() / 0.05,
+        lambda s: s + 0.1 * s.softmax(1),
+        lambda s: sum(s.sigmoid() for _ in range(12)),
+        lambda s: torch.max(s.tanh(), s),
     ],
 )
 def test_gates_caps_and_logarithms_are_fine(activation):
     assert findings(ending_in(activation), SHAPE, loss=nn.CrossEntropyLoss()) == []
     assert lowest_loss(activation, *CLASSES) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("extra", "rule"),
+    [(torch.relu, "squashed-logits"), (torch.sigmoid, "sigmoid-before-bce-with-logits")],
+)
+def test_an_activation_before_the_sigmoid_that_bce_needs(extra, rule):
+    wrong, loss = (lambda s: extra(s).sigmoid()), nn.BCELoss()
+    assert problems(ending_in(wrong), SHAPE, loss=loss) == [rule]
+    assert lowest_loss(wrong, loss, FLAGS[1]) > 0.2
+    assert problems(ending_in(torch.sigmoid), SHAPE, loss=loss) == []
+
+
+def test_probabilities_given_to_a_distribution_as_logits():
+    def loss(scores, actions):
+        return -torch.distributions.Categorical(logits=scores).log_prob(actions).mean()
+
+    wrong = ending_in(nn.Softmax(dim=1))
+    assert problems(wrong, SHAPE, loss=loss, target=LABELS) == ["softmax-before-cross-entropy"]
+    assert lowest_loss(nn.Softmax(dim=1), loss, LABELS) > 0.2
+    assert problems(ending_in(raw), SHAPE, loss=loss, target=LABELS) == []
 
 
 def test_a_cross_entropy_written_by_hand_counts():
@@ -108,6 +144,18 @@ def test_nll_needs_log_probabilities(activation):
     assert 0 <= lowest_loss(fixed, loss, LABELS) < 1e-3
 
 
+def test_nll_on_scores_from_a_bare_parameter():
+    model = sketch(lambda self, x: x @ self.weight, weight=nn.Parameter(torch.ones(6, 3)))
+    assert problems(model, SHAPE, loss=nn.NLLLoss()) == ["nll-without-log-softmax"]
+
+
+@pytest.mark.parametrize(("axis", "rules"), [(1, ["nll-without-log-softmax"]), (2, [])])
+def test_log_softmax_has_to_run_over_the_classes(axis, rules):
+    model, tokens = ending_in(lambda s: s.log_softmax(axis).mT), random_batch(2, 5, 6)
+    assert problems(model, tokens, loss=nn.NLLLoss()) == rules
+    assert torch.allclose(model(tokens).exp().sum(1), torch.ones(2, 5)) == (not rules)
+
+
 def test_bce_needs_probabilities():
     loss, target = nn.BCELoss(), FLAGS[1]
     assert problems(ending_in(raw), SHAPE, loss=loss) == ["nll-without-log-softmax"]
@@ -144,6 +192,43 @@ def test_a_table_that_is_asked_for_is_fine(pairs):
     assert findings(ending_in(lambda s: pairs(s).mean(), 1), SHAPE) == []
 
 
+@pytest.mark.parametrize("stretch", [torch.sum, lambda s: torch.stack([s, -s])])
+def test_the_given_loss_takes_a_prediction_for_each_target(stretch):
+    found = problems(ending_in(stretch, 1), SHAPE, loss=nn.MSELoss(), target=(8, 1))
+    assert found == ["loss-broadcast"]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, t: (p - t).norm(),
+        lambda p, t: (p.squeeze() - t[:, None]).abs().mean(),
+        lambda p, t: F.gaussian_nll_loss(p, t, p.exp()),
+    ],
+)
+def test_other_spellings_of_a_column_against_a_row(loss):
+    assert problems(ending_in(raw, 1), SHAPE, loss=loss, target=(8,)) == ["loss-broadcast"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "axis"),
+    [
+        (lambda self, x: self.mix(x.mean(1).unsqueeze(1)) @ x.mT, 1),
+        (lambda self, x: self.mix(x.mean(1, keepdim=True)), 1),
+        (lambda self, x: self.score(x)[:, -1], 1),
+        (lambda self, x: self.score(x).mean(1), 1),
+        (lambda self, x: self.mix(x).view(2, 5, 6, 1, 1), -1),
+        (lambda self, x: self.mix(self.rnn(x)[1]), 0),
+    ],
+)
+def test_an_axis_of_one_is_followed_to_where_it_is_made(scores, axis):
+    layers = {"mix": nn.Linear(6, 6), "score": nn.Linear(6, 1)}
+    layers["rnn"] = nn.GRU(6, 6, batch_first=True)
+    model = sketch(lambda self, x: scores(self, x).softmax(axis), **layers)
+    assert problems(model, (2, 5, 6), mode="eval") == ["degenerate-softmax"]
+    assert (model(random_batch(2, 5, 6)) == 1).all()
+
+
 def test_softmax_over_one_score():
     tokens = random_batch(2, 5, 6)
     wrong, right = ending_in(nn.Softmax(dim=-1), 1), ending_in(nn.Softmax(dim=1), 1)
@@ -171,6 +256,10 @@ def home_made_dropout(self, x):
     return x * (torch.rand_like(x) > 0.5) / 0.5
 
 
+def home_made_drop_path(self, x):
+    return x / 0.5 * (0.5 + torch.rand(2, 20, 1)).floor()
+
+
 def guarded(forward):
     return lambda self, x: forward(self, x) if self.training else x
 
@@ -187,6 +276,11 @@ DROPOUTS = {
         ),
     ),
     "fresh layer": (lambda self, x: nn.Dropout(0.5)(x), lambda self, x: self.dropout(x)),
+    "own flag": (
+        lambda self, x: F.dropout(x, 0.5, training=self.is_train),
+        lambda self, x: F.dropout(x, 0.5, training=self.training),
+    ),
+    "drop path": (home_made_drop_path, guarded(home_made_drop_path)),
     "home-made": (home_made_dropout, guarded(home_made_dropout)),
 }
 
@@ -194,7 +288,7 @@ DROPOUTS = {
 @pytest.mark.parametrize("mode", ["train", "eval"])
 @pytest.mark.parametrize("forwards", DROPOUTS.values(), ids=DROPOUTS)
 def test_dropout_that_stays_on(forwards, mode):
-    wrong, right = (sketch(forward, dropout=nn.Dropout(0.5)) for forward in forwards)
+    wrong, right = (sketch(forward, dropout=nn.Dropout(0.5), is_train=True) for forward in forwards)
     assert problems(wrong, (2, 20, 6), mode=mode) == ["dropout-in-eval"]
     assert findings(right, (2, 20, 6), mode=mode) == []
     assert is_noisy_in_eval(wrong)

@@ -15,6 +15,7 @@ DROPOUTS = _names(
     feature_alpha_dropout"""
 )
 JOINS = _names("cat concat concatenate stack")
+SPLITS = _names("chunk split tensor_split split_with_sizes")
 
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 LAYERS = CONVOLUTIONS | {"linear"}
@@ -64,10 +65,11 @@ ELEMENTWISE = (
 
 # Losses that broadcast a prediction against a target, and compare them element by element.
 ELEMENTWISE_LOSSES = _names(
-    "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss kl_div hinge_embedding_loss"
+    """mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss kl_div
+    hinge_embedding_loss"""
 )
 LOSSES = ELEMENTWISE_LOSSES | _names(
     """cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits ctc_loss
-    gaussian_nll_loss soft_margin_loss multi_margin_loss multilabel_soft_margin_loss
-    cosine_embedding_loss margin_ranking_loss triplet_margin_loss"""
+    soft_margin_loss multi_margin_loss multilabel_soft_margin_loss cosine_embedding_loss
+    margin_ranking_loss triplet_margin_loss"""
 )

@@ -135,7 +135,9 @@ def _cuts(trace: Trace) -> dict[Value, Call | None]:
     following: Call | None = None
     for call in reversed(trace.calls):
         needed = [cuts[value] for value in call.outputs if value in cuts]
-        if needed:
+        if becomes_parameter(call):
+            cut: Call | None = call
+        elif needed:
             following = call
             returns |= call.name in _ENTRIES
             cut = call if _stops_gradient(call, cuts) else next(filter(None, needed), None)
@@ -146,6 +148,15 @@ def _cuts(trace: Trace) -> dict[Value, Call | None]:
         for value in _operands(call, call.inputs):
             cuts[value] = cut or cuts.get(value)
     return cuts
+
+
+def becomes_parameter(call: Call) -> bool:
+    """Whether a result is later made a layer's own weight, as by `layer.weight.data = result`."""
+    return any(
+        value.weight and value.weight.is_parameter and value.requires_grad
+        for value in call.outputs
+        if all(value.block is not operand.block for operand in call.inputs)
+    ) and any(value.requires_grad for value in call.inputs)
 
 
 def is_exit(call: Call) -> bool:
@@ -172,16 +183,19 @@ def _stops_gradient(call: Call, needed: dict[Value, Call | None]) -> bool:
 def _kept(trace: Trace) -> set[Value]:
     """What goes into something that the model returns in any form, stores or branches on."""
     read = (value for guess in trace.guesses for value in guess.call.inputs)
-    values = [*trace.outputs, *(value for value in read if not _is_loss_term(value))]
+    values = [*trace.outputs, *(value for value in read if _may_steer(value))]
     end = trace.phase_starts["loss"]
     made = (value for call in trace.calls for value in call.outputs if not value.block.kind)
     values += [value for value in made if (value.block.died or end) >= end]
     return ancestors(values)
 
 
-def _is_loss_term(value: Value) -> bool:
-    last = maker(value, ELEMENTWISE)
-    return value.requires_grad and last is not None and last.name in LOSSES
+def _may_steer(read: Value) -> bool:
+    """Whether a number that is read may be a decision, and not a loss or a learned constant."""
+    if not read.requires_grad:
+        return True
+    last = maker(read, ELEMENTWISE)
+    return last is not None and last.name not in LOSSES
 
 
 def _dead_ends(trace: Trace) -> dict[Value, Call]:

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from math import inf
 
 from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import called, grouped, layer_site
-from shapecheck.rules.flow.families import LOG_SOFTMAXES, POOLS
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, maker, makers, operand, upstream
+from shapecheck.rules.flow.families import JOINS, LOG_SOFTMAXES, POOLS, SOFTMAXES, SPLITS
+from shapecheck.rules.flow.paths import PASSIVE, calls_in, maker, operand, upstream
 from shapecheck.trace.graph import Call, Trace, Value
 
 LOG_LOSSES = ("nll_loss", "kl_div", "ctc_loss")
 BINARY_LOSSES = frozenset(["binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"])
 
-_PICKS = {"getitem", "select", "chunk", "unbind", "gather"}
-# Clamped, resized or averaged probabilities are still probabilities.
-_KEEPS_RANGE = (PASSIVE - _PICKS) | POOLS | {"clamp", "clip", "clamp_min", "interpolate", "mean"}
+_PICKS = SPLITS | {"getitem", "select", "narrow", "unbind", "gather", "index_select"}
+# Clamped, masked, resized or averaged probabilities are still probabilities.
+_RESIZES = POOLS | {"interpolate", "pixel_shuffle", "pad", "flip", "mean"}
+_KEEPS_RANGE = (PASSIVE - _PICKS) | _RESIZES | {"clamp", "clip", "clamp_min", "masked_fill"}
+_HARMLESS_NUMBERS = {"mul": (0, 1), "div": (0.99, inf), "add": (0, 0.01)}
+_BLANKS = ("zeros", "empty", "new_zeros", "new_empty", "zeros_like", "empty_like")
 
 
 def class_losses(trace: Trace) -> list[Call]:
     """Each cross-entropy, whether it is one call or a `log_softmax` on the way to a loss."""
     found = calls_in(trace, ("cross_entropy",))
     halves = calls_in(trace, LOG_SOFTMAXES)
+    halves += [call for call in calls_in(trace, ("sub",)) if _is_log_softmax(call)]
     if not halves:
         return found
     given = map(operand, calls_in(trace, LOG_LOSSES))
@@ -33,16 +38,60 @@ def class_losses(trace: Trace) -> list[Call]:
     return found + [call for call in halves if call in in_loss]
 
 
+def binary_losses(trace: Trace) -> list[Call]:
+    """Each binary loss on logits, whether it is one call or a `sigmoid` on the way to `BCELoss`."""
+    halves = (maker(operand(loss)) for loss in calls_in(trace, ("binary_cross_entropy",)))
+    return calls_in(trace, BINARY_LOSSES) + [c for c in halves if c and c.name == "sigmoid"]
+
+
+def _is_log_softmax(difference: Call) -> bool:
+    """`x - x.logsumexp()`, as in `Categorical(logits=x)`."""
+    total = maker(difference.inputs[-1])
+    return bool(total and total.name == "logsumexp" and total.inputs[0] is difference.inputs[0])
+
+
 def activation_behind(value: Value, names: Collection[str]) -> Call | None:
     """The call of one of these names that made a value's numbers, or a joined part of them."""
 
     def matches(call: Call | None) -> bool:
         return call is not None and ("softmax" if _is_softmax(call) else call.name) in names
 
-    every_part = makers(value, _KEEPS_RANGE | _PICKS)
-    if all(map(matches, every_part)):
+    def mixed_from(call: Call) -> Sequence[Value]:
+        """Picks and sums show nothing unless all parts are alike. Only softmax rules out a sum."""
+        if call.name in ("max", "amax") or (call.name == "add" and names == SOFTMAXES):
+            return call.inputs
+        return call.inputs[:1] if call.name in _PICKS else _joined_from(call)
+
+    every_part = _makers(value, mixed_from)
+    if every_part and all(map(matches, every_part)):
         return every_part[0]
-    return next(filter(matches, makers(value, _KEEPS_RANGE)), None)
+    return next(filter(matches, _makers(value, _joined_from)), None)
+
+
+def _makers(value: Value, parts_of: Callable[[Call], Sequence[Value]]) -> list[Call | None]:
+    """The calls that are left when each one that has parts is replaced by those parts' makers."""
+    found: dict[Call | None, Sequence[Value]] = {}
+    stack = [value]
+    while stack:
+        if (call := stack.pop().call) not in found:
+            found[call] = parts_of(call) if call else ()
+            stack += reversed(found[call])
+    return [c for c, parts in found.items() if not (parts or (c and c.name in _BLANKS))]
+
+
+def _joined_from(call: Call) -> Sequence[Value]:
+    """The operands that go into the result whole, and with no wider a range."""
+    if call.name in JOINS:
+        return call.inputs
+    if call.name == "setitem":
+        return [value for value in call.inputs if value.dtype.is_floating_point]
+    return call.inputs[:1] if call.name in _KEEPS_RANGE or _cannot_stretch(call) else ()
+
+
+def _cannot_stretch(call: Call) -> bool:
+    """`p / 2`, `0.3 * p` and `p + 1e-8`, as against `p / temperature` and `30 * p`."""
+    low, high = _HARMLESS_NUMBERS.get(call.name, (0, 0))
+    return any(type(item) in (int, float) and low < item <= high for item in call.args)
 
 
 def _is_softmax(call: Call) -> bool:
@@ -68,12 +117,13 @@ def activations_before(losses: list[Call], names: Collection[str]) -> Iterator[t
 
 def misplaced(trace: Trace, rule: str, activation: Call, loss: Call, why: str, use: str) -> Finding:
     """`use` is the function that turns the logits into probabilities."""
+    reader = "a written-out `log_softmax`" if loss.name == "sub" else called(loss)
+    advice = "" if loss.name == use else f"; apply `{use}` only where you need probabilities"
     return finding(
         trace,
         rule,
-        f"{activation_called(activation)} feeds {called(loss)}, which {why}",
-        "remove it and give the loss the raw scores; "
-        f"apply `{use}` only where you need probabilities",
+        f"{activation_called(activation)} feeds {reader}, which {why}",
+        "remove it and pass the raw scores on" + advice,
         at=activation,
         fix=layer_site(activation),
         label=f"{activation.outputs[0].shape}, no longer logits",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from shapecheck.rules.flow.families import COPIES, DROPOUTS, JOINS, RESHAPES, TRANSPOSES
+from shapecheck.rules.flow.families import COPIES, DROPOUTS, RESHAPES, TRANSPOSES
 from shapecheck.trace.graph import Call, Trace, Value, Weight
 
 # Calls that move, pick or drop numbers, but make no new ones.
@@ -30,18 +30,6 @@ def maker(value: Value, through: Collection[str] = PASSIVE) -> Call | None:
     while call and call.name in through and call.inputs:
         call = call.inputs[0].call
     return call
-
-
-def makers(value: Value, through: Collection[str] = PASSIVE) -> list[Call | None]:
-    """Like `maker`, but for each part of a value that was joined from several."""
-    found: dict[Call | None, None] = {}
-    stack = [value]
-    while stack:
-        call = maker(stack.pop(), through)
-        if call not in found:
-            found[call] = None
-            stack += reversed(call.inputs) if call and call.name in JOINS else ()
-    return [call for call in found if not (call and call.name in JOINS)]
 
 
 def upstream(values: Iterable[Value], passes: Callable[[Call], bool]) -> Iterator[Value]:

@@ -5,7 +5,7 @@ and behaves differently at another batch size. The usual causes are:
 
 - a recurrent or attention layer with the wrong `batch_first`;
 - a `view` or `reshape` where a `transpose` is needed, or one that changes the number of rows;
-- softmax, a subtracted mean or a norm over the batch axis;
+- softmax, a subtracted mean, a norm or a `sum()` over the batch axis;
 - `repeat` on one side and `repeat_interleave` on the other, or positions counted along the batch.
 
 Each axis is followed from the input, so equal sizes fool nothing. BatchNorm, folding time into the
@@ -156,14 +156,16 @@ def _order(mixing: Mixing) -> Words:
 
 def _other_axis(mixing: Mixing) -> int:
     """The last axis that is neither the batch nor of size 1."""
-    value, rows = mixing.crossing.value, mixing.crossing.rows
-    axes = (at for at, size in enumerate(value.shape) if size > 1 and at not in rows.axes)
+    crossing = mixing.crossing
+    shape = (crossing.other or crossing.call).inputs[0].shape
+    axes = (at for at, size in enumerate(shape) if size > 1 and at not in crossing.rows.axes)
     return max(axes, default=-1)
 
 
 def _normalised(mixing: Mixing) -> Words:
     crossing = mixing.crossing
-    call, shape = crossing.other or crossing.call, crossing.value.shape
+    call = crossing.other or crossing.call
+    shape = call.inputs[0].shape
     message = f"{called(call)} runs over the batch axis of {shape}, so samples affect one another"
     help = f"use `dim={_other_axis(mixing)}{', keepdim=True' * bool(crossing.other)}`"
     if call.name in ("layer_norm", "rms_norm"):
@@ -173,6 +175,16 @@ def _normalised(mixing: Mixing) -> Words:
     elif crossing.other and len(shape) > 2:
         help = "give it the axes of one sample as `dim`, with `keepdim=True`"
     return Words(message, help, call, layer_site(call))
+
+
+def _total(mixing: Mixing) -> Words:
+    total = mixing.crossing.other
+    assert total is not None
+    message = (
+        f"{called(total)} adds up the whole batch in {total.inputs[0].shape}, "
+        "so every sample's prediction gets the same term"
+    )
+    return Words(message, "give it the axes of one sample as `dim`", total)
 
 
 def _sequence_layer(mixing: Mixing) -> Words:
@@ -208,6 +220,7 @@ _WORDS: dict[str, Callable[[Mixing], Words]] = {
     "reshape": _reshape,
     "order": _order,
     "position": _position,
+    "total": _total,
     **dict.fromkeys(("softmax", "normalise", "centre"), _normalised),
     **dict.fromkeys(("recurrent", "attention"), _sequence_layer),
 }

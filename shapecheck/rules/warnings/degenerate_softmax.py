@@ -44,6 +44,7 @@ class Net(nn.Module):
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
@@ -90,26 +91,46 @@ def _is_always_one(value: Value, axis: int) -> bool:
     while (call := value.call) and call.inputs:
         earlier, is_last = call.inputs[0], axis == value.ndim - 1
         if call.name in families.LAYERS:
-            return is_last if call.name == "linear" else axis == 1
-        if call.name in families.REDUCTIONS:
-            return earlier.ndim == value.ndim and axis in reduced_axes(call)
-        if call.name in _MATRIX_PRODUCTS and call.inputs[1].ndim > 1 and is_last:
-            earlier, axis = call.inputs[1], call.inputs[1].ndim - 1
+            if is_last if call.name == "linear" else axis == 1:
+                return True
+        elif call.name in families.REDUCTIONS:
+            reduced = reduced_axes(call)
+            if earlier.ndim > value.ndim:
+                axis = [at for at in range(earlier.ndim) if at not in reduced][axis]
+            elif axis in reduced:
+                return True
+        elif call.name in families.RECURRENT:  # a final state has a row for each layer
+            return axis == 0 and value is not call.outputs[0]
+        elif call.name.startswith("adaptive_") and axis > 1:
+            return True
+        elif call.name in _MATRIX_PRODUCTS:
+            earlier = call.inputs[is_last]
+            axis += earlier.ndim - value.ndim
+            if min(operand.ndim for operand in call.inputs) < 2 or axis < 0:
+                return False
         elif call.name in families.TRANSPOSES:
             axis = axis_order(call)[axis]
         elif call.name in families.ELEMENTWISE or call.name in _KEEP_CHANNELS:
             earlier = next((v for v in call.inputs if v.ndim == value.ndim), earlier)
         elif call.name in families.RESHAPES or call.name == "getitem":
-            ones = [index for index, size in enumerate(earlier.shape) if size == 1]
-            if earlier.spec.numel != value.spec.numel or value.shape.count(1) > 1 or len(ones) > 1:
-                return False
-            if not ones:
-                return call.name in ("unsqueeze", "getitem") and axis > 0
-            axis = ones[0]
+            return _stays_one(call, axis)
         else:
+            return False
+        if earlier.shape[axis : axis + 1] != (1,):
             return False
         value = earlier
     return value.weight is not None and value.spec.numel > 1
+
+
+def _stays_one(reshape: Call, axis: int) -> bool:
+    """Whether a reshape adds this axis, or makes it of others that are always 1."""
+    earlier, old, new = reshape.inputs[0], reshape.inputs[0].shape, reshape.outputs[0].shape
+    if prod(old) != prod(new):  # a pick, such as the last step's scores
+        return axis == len(new) - 1 and old[-1] == 1 and _is_always_one(earlier, len(old) - 1)
+    ones = [at for at, size in enumerate(old) if size == 1 and prod(old[:at]) == prod(new[:axis])]
+    if not ones:
+        return axis > 0 and (reshape.name in ("unsqueeze", "getitem") or prod(new[axis:]) == 1)
+    return all(_is_always_one(earlier, at) for at in ones)
 
 
 def _has_one_key(trace: Trace, softmax: Call) -> bool:
@@ -124,8 +145,8 @@ def _has_one_key(trace: Trace, softmax: Call) -> bool:
 def _constant(trace: Trace, softmax: Call) -> Finding:
     shape, axis = softmax.inputs[0].shape, _axis(softmax)
     wide = [index for index, size in enumerate(shape) if index and size > 1]
-    if len(wide) == 1:
-        help = f"use `dim={wide[0]}`, which holds the {shape[wide[0]]} scores"
+    if len(wide) == 1 or (wide and axis == 0):
+        help = f"use `dim={wide[-1]}`, which holds the {shape[wide[-1]]} scores"
         help += "; for a yes or no at each position, use `sigmoid`"
     else:
         help = "for a yes or no, use `sigmoid`, or give the raw score to `BCEWithLogitsLoss`"

@@ -48,6 +48,7 @@ class Net(nn.Module):
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -65,6 +66,7 @@ RULE = "dropout-in-eval"
 
 _ATTENTION = "scaled_dot_product_attention"
 _DROPPERS = DROPOUTS | {_ATTENTION, "multi_head_attention_forward"}
+_OWN_MODE_FLAG = re.compile(r"self\.(is_?)?train(ing)?(_mode)?")  # which `eval()` does not clear
 
 _DRAWS = ("bernoulli", "rand", "rand_like", "uniform")
 _THRESHOLDS = frozenset(["gt", "ge", "lt", "le", "floor"])
@@ -112,7 +114,8 @@ def _is_home_made(trace: Trace, draw: Call) -> bool:
 
     steps = [call for call in downstream(trace, draw.outputs, is_part) if is_part(call)]
     is_mask = draw.name == "bernoulli" or any(call.name in _THRESHOLDS for call in steps)
-    divisors = [call.arg(1, "other") for call in steps if call.name == "div"]
+    beside = [value.call for call in steps for value in call.inputs if value.call]
+    divisors = [call.arg(1, "other") for call in steps + beside if call.name == "div"]
     is_rescaled = any(type(divisor) is float and 0 < divisor < 1 for divisor in divisors)
     return is_mask and is_rescaled and any(c.name == "mul" and len(c.inputs) > 1 for c in steps)
 
@@ -166,6 +169,7 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
         message = "this random mask still drops values in eval mode"
         return finding(trace, RULE, message, "apply it only `if self.training`", at=call)
     name, switch, fix = called(call), _switch(call), None
+    may_be_meant = switch is not None and not _OWN_MODE_FLAG.fullmatch(switch)
     if call.site is None:
         name, fix = f"this {type(call.scope.module).__name__}", building_site(call.scope)
         help = "build it in `__init__`, as an attribute or in an `nn.ModuleList`"
@@ -173,7 +177,8 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
         help = f"pass `dropout_p={_rate(call):g} if self.training else 0.0`"
     else:
         help = "pass `training=self.training`"
-        help += f" in place of `{switch}`, unless the noise is wanted" if switch else ""
+        help += f" in place of `{switch}`" if switch else ""
+        help += ", unless the noise is wanted" if may_be_meant else ""
     return finding(
         trace,
         RULE,
@@ -181,5 +186,5 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
         help,
         at=call,
         fix=fix if fix != site_of(call) else None,
-        severity="note" if switch else None,
+        severity="note" if may_be_meant else None,
     )

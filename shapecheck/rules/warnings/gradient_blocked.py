@@ -66,7 +66,13 @@ from shapecheck.rules.flow.authors import (
     running_site,
 )
 from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
-from shapecheck.rules.flow.gradients import STEPS, is_exit, is_teacher, starved_in
+from shapecheck.rules.flow.gradients import (
+    STEPS,
+    becomes_parameter,
+    is_exit,
+    is_teacher,
+    starved_in,
+)
 from shapecheck.rules.flow.methods import methods_of, names_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.rules.flow.paths import downstream, operand
@@ -88,7 +94,7 @@ def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     cuts = starved_in(context).cut
     switches = {call: _switch_around(call) for call in cuts.values() if not call.grad_enabled}
-    for weights in grouped(cuts, lambda w: switches.get(cuts[w]) or site_of(cuts[w])):
+    for weights in grouped(cuts, lambda w: str(switches.get(cuts[w]) or site_of(cuts[w]))):
         parts = [part for part in parts_of(trace, weights) if not is_teacher(trace, part)]
         calls = sorted({cuts[w] for part in parts for w in part.weights}, key=lambda c: c.index)
         if calls and not calls[0].repaired and not _makes_target(trace, calls[-1]):
@@ -161,6 +167,8 @@ def _cause(trace: Trace, cut: Call, switch: Site | None) -> tuple[str, str]:
         return f"copying with `{cut.name}`", "use the tensor itself, `.to(dtype)` or `torch.stack`"
     if cut.name in ("detach", "data"):
         return f"`{cut.name}`", "go on with the tensor itself, and detach only a copy that you keep"
+    if becomes_parameter(cut):
+        return "storing this as a weight", "pass it to a function, such as `F.linear`"
     if makes_parameter(cut.site):
         return "`nn.Parameter`", "go on with the tensor itself"
     if cut.name == "normal":

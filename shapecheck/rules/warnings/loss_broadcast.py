@@ -4,7 +4,7 @@ Broadcasting turns the pair into an `(N, N)` table, so every prediction is compa
 sample's target. The loss still falls, but the best that the model can do is to predict the mean.
 The same slip is found in a hand-written loss, and in the arithmetic that builds a target.
 
-A table of pairs that the code plainly asks for, as with `a[:, None] - b`, is fine.
+A table of pairs that the code plainly asks for, as with `a[:, None] - a`, is fine.
 
 ## Wrong
 
@@ -50,7 +50,7 @@ RULE = "loss-broadcast"
 
 _PAIRED = ARITHMETIC | {"min", "max"}
 _FOLLOWED = ELEMENTWISE | _PAIRED
-_TOTALS = LOSSES | {"mean", "sum"}
+_TOTALS = LOSSES | {"mean", "sum", "norm", "linalg_vector_norm"}
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -69,7 +69,7 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _has_lost_rows(context: Context, loss: Call) -> bool:
     """Whether the cause is a reshape that changed the batch, which `batch-mixing` reports."""
-    if context.trace.failure or loss.inputs[0].shape[0] == loss.inputs[1].shape[0]:
+    if context.trace.failure or loss.inputs[0].shape[:1] == loss.inputs[1].shape[:1]:
         return False
     mixings = mixings_in(context.trace, context.plan)
     return any(mixing.is_sure and mixing.crossing.kind == "reshape" for mixing in mixings)
@@ -115,8 +115,10 @@ def _is_asked_for(table: Call) -> bool:
     longer, shorter = sorted(table.inputs, key=lambda value: -value.ndim)
     last = maker(longer, ELEMENTWISE)
     adds_axis = last is not None and last.name in PASSIVE and last.inputs[0].ndim < longer.ndim
-    are_peers = table.name == "sub" and longer.requires_grad == shorter.requires_grad
-    is_idiom = adds_axis and (are_peers or (last is not None and last.name == "getitem"))
+    if table.name == "sub":  # a prediction minus its target is an error, however it is spelt
+        is_idiom = adds_axis and longer.requires_grad == shorter.requires_grad
+    else:
+        is_idiom = adds_axis and last is not None and last.name == "getitem"
     return is_idiom or _origin(longer) is _origin(shorter)
 
 
@@ -154,7 +156,7 @@ def _is_mismatched(loss: Call) -> bool:
     if len(loss.inputs) < 2:
         return False
     prediction, target = (value.shape for value in loss.inputs[:2])
-    if prediction == target or not target or not prediction:
+    if prediction == target or not target or not (prediction or _is_given(loss)):
         return False
     if loss.kwargs.get("reduction") == "none" and len(prediction) == len(target):
         return False  # the caller goes on to pick from the pairs
@@ -162,7 +164,13 @@ def _is_mismatched(loss: Call) -> bool:
     if prod(joint) > prod(prediction):
         return True
     # One target for several predictions is fine, unless each sample has a target of its own.
-    return prod(joint) > prod(target) and target[0] == prediction[0] > 1
+    is_per_sample = _is_given(loss) or target[0] == prediction[0] > 1
+    return prod(joint) > prod(target) and is_per_sample
+
+
+def _is_given(loss: Call) -> bool:
+    """Whether this is the step's own loss, whose target is the data as it comes."""
+    return loss.site is None and loss.scope.name == "(loss)"
 
 
 def _joint(left: Shape, right: Shape) -> Shape:
@@ -203,7 +211,7 @@ def _in_loss(trace: Trace, loss: Call) -> Finding:
         help = f"apply {_squeeze(prediction, target)} to the prediction"
     else:
         help = f"apply {_squeeze(target, prediction)} to the target"
-    last = loss.inputs[0].call if loss.site is None and loss.scope.name == "(loss)" else None
+    last = loss.inputs[0].call if _is_given(loss) else None
     fix = site_of(stretch) if stretch else layer_site(last) if last else None
     shares_target = prod(joint) == prod(prediction) and len(prediction) > 2
     return finding(
@@ -214,7 +222,7 @@ def _in_loss(trace: Trace, loss: Call) -> Finding:
         help,
         at=last or loss,
         fix=fix,
-        severity="note" if shares_target else None,
+        severity="note" if shares_target and not _is_given(loss) else None,
     )
 
 

@@ -2,7 +2,8 @@
 
 `NLLLoss` only picks out the right class's entry and negates it. Given raw scores, the loss falls
 without limit while the weights grow; given probabilities, it learns slowly. `KLDivLoss` and
-`CTCLoss` want log-probabilities too.
+`CTCLoss` want log-probabilities too. A `log_softmax` over time, and not over the classes, does not
+give them.
 
 `BCELoss` wants probabilities. Given raw scores, it raises as soon as one lies outside 0 to 1.
 
@@ -40,8 +41,17 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.flow.logits import LOG_LOSSES
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, operand, upstream
+from shapecheck.rules.flow.paths import (
+    PASSIVE,
+    calls_in,
+    downstream,
+    maker,
+    operand,
+    softmax_axis,
+    upstream,
+)
 from shapecheck.trace.graph import Call, Trace, Value
 
 RULE = "nll-without-log-softmax"
@@ -66,6 +76,8 @@ def check(context: Context) -> Iterator[Finding]:
         last = maker(operand(loss))
         if last and _lacks_logarithm(trace, operand(loss)) and not _only_picks(loss):
             yield _not_logs(trace, last, loss)
+        elif (last := _over_another_axis(loss)) and not mixings_in(trace, context.plan):
+            yield _not_over_classes(trace, last, loss)
     for loss in one_per_line(calls_in(trace, ("binary_cross_entropy",))):
         last = maker(operand(loss))
         if last and _is_unbounded(operand(loss)):
@@ -80,13 +92,31 @@ def _only_picks(loss: Call) -> bool:
 
 def _lacks_logarithm(trace: Trace, scores: Value) -> bool:
     """Whether a layer made these scores, and nothing since could have taken a logarithm."""
-    behind = upstream([scores], lambda call: call.name not in _LEARNED)
-    names = {value.call.name for value in behind if value.call}
+    behind = [v.call for v in upstream([scores], lambda call: not _is_learned(call)) if v.call]
     beside = downstream(trace, [scores], lambda call: call.name in PASSIVE)
-    names.update(call.name for call in beside if call.name == "logsumexp")
-    return not names.isdisjoint(_LEARNED) and not any(
+    names = {call.name for call in behind} | {c.name for c in beside if c.name == "logsumexp"}
+    return any(map(_is_learned, behind)) and not any(
         "log" in name or name in ("softplus", "lift_fresh") for name in names
     )
+
+
+def _is_learned(call: Call) -> bool:
+    return call.name in _LEARNED or _has_free_weights(call)
+
+
+def _classes(loss: Call) -> int:
+    shape = operand(loss).shape
+    return shape[1 if loss.name == "nll_loss" and shape[1:] else -1]
+
+
+def _over_another_axis(loss: Call) -> Call | None:
+    """A `log_softmax` that misses the classes. Over the batch or one score, it has its own rule."""
+    last = maker(operand(loss), families.RESHAPES | families.TRANSPOSES | families.COPIES)
+    if loss.name == "kl_div" or last is None or last.name not in families.LOG_SOFTMAXES:
+        return None
+    shape, axis = last.inputs[0].shape, softmax_axis(last)
+    is_missed = _classes(loss) in shape and shape[axis] not in (1, _classes(loss))
+    return last if is_missed and not loss.repaired else None
 
 
 def _is_unbounded(scores: Value) -> bool:
@@ -115,6 +145,16 @@ def _not_logs(trace: Trace, last: Call, loss: Call) -> Finding:
         help += ", or use `CrossEntropyLoss`, which includes it" * (loss.name == "nll_loss")
     message = f"{called(loss)} wants log-probabilities, but gets {got} from {called(last)}"
     return _at_scores(trace, last, message, help)
+
+
+def _not_over_classes(trace: Trace, last: Call, loss: Call) -> Finding:
+    shape, classes = last.inputs[0].shape, _classes(loss)
+    message = (
+        f"{called(loss)} wants log-probabilities over its {classes} classes, "
+        f"but {called(last)} runs over axis {softmax_axis(last)} of {shape}"
+    )
+    axis = max(at for at, size in enumerate(shape) if size == classes)
+    return _at_scores(trace, last, message, f"use `dim={axis}`")
 
 
 def _not_probabilities(trace: Trace, last: Call, loss: Call) -> Finding:

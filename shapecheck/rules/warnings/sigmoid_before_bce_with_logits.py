@@ -1,7 +1,7 @@
 """Sigmoid is applied before `BCEWithLogitsLoss`, which applies it again.
 
 After two sigmoids every prediction lies between 0.5 and 0.73, so the model can never say "no",
-and the loss stays high whatever it learns.
+and the loss stays high whatever it learns. The same goes for two sigmoids before `BCELoss`.
 
 A sigmoid that only weighs the loss, as in a focal loss, is fine.
 
@@ -35,14 +35,12 @@ from collections.abc import Iterator
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.flow.families import SIGMOIDS
-from shapecheck.rules.flow.logits import BINARY_LOSSES, activations_before, misplaced
-from shapecheck.rules.flow.paths import calls_in
+from shapecheck.rules.flow.logits import activations_before, binary_losses, misplaced
 
 RULE = "sigmoid-before-bce-with-logits"
 
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    if losses := calls_in(trace, BINARY_LOSSES):
-        for sigmoid, loss in activations_before(losses, SIGMOIDS):
-            yield misplaced(trace, RULE, sigmoid, loss, "applies sigmoid again", "sigmoid")
+    for sigmoid, loss in activations_before(binary_losses(trace), SIGMOIDS):
+        yield misplaced(trace, RULE, sigmoid, loss, "applies sigmoid again", "sigmoid")

@@ -2,8 +2,8 @@
 
 After sigmoid or tanh, no score can exceed another by more than 2, so `CrossEntropyLoss` never
 sees a confident prediction and its gradients fade. After ReLU or softmax, `BCEWithLogitsLoss`
-never sees a probability below one half. It often comes from a loop that puts an activation after
-every layer, the last included.
+never sees a probability below one half, nor does a `sigmoid` before `BCELoss` give one. It often
+comes from a loop that puts an activation after every layer, the last included.
 
 A gate, and a soft cap such as `30 * tanh(x / 30)`, are fine.
 
@@ -38,8 +38,7 @@ from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.families import RECTIFIERS, SIGMOIDS, SOFTMAXES
-from shapecheck.rules.flow.logits import BINARY_LOSSES, activations_before, class_losses, misplaced
-from shapecheck.rules.flow.paths import calls_in
+from shapecheck.rules.flow.logits import activations_before, binary_losses, class_losses, misplaced
 
 RULE = "squashed-logits"
 
@@ -57,9 +56,9 @@ def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     for losses, names, use in (
         (class_losses(trace), _BEFORE_CLASSES, "softmax"),
-        (calls_in(trace, BINARY_LOSSES), _BEFORE_BINARY, "sigmoid"),
+        (binary_losses(trace), _BEFORE_BINARY, "sigmoid"),
     ):
-        for activation, loss in activations_before(losses, names) if losses else ():
+        for activation, loss in activations_before(losses, names):
             is_wide = activation.name == "hardtanh" and activation.arg(2, "max_val", 1) > 1
             if is_wide or not is_users_choice(activation):
                 continue

@@ -47,6 +47,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from types import CodeType
 
 from torch import nn
 
@@ -63,14 +64,14 @@ from shapecheck.rules.flow.authors import (
     running_site,
 )
 from shapecheck.rules.flow.gradients import is_teacher, starved_in
-from shapecheck.rules.flow.methods import methods_of, names_in
+from shapecheck.rules.flow.methods import always_picks_alike, methods_of, names_in
 from shapecheck.rules.flow.parts import Part, parts_of, size_of
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
 from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
 
 RULE = "unused-parameter"
 
-_SETS_UP = re.compile(r"init|reset|freeze|^load|^build|^_?make")  # methods that only touch layers
+_SETS_UP = re.compile(r"init|reset|freeze|_repr|^load|^build|^_?make")  # these only touch layers
 _TRIMMED = re.compile(r"- 1\b|\[:-1\]|\[1:\]|range\(1,|range\(\d+\)")
 _BY_COMPUTED_NAME = {"getattr", "children", "named_children", "_modules", "get_submodule"}
 
@@ -154,9 +155,12 @@ def _is_forgotten(context: Context, alike: list[Part]) -> bool:
     if part.attribute not in _names_used_by(part.owner):
         by_name = _names_used_by(part.owner, author_of(part.owner)) & _BY_COMPUTED_NAME
         return not by_name and not _is_used_by_others(trace, part)
-    if isinstance(part.parent, nn.ModuleList) and not _is_left_to_chance(trace):
-        return _is_short_loop(trace, part.parent, alike)
-    return False
+    if not part.is_in_container or _is_left_to_chance(trace):
+        return False
+    if isinstance(part.parent, nn.ModuleList) and _is_short_loop(trace, part.parent, alike):
+        return True
+    readers = [code for code in _methods_run_by(part.owner) if part.attribute in names_in(code)]
+    return len(readers) == 1 and always_picks_alike(part.owner, readers[0], part.attribute)
 
 
 def _is_users_part(part: Part) -> bool:
@@ -186,14 +190,14 @@ def _is_in_trimmed_loop(site: Site) -> bool:
     return any(_TRIMMED.search(ast.unparse(loop.iter)) for loop in around)
 
 
+def _methods_run_by(module: nn.Module) -> list[CodeType]:
+    """All but those that set it up."""
+    return [code for name, code in methods_of(type(module)) if not _SETS_UP.search(name)]
+
+
 def _names_used_by(module: nn.Module, author: str | None = None) -> set[str]:
-    """The attributes that a module's methods read, other than to set it up."""
-    return {
-        name
-        for method, code in methods_of(type(module))
-        if not _SETS_UP.search(method) and author in (None, OWNERS[code.co_filename])
-        for name in names_in(code)
-    }
+    codes = (code for code in _methods_run_by(module) if author in (None, OWNERS[code.co_filename]))
+    return {name for code in codes for name in names_in(code)}
 
 
 def _is_used_outside(file: str | None, attribute: str) -> bool:
@@ -219,7 +223,7 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
         help = f"`{repeat.name}` runs twice: was `{part.attribute}` meant for one of those calls?"
         return finding(trace, RULE, message, help, at=repeat, fix=part.site())
     if part.is_in_container:
-        help = f"make the loop over `{part.attribute}` reach it, or build one layer fewer"
+        help = f"make `forward` reach every layer in `{part.attribute}`, or build fewer"
     elif isinstance(part.module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
         help = "call it in `forward`; or, if it is only there to be copied, keep it in a local"
     elif author_of(part.owner) is LIBRARY:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.batch.rows import PAIRS, Crossing, Pooled, Rows, Track
+from shapecheck.rules.flow.batch.statistics import EXTREMES
 from shapecheck.rules.flow.paths import PASSIVE, downstream, maker
 from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
@@ -63,6 +64,8 @@ class Judge:
         reached = self._reached_from(call)
         if crossing.kind in SEQUENCE_LAYERS:
             return self._sequence_layer(crossing, reached)
+        if crossing.kind == "total":  # a loss may well add a penalty to each sample's term
+            return not reached.isdisjoint(self.track.predictions) or None
         is_prediction = not reached.isdisjoint([*self.trace.outputs, *self.track.predictions])
         if not is_prediction and not self._is_picked_by_label(crossing):
             return None  # a loss may weigh its samples against one another
@@ -125,13 +128,14 @@ class Judge:
         source = self.track.source
         if source.ndim == 1 or (source.ndim <= 3 and source.shape[1] == 1):
             return None
-        last = maker(crossing.value, families.ELEMENTWISE | families.TRANSPOSES)
-        if is_unbatched(crossing):
-            return self._is_batch_before(crossing.call)
-        if last and last.name in PASSIVE and last.outputs[0].shape[0] == 1:
-            return None  # `unsqueeze(0)` says that it is one
         if crossing.call.kwargs.get("attn_mask") is not None:
             return None  # such as a graph's edges
+        last = maker(crossing.value, families.ELEMENTWISE | families.TRANSPOSES)
+        if is_unbatched(crossing):
+            if getattr(crossing.call.scope.module, "batch_first", False):
+                return True  # it was built to take a batch
+        elif last and last.name in PASSIVE and last.outputs[0].shape[0] == 1:
+            return None  # `unsqueeze(0)` says that it is one
         is_trained = crossing.kind == "attention" and self.trace.has_loss
         return is_trained or self._is_batch_before(crossing.call)
 
@@ -151,7 +155,7 @@ class Judge:
         is_returned = any(value in reached for value in self.trace.outputs[:1])
         if not is_returned and (is_in_loss or reached.isdisjoint(self.track.predictions)):
             return None  # a correlation, or a target made from the whole batch
-        if self._updates_running_value(statistic):
+        if self._updates_running_value(statistic) or self._is_quantised(crossing):
             return None
         if not maker(crossing.value, _UNLEARNED):
             return self._on_raw_input(crossing, statistic)
@@ -161,7 +165,7 @@ class Judge:
 
     def _on_raw_input(self, crossing: Crossing, statistic: Call) -> bool | None:
         source = self.track.source
-        if statistic.name in ("max", "amax") or source not in ancestors([crossing.value]):
+        if statistic.name in EXTREMES or source not in ancestors([crossing.value]):
             return None  # such as rewards or a mask
         is_cloud = source.ndim == 2 and not self.is_named  # its rows may be one sample's points
         return not is_cloud and not self._is_batch_norm(crossing, statistic)
@@ -170,6 +174,11 @@ class Judge:
         readers = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
         is_shift = statistic.outputs[0].spec.numel == 1
         return is_shift and any(call.name in _EXPONENTIALS for call in readers)
+
+    def _is_quantised(self, crossing: Crossing) -> bool:
+        """Whether the statistic only sets the grid that values are rounded to."""
+        later = downstream(self.trace, crossing.call.outputs, lambda c: c.name in _UNLEARNED)
+        return any(call.name in ("round", "floor") for call in later)
 
     def _updates_running_value(self, statistic: Call) -> bool:
         """Whether the module keeps something of the statistic, as BatchNorm does."""

@@ -156,12 +156,22 @@ def _attention(track: Track, call: Call, states: Sequence[State]) -> State | lis
         return _consumed(track, call, key, keys)
     if (0 if is_layer else key.ndim - 2) not in keys.axes:
         track.slots.append(call)
+        _note_mask(track, call)
         parts = aligned(call.inputs[:2], [queries, keys], call.outputs[0].ndim)
         return [merged(track, call, parts), keys._replace(axes=(0,))]
     if track.blames_reshape(call, key, keys):
         return LOST
     track.cross("attention", call, key, keys)
     return [queries or Pooled(call), LOST]
+
+
+def _note_mask(track: Track, call: Call) -> None:
+    """A mask with a row for each head lists all the heads of one sample, then those of the next."""
+    mask = call.kwargs.get("attn_mask")
+    if call.name == "multi_head_attention_forward" and isinstance(mask, Value):
+        rows = track.states.get(mask)
+        if type(rows) is Rows and rows[:2] == ((0,), 1) and mask.shape[0] > track.size:
+            track.cross("order", call, mask, rows)
 
 
 def _letters(count: int) -> str:

@@ -16,13 +16,13 @@ from shapecheck.rules.flow.batch.rows import (
     merged,
     reshaped,
 )
+from shapecheck.rules.flow.batch.statistics import note_statistic
 from shapecheck.rules.flow.paths import (
     PASSIVE,
     axis_order,
     maker,
     reduced_axes,
     softmax_axis,
-    upstream,
 )
 from shapecheck.trace.contents import is_constant
 from shapecheck.trace.graph import Call, Value, Weight
@@ -33,10 +33,6 @@ RowsMove = Callable[[Track, Call, Rows], "State | list[State]"]
 M = TypeVar("M", bound=Move)
 
 MOVES: dict[str, Move] = {}
-
-_ADJUSTMENTS = PASSIVE | {"add", "clamp", "clamp_min", "sqrt", "expand", "expand_as", "repeat"}
-_MAGNITUDES = ("pow", "square", "abs")
-_TOTALS = ("sum", "norm", "linalg_norm", "linalg_vector_norm")
 
 
 def moves(*names: str) -> Callable[[M], M]:
@@ -74,8 +70,8 @@ def elementwise(track: Track, call: Call, states: Sequence[State]) -> State:
         for (value, _), (other, state) in (parts, parts[::-1]):
             if state is None and result.fold is None:
                 _note_table(track, call, value, other, result)
-        if type(first) is Rows and type(states[1]) is Pooled:
-            _note_statistic(track, call, first)
+            elif type(state) is Pooled:
+                note_statistic(track, call, value, other)
     return result
 
 
@@ -102,21 +98,6 @@ def _lists_positions(source: Call) -> bool:
         indices = maker(source.inputs[0])
         return indices is not None and indices.name == "arange"
     return source.name == "getitem" and len(source.inputs) == 1 and bool(source.inputs[0].weight)
-
-
-def _note_statistic(track: Track, call: Call, rows: Rows) -> None:
-    """`x - x.mean()` and `x / x.sum()`, where the statistic runs over the batch."""
-    value, statistic = call.inputs[0], maker(call.inputs[1], _ADJUSTMENTS)
-    if statistic is None:
-        return
-    if call.name in ("sub", "subtract") and statistic.name in ("mean", "max", "amax"):
-        sources = upstream([value], lambda earlier: earlier.name == "add")
-        if statistic.inputs[0] in sources:
-            track.cross("centre", call, value, rows, statistic)
-    elif call.name == "div" and statistic.name in _TOTALS:
-        sources = upstream(statistic.inputs, lambda earlier: earlier.name in _MAGNITUDES)
-        if value in sources:
-            track.cross("normalise", call, value, rows, statistic)
 
 
 @moves_rows(*families.RESHAPES)
@@ -182,12 +163,11 @@ _ALONG: dict[str, tuple[int, int]] = {
     **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce", "index_add"], (1, -1)),
     **dict.fromkeys(["topk", "diff", "roll", "take_along_dim"], (2, -1)),
     **dict.fromkeys(["fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"], (2, -1)),
-    **dict.fromkeys(["chunk", "split", "tensor_split", "split_with_sizes"], (2, 0)),
+    **dict.fromkeys(families.SPLITS, (2, 0)),
     "narrow": (1, 0),
     "multinomial": (9, -1),
 }
 _REORDERS = ("index_select", "flip", "roll", "sort", "argsort")
-_SPLITS = ("chunk", "split", "tensor_split", "split_with_sizes")
 
 
 @moves(*_ALONG)
@@ -204,7 +184,7 @@ def _along(track: Track, call: Call, states: Sequence[State]) -> State:
         return rows
     if track.blames_reshape(call, value, rows):
         return LOST
-    if call.name in _SPLITS:
+    if call.name in families.SPLITS:
         return rows if keeps_whole_batches(track, rows, call.outputs) else LOST
     if call.name in _REORDERS and call.outputs[0].shape == value.shape:
         return rows

@@ -49,7 +49,7 @@ State = Rows | Pooled | Vague | None  # None: the same whatever the samples are
 class Crossing(NamedTuple):
     """A call at which one sample's result comes to depend on another sample."""
 
-    kind: str  # reshape, order, softmax, normalise, centre, recurrent, attention or position
+    kind: str  # reshape, order, softmax, normalise, centre, total, recurrent, attention, position
     call: Call
     value: Value  # the operand that holds the samples
     rows: Rows

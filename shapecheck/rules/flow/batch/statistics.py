@@ -1,0 +1,69 @@
+"""Recognise a statistic over the batch where it flows back into the samples."""
+
+from __future__ import annotations
+
+from shapecheck.rules.flow import families
+from shapecheck.rules.flow.batch.rows import Rows, Track
+from shapecheck.rules.flow.paths import PASSIVE, maker, upstream
+from shapecheck.trace.graph import Call, Value
+
+EXTREMES = frozenset(["max", "amax", "min", "amin"])
+
+_CENTRES = EXTREMES | {"mean"}
+_SCALES = EXTREMES | {"sum", "mean", "std", "var", "norm", "linalg_norm", "linalg_vector_norm"}
+_SPREADS = PASSIVE | {"expand", "expand_as", "repeat"}
+_ADJUSTMENTS = _SPREADS | {"add", "clamp", "clamp_min", "sqrt"}
+_MAGNITUDES = ("pow", "square", "abs")
+
+
+def note_statistic(track: Track, call: Call, value: Value, pooled: Value) -> None:
+    """`call` combines `value`, which holds the samples, with what was pooled over them."""
+    rows, inverse = track.states[value], maker(pooled, _SPREADS)
+    assert type(rows) is Rows
+    is_first = value is call.inputs[0]
+    if call.name in ("sub", "subtract") and is_first:
+        kind, statistic = "centre", _centre_of(value, pooled)
+    elif call.name == "div" and is_first:
+        kind, statistic = "normalise", _scale_of(track, value, pooled)
+    elif call.name == "mul" and inverse and inverse.name in ("rsqrt", "reciprocal"):
+        kind, statistic = "normalise", _scale_of(track, value, inverse.inputs[0])
+    elif call.name == "add":
+        kind, statistic = "total", _grand_total(pooled)
+    else:
+        return
+    if statistic:
+        track.cross(kind, call, value, rows, statistic)
+
+
+def _centre_of(value: Value, pooled: Value) -> Call | None:
+    """`x - x.mean()`."""
+    statistic = maker(pooled, _ADJUSTMENTS)
+    if statistic is None or statistic.name not in _CENTRES:
+        return None
+    terms = upstream([value], lambda call: call.name == "add")
+    return statistic if statistic.inputs[0] in terms else None
+
+
+def _scale_of(track: Track, value: Value, pooled: Value) -> Call | None:
+    """`x / x.norm()`, or a weighted sum by all the weights: `(x * mask).sum(1) / mask.sum()`."""
+    statistic = maker(pooled, _ADJUSTMENTS)
+    if statistic is None or statistic.name not in _SCALES:
+        return None
+    if (summed := maker(value)) and summed.name == statistic.name == "sum":
+        own = set(upstream([value, *summed.inputs], lambda call: call.name in _SPREADS | {"mul"}))
+    else:
+        own = set(upstream([value], _shifts_or_gains))
+    if any(c.kind == "centre" and c.call.outputs[0] in own for c in track.crossings):
+        return None  # the second half of a standardisation, which is judged by its first
+    measured = upstream(statistic.inputs, lambda call: call.name in (*PASSIVE, *_MAGNITUDES))
+    return None if own.isdisjoint(measured) else statistic
+
+
+def _shifts_or_gains(call: Call) -> bool:
+    return call.name == "sub" or (call.name == "mul" and any(v.weight for v in call.inputs))
+
+
+def _grand_total(pooled: Value) -> Call | None:
+    """`(u * v).sum()`, where each sample's own dot product was meant."""
+    total = maker(pooled, _SPREADS | families.ARITHMETIC)
+    return total if total and total.name == "sum" and total.outputs[0].spec.numel == 1 else None
