@@ -26,6 +26,7 @@ _COMMON: dict[str, tuple[type[Optimizer], dict[str, Any]]] = {
     "sgd": (torch.optim.SGD, {}),
     "sgd-momentum": (torch.optim.SGD, {"momentum": 0.9}),
 }
+_BY_FORMULA = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SparseAdam, torch.optim.SGD)
 _UNUSUAL_SETTINGS = ("amsgrad", "maximize", "nesterov", "capturable", "differentiable")
 
 
@@ -81,7 +82,7 @@ def footprint(
     if not groups:
         return Footprint(())
     plain = not any(group.settings.get(name) for group in groups for name in _UNUSUAL_SETTINGS)
-    if plain and kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD):
+    if plain and kind in _BY_FORMULA:
         parts = [_common_footprint(kind, group, device, rounded) for group in groups]
         return Footprint(
             [size for part in parts for size in part.state], max(part.temporaries for part in parts)
@@ -114,7 +115,7 @@ def _common_footprint(
     )
     decoupled = kind is torch.optim.AdamW or settings.get("decoupled_weight_decay")
     decays = bool(settings.get("weight_decay")) and not decoupled  # into a copy of each gradient
-    if settings.get("fused"):
+    if settings.get("fused") or kind is torch.optim.SparseAdam:
         return Footprint(state)
     if _uses_foreach(settings, device):  # Adam takes the roots of all its second moments at once
         return Footprint(state, (is_adam or decays) * sum(sizes))

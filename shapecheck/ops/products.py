@@ -46,12 +46,13 @@ def _grouped_macs(use: Use, result: Spec) -> int:
     return int(groups * prod(left.shape[-2:]) * right.shape[-1])
 
 
-def _bilinear_macs(use: Use, result: Spec) -> int:
-    """Of x·W·y, as (x·W)·y; the operands are 2-D, 3-D and 2-D in some order."""
-    if use.args[1].ndim != 3:
-        return 0
-    rows, (outputs, left, right) = use.args[0].shape[0], use.args[1].shape
-    return int(rows * outputs * (left + 1) * right)
+def _trilinear_macs(use: Use, result: Spec) -> int:
+    """One for each combination of axes; each operand lacks those in its list of expansions."""
+    sizes: dict[int, int] = {}
+    for operand, lacking in zip(use.args[:3], use.args[3:6], strict=True):
+        axes = [axis for axis in range(operand.ndim + len(lacking)) if axis not in lacking]
+        sizes.update(zip(axes, operand.shape, strict=True))
+    return prod(sizes.values())
 
 
 def _per_axis(numbers: Sequence[int], axes: int) -> Sequence[int]:
@@ -170,7 +171,7 @@ enter(
 enter("addr", by_miniature, macs=per_output())
 enter("_int_mm _scaled_mm", None, macs=_leading_product_macs)
 enter("_grouped_mm", lambda use: _grouped_product(*use.args), macs=_grouped_macs)
-enter("_trilinear", by_miniature, macs=_bilinear_macs)
+enter("_trilinear", by_miniature, macs=_trilinear_macs)
 enter(
     "convolution _convolution",
     on_arguments(_convolution),

@@ -68,9 +68,13 @@ def _progress(trace: Trace) -> tuple[int, int]:
 def _other_plans(trace: Trace, plan: Plan) -> Iterator[Plan]:
     failure = trace.failure
     assert failure is not None
-    for given in _untyped_suspects(trace, plan):
+    suspects = _untyped_suspects(trace, plan)
+    for group in [[given] for given in suspects] + [suspects] * (len(suspects) > 1):
         for dtype in (torch.int64, torch.bool):
-            yield replace(plan, replaced={**plan.replaced, given: replace(given, dtype=dtype)})
+            typed = {
+                given: replace(plan.replaced.get(given, given), dtype=dtype) for given in group
+            }
+            yield replace(plan, replaced={**plan.replaced, **typed})
     if failure.phase == "loss" and plan.target is None and not objective.is_torchs_own(plan.loss):
         yield replace(plan, target_by_class=not plan.target_by_class)
     for guess in _conditions_behind_raise(trace):

@@ -227,6 +227,11 @@ class _Step:
         for scope in trace.loss_scope.walk():
             scope.name = "(loss)"
         trace.calls, trace.guesses, trace.uncounted = state.calls, state.guesses, state.uncounted
+        lookups = (call for call in state.calls if call.name in ("embedding", "embedding_bag"))
+        if trace.training and any(call.kwargs.get("sparse") for call in lookups):
+            trace.assumptions.append(
+                "sparse gradients are counted as dense; Adam and AdamW refuse them"
+            )
         trace.drew_random_numbers = session.randomness.was_used
         if trace.training:
             for weight in trace.weights:

@@ -33,6 +33,7 @@ CASES = {
         18 * 2 * 32 * ((3 + 8) + (16 + 8)),
     ),
     "gru": (lambda: nn.GRU(3, 8, batch_first=True), [(2, 9, 3)], 18 * 24 * (3 + 8)),
+    "bilinear": (lambda: nn.Bilinear(4, 5, 6), [(3, 4), (3, 5)], 3 * 4 * 5 * 6),
     "lstm cell": (lambda: nn.LSTMCell(3, 8), [(2, 3)], 2 * 32 * (3 + 8)),
     "attention": (self_attention, [(2, 5, 16)], ATTENTION),
     "attention, no weights": (lambda: self_attention(need_weights=False), [(2, 5, 16)], ATTENTION),
@@ -107,6 +108,11 @@ def two_layers():
 
 def test_backward_skips_the_first_layers_input():
     assert runs(two_layers, (5, 4)).backward_flops == 2 * 5 * (4 * 6 + 2 * 6 * 3)
+
+
+def test_backward_of_a_bilinear_layer():
+    report = runs(nn.Bilinear(4, 5, 6), (3, 4), (3, 5))
+    assert report.backward_flops == report.flops
 
 
 def test_backward_stops_at_frozen_layers():

@@ -131,6 +131,21 @@ def test_dtypes_are_inferred_for_ids_and_masks():
     assert sum("was taken to be" in text for text in report.assumptions) == 2
 
 
+def test_two_inputs_are_inferred_together():
+    report = runs(nn.EmbeddingBag(9, 4, sparse=True), (20,), (3,), optimizer="sparseadam")
+    assert [spec.dtype for spec in report.inputs] == ["int64", "int64"]
+    assert report.memory.optimizer == 2 * report.memory.parameters
+    assert "sparse gradients" in report.assumptions[-1]
+
+
+def test_a_layer_skipped_by_chance_is_no_mistake():
+    def forward(m, x):
+        h = m.a(x)
+        return h if torch.rand(1).item() < 0.7 and m.training else h + m.b(h)
+
+    assert not runs(Runs(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (2, 4)).problems
+
+
 def test_known_indices_are_checked_against_their_table():
     model = Runs(lambda m, x: x + m.places(torch.arange(x.shape[1])), places=nn.Embedding(8, 4))
     runs(model, (2, 8, 4), mode="eval")

@@ -152,6 +152,9 @@ def _is_forgotten(context: Context, alike: list[Part]) -> bool:
     trace, part = context.trace, alike[0]
     if not _is_users_part(part) or _is_used_outside(context.file, part.attribute):
         return False
+    branching = {guess.call.site.code for guess in trace.guesses if guess.call.site}
+    if any(part.attribute in names_in(code) for code in branching):
+        return False
     if part.attribute not in _names_used_by(part.owner):
         by_name = _names_used_by(part.owner, author_of(part.owner)) & _BY_COMPUTED_NAME
         return not by_name and not _is_used_by_others(trace, part)
