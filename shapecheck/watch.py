@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -30,6 +31,8 @@ from shapecheck.load.failures import is_library
 
 _QUIET_MS = 10  # an editor's save is several events; this long a pause ends it
 _RECHECK_MS = 250  # catches a save made before the watcher had started
+_POLL_SECONDS = 0.002
+_POLLS_BETWEEN_LOOKS = 100
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 _Version = tuple[int, int, int] | None
@@ -52,7 +55,7 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
                 print(_CLEAR_SCREEN, end="")
             started = time.time_ns()
             versions = _versions(files)
-            read, libraries = _run_forked(run_once)
+            read, libraries = _run_forked(run_once, started)
             # A run that fails early reads few files, so those of earlier runs stay watched.
             versions |= _versions(read - files, not_after=started)
             files |= read
@@ -68,7 +71,7 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
         gc.unfreeze()
 
 
-def _run_forked(run_once: Callable[[], object]) -> tuple[set[Path], list[str]]:
+def _run_forked(run_once: Callable[[], object], started: int) -> tuple[set[Path], list[str]]:
     """Run one check in a child; return the files that it read and the libraries it imported."""
     sys.stdout.flush()
     sys.stderr.flush()
@@ -79,7 +82,7 @@ def _run_forked(run_once: Callable[[], object]) -> tuple[set[Path], list[str]]:
         if child == 0:
             _be_the_child(run_once, log)
         try:
-            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            status = _wait_for_check(child, log, started)
         except KeyboardInterrupt:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(child, signal.SIGKILL)
@@ -88,12 +91,32 @@ def _run_forked(run_once: Callable[[], object]) -> tuple[set[Path], list[str]]:
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child, signal.SIGKILL)  # whatever the user's code started
-        if status < 0:
-            print(f"error: the check crashed: {signal.strsignal(-status)}", file=sys.stderr)
-        log.seek(0)
-        entries = [json.loads(line) for line in log]
-    files = {Path(name) for kind, name in entries if kind == "file"}
-    return files, [name for kind, name in entries if kind == "library"]
+        if status:
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            print(f"error: the check crashed: {cause}", file=sys.stderr)
+        return set(map(Path, _noted(log, "file"))), _noted(log, "library")
+
+
+def _wait_for_check(child: int, log: IO[str], started: int) -> int:
+    """The child's exit status. A check that a save has overtaken is ended, as it may never end."""
+    for turn in itertools.count(1):
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        is_due = turn % _POLLS_BETWEEN_LOOKS == 0
+        files = set(map(Path, _noted(log, "file"))) if is_due else set()
+        if _versions(files, not_after=started) != _versions(files):
+            break
+        time.sleep(_POLL_SECONDS)
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+    return 0
+
+
+def _noted(log: IO[str], kind: str) -> list[str]:
+    """Read by position, since the child shares the file's offset and may be in mid-line."""
+    text = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0)
+    return [name for noted, name in map(json.loads, text.split(b"\n")[:-1]) if noted == kind]
 
 
 def _be_the_child(run_once: Callable[[], object], log: IO[str]) -> NoReturn:
