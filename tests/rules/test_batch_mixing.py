@@ -162,6 +162,17 @@ def test_a_dot_product_that_sums_the_whole_batch():
     assert problems(right, (6, 4), loss=nn.MSELoss()) == []
 
 
+@pytest.mark.parametrize(
+    ("spread", "rules"),
+    [(lambda c: c.repeat(5, 1), ["batch-mixing"]), (lambda c: c.repeat_interleave(5, 0), [])],
+)
+def test_a_context_is_repeated_in_the_order_of_the_steps(spread, rules):
+    model = sketch(lambda self, x, context: (x.flatten(0, 1) + spread(context)).view_as(x))
+    x, context = random_batch(6, 5, 4), random_batch(6, 4)
+    assert problems(model, x, context) == rules
+    assert torch.equal(model(x, context), x + context[:, None]) == (not rules)
+
+
 def test_sequence_first_data_is_fine():
     model = sketch(lambda self, x: self.rnn(x)[0][-1], rnn=nn.GRU(4, 4))
     assert not really_mixes(model, (7, 3, 4), axis=1)

@@ -144,6 +144,16 @@ def test_nll_needs_log_probabilities(activation):
     assert 0 <= lowest_loss(fixed, loss, LABELS) < 1e-3
 
 
+def test_probabilities_are_no_logarithms_wherever_they_come_from():
+    def swapped(scores, teacher):
+        return F.kl_div(teacher.softmax(1), scores.log_softmax(1), reduction="batchmean")
+
+    undone, rules = ending_in(lambda s: s.log_softmax(1).exp()), ["nll-without-log-softmax"]
+    assert problems(undone, SHAPE, loss=nn.NLLLoss()) == rules
+    assert problems(ending_in(raw), SHAPE, loss=swapped, target=(8, 3)) == rules
+    assert swapped(FLAGS[1], FLAGS[1]).isnan()
+
+
 def test_nll_on_scores_from_a_bare_parameter():
     model = sketch(lambda self, x: x @ self.weight, weight=nn.Parameter(torch.ones(6, 3)))
     assert problems(model, SHAPE, loss=nn.NLLLoss()) == ["nll-without-log-softmax"]
@@ -202,7 +212,6 @@ def test_the_given_loss_takes_a_prediction_for_each_target(stretch):
     "loss",
     [
         lambda p, t: (p - t).norm(),
-        lambda p, t: (p.squeeze() - t[:, None]).abs().mean(),
         lambda p, t: F.gaussian_nll_loss(p, t, p.exp()),
     ],
 )

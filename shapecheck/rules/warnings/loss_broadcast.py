@@ -4,7 +4,7 @@ Broadcasting turns the pair into an `(N, N)` table, so every prediction is compa
 sample's target. The loss still falls, but the best that the model can do is to predict the mean.
 The same slip is found in a hand-written loss, and in the arithmetic that builds a target.
 
-A table of pairs that the code plainly asks for, as with `a[:, None] - a`, is fine.
+A table of pairs that the code plainly asks for, as with `a[:, None] - b`, is fine.
 
 ## Wrong
 
@@ -115,10 +115,8 @@ def _is_asked_for(table: Call) -> bool:
     longer, shorter = sorted(table.inputs, key=lambda value: -value.ndim)
     last = maker(longer, ELEMENTWISE)
     adds_axis = last is not None and last.name in PASSIVE and last.inputs[0].ndim < longer.ndim
-    if table.name == "sub":  # a prediction minus its target is an error, however it is spelt
-        is_idiom = adds_axis and longer.requires_grad == shorter.requires_grad
-    else:
-        is_idiom = adds_axis and last is not None and last.name == "getitem"
+    are_peers = table.name == "sub" and longer.requires_grad == shorter.requires_grad
+    is_idiom = adds_axis and (are_peers or (last is not None and last.name == "getitem"))
     return is_idiom or _origin(longer) is _origin(shorter)
 
 

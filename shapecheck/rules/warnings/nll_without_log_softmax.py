@@ -42,7 +42,7 @@ from shapecheck.rules.findings import finding
 from shapecheck.rules.flow import families
 from shapecheck.rules.flow.authors import called, layer_site, one_per_line
 from shapecheck.rules.flow.batch.verdict import mixings_in
-from shapecheck.rules.flow.logits import LOG_LOSSES
+from shapecheck.rules.flow.logits import LOG_LOSSES, activation_behind, activation_called
 from shapecheck.rules.flow.paths import (
     PASSIVE,
     calls_in,
@@ -91,7 +91,9 @@ def _only_picks(loss: Call) -> bool:
 
 
 def _lacks_logarithm(trace: Trace, scores: Value) -> bool:
-    """Whether a layer made these scores, and nothing since could have taken a logarithm."""
+    """Whether these are probabilities, or a layer's scores with no logarithm taken since."""
+    if activation_behind(scores, families.SOFTMAXES):
+        return True
     behind = [v.call for v in upstream([scores], lambda call: not _is_learned(call)) if v.call]
     beside = downstream(trace, [scores], lambda call: call.name in PASSIVE)
     names = {call.name for call in behind} | {c.name for c in beside if c.name == "logsumexp"}
@@ -138,8 +140,8 @@ def _has_free_weights(call: Call) -> bool:
 
 def _not_logs(trace: Trace, last: Call, loss: Call) -> Finding:
     axis = 1 if loss.name == "nll_loss" and operand(loss).ndim > 1 else -1
-    if last.name in _SQUASHES:
-        got, help = "probabilities", f"use `log_softmax` in place of {called(last)}"
+    if last.name in _SQUASHES or activation_behind(operand(loss), families.SOFTMAXES) is last:
+        got, help = "probabilities", f"use `log_softmax` in place of {activation_called(last)}"
     else:
         got, help = "raw scores", f"apply `log_softmax(dim={axis})` to what the loss is given"
         help += ", or use `CrossEntropyLoss`, which includes it" * (loss.name == "nll_loss")

@@ -67,6 +67,9 @@ def _if_either_is_batch(trace: Trace, first: Track, second: Track) -> list[Mixin
             mixing if is_first or mixing.crossing.rows.scrambled else mixing._replace(is_sure=False)
             for mixing in mixings
         ]
+    disordered = [mixing for mixing in mixings if mixing.crossing.kind == "order"]
+    if disordered and first.size != second.size:
+        return disordered  # rows that meet in two orders are wrong along any axis
     return [  # it is sound as a sequence-first model, so this is only a suspicion
         mixing._replace(is_sure=False)
         for mixing in mixings
