@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from shapecheck.load.notebook import cell_of
 from shapecheck.options import Options
 from shapecheck.report import CheckpointTrial, Diff, Finding, Report
 from shapecheck.rules.errors import checkpoint_mismatch, over_budget
@@ -32,7 +33,12 @@ def review(
         placed = (replace(finding, file=file, line=line) for finding in found)
         notes = (finding for finding in report.findings if finding.severity == "note")
         report = replace(report, findings=(*report.problems, *placed, *notes))
-    return report
+    return replace(report, findings=tuple(map(_with_cells, report.findings)))
+
+
+def _with_cells(finding: Finding) -> Finding:
+    fix_cell = cell_of(finding.fix_file or finding.file, finding.fix_line)
+    return replace(finding, cell=cell_of(finding.file, finding.line), fix_cell=fix_cell)
 
 
 def _since(baseline: Path, report: Report, name: str | None) -> Diff:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import json
+import linecache
 import re
 import textwrap
 from pathlib import Path
 
 from shapecheck.errors import CannotCheckError
 
+_HEADING = "# %% "
 _WRAPS_PYTHON = ("time", "capture", "prun")
 _CELL_MAGIC = re.compile(r"\s*(?:#.*\n\s*)*%%(\w+)")
 _TIMED_LINE = re.compile(r"^([ \t]*)%time[ \t]+", re.MULTILINE)
@@ -28,10 +30,19 @@ def read_notebook(path: Path) -> tuple[str, ast.Module]:
     """The code cells, each under a `# %% cell N` line, and their syntax with those line numbers."""
     text, body = "", []
     for number, cell in _code_cells(path):
-        text += f"# %% cell {number}\n"
+        text += f"{_HEADING}cell {number}\n"
         body += _parse_cell(cell, str(path), lines_above=text.count("\n"))
         text += cell.removesuffix("\n") + "\n"
     return text, ast.Module(body, type_ignores=[])
+
+
+def cell_of(file: str | None, line: int | None) -> str:
+    """`cell 4, line 7`, for a line of an open notebook; empty for any other."""
+    if file and line and is_notebook(Path(file)):
+        for within, text in enumerate(reversed(linecache.getlines(file)[:line])):
+            if text.startswith(f"{_HEADING}cell "):
+                return f"{text.removeprefix(_HEADING).strip()}, line {within}"
+    return ""
 
 
 def _code_cells(path: Path) -> list[tuple[int, str]]:

@@ -28,6 +28,8 @@ def has_lines(file: str | None) -> bool:
 def describe(finding: Finding, outcome: Outcome) -> str:
     """All that a finding says, for a reader who has its line in view."""
     lines = [f"{outcome.name}: {finding.message}" if outcome.name else finding.message]
+    if finding.cell:
+        lines.append(f"in {finding.cell}")
     if finding.help:
         lines.append(f"help: {finding.help}")
     if place := fix_location(finding):

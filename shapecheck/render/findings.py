@@ -33,25 +33,26 @@ def render_finding(finding: Finding, colour: bool = False) -> str:
     return "\n".join(lines)
 
 
-def location(file: str | None, line: int | None) -> str:
+def location(file: str | None, line: int | None, cell: str = "") -> str:
     """`model.py:19`, relative to the working directory when the file is beneath it."""
     if not file:
         return f"line {line}" if line else ""
     path, here = Path(file), Path.cwd()
     shown = printable(str(path.relative_to(here)) if path.is_relative_to(here) else file)
-    return f"{shown}:{line}" if line else shown
+    return (f"{shown}:{line}" if line else shown) + (f" ({cell})" if cell else "")
 
 
 def fault_location(finding: Finding) -> str:
     """The line at fault or, when that is not known, the module."""
     module = f"in `{printable(finding.module)}`" if finding.module else ""
-    return location(finding.file, finding.line) or module
+    return location(finding.file, finding.line, finding.cell) or module
 
 
 def fix_location(finding: Finding) -> str:
     """Where the line to change is; empty if there is none, or it is the line at fault."""
     place = (finding.fix_file or finding.file, finding.fix_line)
-    return location(*place) if finding.fix_line and place != (finding.file, finding.line) else ""
+    is_elsewhere = finding.fix_line and place != (finding.file, finding.line)
+    return location(*place, finding.fix_cell) if is_elsewhere else ""
 
 
 def excerpt(source: str, start: int | None = None, end: int | None = None) -> Excerpt:

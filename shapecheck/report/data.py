@@ -84,6 +84,8 @@ class Finding:
     fix_line: int | None = None  # the line to change
     fix_source: str | None = None
     node: int | None = None  # the index, in `Details.flow`, of the operator at fault
+    cell: str = ""  # in a notebook, where `line` is: "cell 4, line 7"
+    fix_cell: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import pytest
+import torch  # noqa: F401  pytester unloads what a test imports, and torch cannot be loaded twice
 
 MODELS = """\
 import os

@@ -134,3 +134,14 @@ def test_the_report_never_replaces_code_or_weights(arguments, project):
     before = {path: path.read_bytes() for path in project.glob("*.p[yt]")}
     assert run(f"{NET} {arguments}").exit_code == 2
     assert before == {path: path.read_bytes() for path in before}
+
+
+def test_a_finding_in_a_notebook_names_its_cell(project):
+    cells = [
+        ("markdown", "# A lesson"),
+        ("code", "from torch import nn\nlayer = nn.Linear(5, 2)"),
+        ("code", "class Net(nn.Module):\n  def forward(self, x):\n    return layer(x)"),
+    ]
+    notebook = {"cells": [{"cell_type": kind, "source": text} for kind, text in cells]}
+    (project / "lesson.ipynb").write_text(json.dumps(notebook))
+    assert "lesson.ipynb:7 (cell 3, line 3)" in run("lesson.ipynb:Net -i 2,4").stdout
