@@ -41,6 +41,18 @@ def train(model, batches):
 
 # Each script leaves in `model` a Net whose body has 7 outputs.
 SCRIPTS = {
+    "changed by a library's call in place": """
+        import functools
+        model = Net()
+        functools.partial(lambda model, inplace: setattr(model, "body", nn.Linear(4, 7)))(
+            model, inplace=True
+        )
+    """,
+    "changed through the dict that holds it": """
+        models = {"best": Net()}
+        model = models["best"]
+        models["best"].body = nn.Linear(4, 7)
+    """,
     "with a helper that marks its run": """
         import pathlib
         def settings():
@@ -557,3 +569,21 @@ def test_a_bare_expression_is_told_where_it_goes():
     refused = pytest.raises(CannotCheckError, match=r"torch:nn.Linear\(4, 4\)")
     with refused, load.opened("nn.Linear(4, 4)"):
         pass
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.head.register_forward_hook(lambda layer, x, y: y.repeat(1, 3))",
+        "handle = model.head.register_forward_hook(lambda layer, x, y: y.repeat(1, 3))",
+        "handle = model.head.register_forward_hook(lambda layer, x, y: y.sum()); handle.remove()",
+        "Net.forward = lambda self, x: self.body(x)",
+    ],
+)
+def test_later_changes_to_what_the_model_computes_count(change, tmp_path):
+    source, whole_run = f"{HEADER}model = Net()\n{change}\n", {}
+    (tmp_path / "main.py").write_text(source)
+    exec(source, whole_run)
+    with load.opened("main.py:model", tmp_path) as loaded:
+        output = loaded.model(torch.zeros(2, 4, device="meta"))
+    assert output.shape == whole_run["model"](torch.zeros(2, 4)).shape

@@ -120,7 +120,7 @@ class Scope:
             return self._method_call(call, call.func.value, for_effect)
         effects = Effects(trains=name in _TRAINING or _sounds_like_training(name))
         in_package = (self._source.full_name(path) or "").startswith(_CHANGING_PACKAGES)
-        if for_effect and (in_package or _sounds_changing(name)):
+        if _is_in_place(call) or (for_effect and (in_package or _sounds_changing(name))):
             effects.changes = {root for value in syntax.arguments(call) for root in roots(value)}
         return effects
 
@@ -186,16 +186,18 @@ class Scope:
             for argument in syntax.arguments(call)
             if isinstance(argument, ast.Name) and argument.id in self._objects
         }
+        layers = [call for call in syntax.calls(value) if self._makes_layer(call)]
         for name in names:
             if name not in origins | parts:
                 for sharers in self._shares.values():
                     sharers.discard(name)
                 self._shares[name] = set()
             self._shares[name] |= origins
-        for part in parts | (origins & self._objects):
+        classes = {call.func.id for call in layers if isinstance(call.func, ast.Name)}
+        for part in parts | classes | (origins & self._objects):
             self._shares[part] |= names
         self._lists = self._lists | names if isinstance(value, ast.List) else self._lists - names
-        is_object = isinstance(value, ast.Call) and not makes_settings(value)
+        is_object = layers or (isinstance(value, ast.Call) and not makes_settings(value))
         self._objects = self._objects | names if is_object else self._objects - names
 
 
@@ -268,7 +270,15 @@ def _sounds_like_training(name: str) -> bool:
 
 def _sounds_changing(name: str) -> bool:
     found = syntax.words(name)
+    if name.startswith("register"):  # whatever follows, as in `register_forward_hook`
+        return True
     return (name.endswith("_") or bool(found & _CHANGING)) and not found & _REPORTING
+
+
+def _is_in_place(call: ast.Call) -> bool:
+    return any(
+        word.arg == "inplace" and ast.unparse(word.value) != "False" for word in call.keywords
+    )
 
 
 def _is_weight(node: ast.expr) -> bool:
