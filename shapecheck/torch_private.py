@@ -31,6 +31,7 @@ cross_entropy, nll_loss = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd
 pack_sequences = _C._VariableFunctions._pack_padded_sequence
 unpack_sequences = _C._VariableFunctions._pad_packed_sequence
 to_copy = torch.ops.aten._to_copy.default
+parse_to = _C._nn._parse_to  # gives the device, dtype, `non_blocking` and memory format
 factories = torch.utils._device._device_constructors
 
 MODULE_BIRTH = _C, "_log_api_usage_once"  # `Module.__init__` calls it, with this event
@@ -87,12 +88,6 @@ def has_autocast_rule(name: str, device: str) -> bool:
         and _C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.upper()}")
         for op in overloads
     )
-
-
-def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
-    """The device, dtype and memory format that `Tensor.to` was asked for."""
-    device, dtype, _, memory_format = _C._nn._parse_to(*args, **kwargs)
-    return device, dtype, memory_format
 
 
 def run_backward(roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:

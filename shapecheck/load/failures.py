@@ -23,7 +23,8 @@ class WithheldError(Exception):
 
 
 def is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
+    """Whether a path is part of an installed package other than shapecheck."""
+    return ("site-packages" in file or "dist-packages" in file) and not file.startswith(OWN_FOLDER)
 
 
 @cache

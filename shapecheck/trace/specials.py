@@ -100,6 +100,19 @@ def _assign(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> None:
         value.requires_grad = tensor.requires_grad
 
 
+@handles(torch_private.parse_to)
+def _parse_for_a_module(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    return _parsed(func, args, kwargs)
+
+
+def _parsed(parse: Any, args: Any, kwargs: Any) -> Any:
+    """Torch reads a device's number only if it has a GPU, and would lose `WITH_THE_MODEL`."""
+    stays = any(item is WITH_THE_MODEL for item in (*args, *kwargs.values()))
+    args, kwargs = map_leaves((args, kwargs), int, lambda n: n if type(n) is bool else f"cuda:{n}")
+    device, *rest = parse(*args, **kwargs)
+    return WITH_THE_MODEL if stays else device, *rest
+
+
 def _destination(func: Any, args: Any, kwargs: Any) -> tuple[Any, torch.dtype | None, Any]:
     """The device (as given), dtype and memory format that a conversion asks for."""
     given = [*args[1:], *kwargs.values()]
@@ -107,16 +120,9 @@ def _destination(func: Any, args: Any, kwargs: Any) -> tuple[Any, torch.dtype | 
         return label_of(other[0]) or WITH_THE_MODEL, other[0].dtype, None
     if func is Tensor.to:
         options = {key: value for key, value in kwargs.items() if key != "copy"}
-        numbered = [
-            f"cuda:{item}" if type(item) is int else item
-            for item in args[1:]
-            if type(item) is not bool
-        ]
-        if type(options.get("device")) is int:
-            options["device"] = f"cuda:{options['device']}"
-        device, dtype, memory_format = torch_private.parse_to(*numbered, **options)
-        stays = any(item is WITH_THE_MODEL for item in given)
-        return WITH_THE_MODEL if stays else device, dtype, memory_format
+        wanted = [item for item in args[1:] if type(item) is not bool]
+        device, dtype, _, memory_format = _parsed(torch_private.parse_to, wanted, options)
+        return device, dtype, memory_format
     if func is Tensor.type:
         return _legacy_type(given[0])
     index = kwargs.get("device", args[1] if len(args) > 1 else None)

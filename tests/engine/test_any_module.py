@@ -185,7 +185,7 @@ def test_code_written_for_a_gpu_runs_without_one():
         assert y.is_cuda and y.device == torch.device("cuda:0")
         return y
 
-    report = runs(lambda: Runs(forward, f=nn.Linear(4, 3).cuda()), (5, 4))
+    report = runs(lambda: Runs(forward, f=nn.Linear(4, 3).to(0)), (5, 4))
     assert report.outputs[0].dtype == "float16"
 
 

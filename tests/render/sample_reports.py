@@ -93,7 +93,10 @@ def _parents(modules):
     return st.builds(
         Module,
         name=_NAMES,
+        type=st.sampled_from(["", "Block"]),
         params=st.sampled_from([0, 5]),
+        macs=st.sampled_from([0, 3, 10**12]),
+        marks=st.just(()),
         children=_siblings(modules),
         residual=st.booleans(),
     )
