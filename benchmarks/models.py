@@ -49,7 +49,7 @@ TUNED_ON = {
     ),
     "Llama 70B": Case(language_model("llama", **LLAMA_70B), (4096,), torch.int64),
 }
-# Chosen after tuning, and never profiled.
+# Never profiled, so that they show what a user can expect.
 HELD_OUT = {
     "ConvNeXt-T": Case(torchvision.models.convnext_tiny, IMAGE),
     "EfficientNet-B0": Case(torchvision.models.efficientnet_b0, IMAGE),

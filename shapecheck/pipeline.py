@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from shapecheck.cost.fit import largest_batch
+from shapecheck.cost.fit import doubts_about_the_batch, largest_batch
 from shapecheck.cost.memory import Hardware
 from shapecheck.cost.optimizer import optimizer_name
 from shapecheck.options import Options
@@ -51,5 +51,6 @@ def examine(
         refuse_misread_inputs(plan)
     if options.fit is not None and report.complete and not report.repaired:
         fit = largest_batch(examined.plan, hardware, options.fit, report.memory, batch)
-        report = replace(report, fit=fit)
+        unsure = () if batch else doubts_about_the_batch(examined.trace)
+        report = replace(report, fit=fit, assumptions=(*report.assumptions, *unsure))
     return report

@@ -56,7 +56,7 @@ def spread(trace: Trace, strategy: str | None, devices: int) -> Spread | None:
 
 def _replicated(trace: Trace) -> Spread:
     result = Spread(
-        "each device takes the given batch, and DDP's buckets hold a second copy of the gradients",
+        "each device takes the given batch, and DDP's buckets are the size of the gradients",
         len(trace.ledger.changes),
     )
     result.hold(_BUFFERS, sum(weight.block.size for weight in trace.weights if weight.trainable), 0)

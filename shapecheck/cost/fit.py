@@ -11,6 +11,7 @@ from shapecheck.report import Fit, Memory
 from shapecheck.report.units import size
 from shapecheck.trace import Input, Plan, follow
 from shapecheck.trace.feeding import inputs_in
+from shapecheck.trace.graph import Trace
 
 MAX_BATCH = 2**40
 
@@ -23,6 +24,12 @@ def largest_batch(
     most = batches.largest(lambda memory: memory.peak, limit)
     safe = batches.largest(lambda memory: memory.required, limit, below=most + 1, slack=0.01)
     return Fit(limit, most, safe, () if most else tuple(_advice(batches, limit)))
+
+
+def doubts_about_the_batch(trace: Trace) -> tuple[str, ...]:
+    if all(getattr(module, "batch_first", True) for module in trace.modules):
+        return ()
+    return ("the batch was taken to be the first axis; if it is another, name it, as in `100,B,8`",)
 
 
 class _Batches:
@@ -112,7 +119,7 @@ def _memory(plan: Plan, hardware: Hardware, batch: int) -> Memory:
     if trace.failure:
         raise CannotCheckError(
             f"cannot find the largest batch: the model fails with a batch of {batch} "
-            f"({trace.failure.error})"
+            f"({trace.failure.error}). If the batch is not the first axis, name it `B`"
         )
     return MemoryUse(trace, hardware).summary()
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapecheck.trace.plan import Input
-from shapecheck.trace.values import tensors_in
+from shapecheck.trace.values import returned_tensors
 
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 _CLASS_FUNCTIONS = (F.cross_entropy, F.nll_loss, F.multi_margin_loss)
@@ -41,7 +41,7 @@ def takes_target(loss: Callable[..., Any]) -> bool:
 def prediction_in(output: Any) -> Tensor | None:
     """The part of a model's output that a loss from torch would be given."""
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    tensors = [named] if isinstance(named, Tensor) else tensors_in(output)
+    tensors = [named] if isinstance(named, Tensor) else returned_tensors(output)
     return next(
         (tensor for tensor in tensors if tensor.is_floating_point()), next(iter(tensors), None)
     )
@@ -70,5 +70,5 @@ def own_losses(output: Any) -> list[Tensor]:
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(named, Tensor):
         return [named]
-    learned = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    learned = [tensor for tensor in returned_tensors(output) if tensor.requires_grad]
     return learned if all(tensor.ndim == 0 for tensor in learned) else []

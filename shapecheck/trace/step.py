@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shapecheck import torch_private
 from shapecheck.errors import CannotCheckError
+from shapecheck.ops.spec import require
 from shapecheck.torch_private import dispatch_off, functions_off
 from shapecheck.trace import census, guards, objective
 from shapecheck.trace.backward import inspect_saved_tensors
@@ -23,7 +24,7 @@ from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
 from shapecheck.trace.sites import OWNERS, USER, raising_sites
 from shapecheck.trace.state import GaveUp, State
-from shapecheck.trace.values import VALUE, tensors_in
+from shapecheck.trace.values import VALUE, returned_tensors, tensors_in
 
 WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -121,7 +122,11 @@ class _Step:
                 stack.enter_context(torch.autocast("cpu", dtype))
             self._enter("forward")
             output = call_as_root(self.trace.model, *args, **kwargs)
-            self.trace.outputs = self.session.values.all_in(output)
+            self.trace.outputs = self.session.values.all_in(returned_tensors(output))
+            if not self.trace.outputs:
+                self.trace.assumptions.append(
+                    f"`forward` returns no tensor, but {type(output).__name__}"
+                )
             if self.plan.loss is None and not self.plan.training:
                 return
             self._enter("loss")
@@ -147,10 +152,13 @@ class _Step:
             losses = objective.own_losses(output) if self.plan.training else []
         trace.has_loss = bool(losses)
         if not losses and self.plan.training:
-            losses = [t for t in tensors_in(output) if t.is_floating_point() or t.is_complex()]
-            trace.assumptions.append(
-                "no loss was given, so backward starts from the mean of each output"
+            losses = [
+                t for t in returned_tensors(output) if t.is_floating_point() or t.is_complex()
+            ]
+            start = (
+                "backward starts from the mean of each output" if losses else "there is no backward"
             )
+            trace.assumptions.append(f"no loss was given, so {start}")
         trace.objectives = self.session.values.all_in(losses)
         if not self.plan.training:
             return []
@@ -172,6 +180,7 @@ class _Step:
         loss = self.session.twin_of(plan.loss)
         assert loss is not None
         prediction = objective.prediction_in(output)
+        require(output is not None, "`forward` returns None: does it lack a `return`?")
         if prediction is None:
             raise GaveUp("it returns no tensor to give to the loss")
         if objective.is_torchs_own(plan.loss) and prediction is not output:

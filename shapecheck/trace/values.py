@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from shapecheck.ops.spec import map_leaves, spec_of
 from shapecheck.torch_private import functions_off, in_transform
@@ -36,9 +38,21 @@ def tensors_in(tree: Any) -> list[Tensor]:
         items = tree.values()
     elif is_dataclass(tree) and not isinstance(tree, type):
         items = [getattr(tree, field.name, None) for field in fields(tree)]
+    elif isinstance(tree, (Distribution, SimpleNamespace)):
+        return _attribute_tensors(tree)
     else:
         return []
     return [tensor for item in items if item is not None for tensor in tensors_in(item)]
+
+
+def returned_tensors(output: Any) -> list[Tensor]:
+    """An object of the user's own class is opened only if nothing else is found."""
+    return tensors_in(output) or _attribute_tensors(output)
+
+
+def _attribute_tensors(holder: Any) -> list[Tensor]:
+    public = [item for name, item in getattr(holder, "__dict__", {}).items() if name[0] != "_"]
+    return tensors_in(public)
 
 
 def updated(old: Tensor, written: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from small_models import Runs, errors, runs, shapes
 from torch import nn
+from torch.distributions import Categorical
 from torch.nn.utils import parametrizations, prune
 
 import shapecheck
@@ -145,6 +146,24 @@ def test_nested_and_keyword_inputs():
     batch = {"pair": [(2, 3), torch.zeros(2, 3)]}
     report = runs(Runs(forward), batch, kwargs={"extra": "2,3", "how": "mean"})
     assert shapes(report) == [(2,)]
+
+
+class Box:
+    def __init__(self, scores):
+        self.scores = scores
+
+
+@pytest.mark.parametrize("wrap", [Box, lambda scores: (Categorical(logits=scores), None)])
+def test_an_output_inside_an_object_is_followed(wrap):
+    report = runs(Runs(lambda m, x: wrap(m.f(x)), f=nn.Linear(4, 3)), (5, 4))
+    assert (shapes(report), report.backward_flops) == ([(5, 3)], report.flops)
+
+
+def test_a_forward_without_a_return():
+    model = Runs(lambda m, x: None)
+    assert "returns no tensor" in runs(model, (5, 4), mode="eval").assumptions[0]
+    (error,) = errors(shapecheck.analyze(model, (5, 4), loss="MSELoss"))
+    assert "`return`" in error.message
 
 
 def test_a_batch_of_the_users_own_type():

@@ -209,6 +209,7 @@ def test_a_named_batch_is_resized_wherever_it_stands():
     batch = analyze(nn.GRU(8, 8), "50,B,8", fit="10MB").max_batch
     peaks = [analyze(nn.GRU(8, 8), (50, size, 8)).memory.peak for size in (batch, batch + 1)]
     assert peaks[0] <= 10**7 < peaks[1]
+    assert "first axis" in analyze(nn.GRU(8, 8), (50, 4, 8), fit="10MB").assumptions[-1]
 
 
 def test_when_nothing_fits_the_advice_names_what_would_help():

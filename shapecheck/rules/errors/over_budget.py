@@ -58,7 +58,9 @@ def breaches(report: Report, model: nn.Module) -> Iterator[Finding]:
     """A finding for each of the report's budgets that is exceeded, and one for all in doubt."""
     for budget in report.budgets:
         if budget.verdict == "over":
-            yield Finding(RULE, "error", _excess(budget), _weightiest(report, model, budget.figure))
+            yield Finding(
+                RULE, "error", _excess(budget, report), _weightiest(report, model, budget.figure)
+            )
     if unknown := [budget.figure for budget in report.budgets if budget.verdict == "unknown"]:
         names = " and ".join(FIGURES[figure] for figure in unknown)
         message = f"cannot confirm the budget for {names}: {_doubt(report, unknown[0])}"
@@ -80,14 +82,14 @@ def _doubt(report: Report, figure: str) -> str:
     return ""
 
 
-def _excess(budget: Budget) -> str:
+def _excess(budget: Budget, report: Report) -> str:
     figure, excess = budget.figure, budget.used - budget.limit
     used, limit, over = (f"{number:,}" for number in (budget.used, budget.limit, excess))
     if figure == "memory":
         used = f"{units.size(budget.used)} ({used} bytes)"
         limit = f"{units.size(budget.limit)} ({limit} bytes)"
         over = units.size(excess)
-    floor = "" if budget.complete else "at least "
+    floor = "" if budget.complete else "once repaired, " if report.repaired else "at least "
     share = f" ({units.share(excess, budget.limit)})" if budget.limit else ""
     return f"{FIGURES[figure]}: {floor}{used} is over the budget of {limit} by {over}{share}"
 
