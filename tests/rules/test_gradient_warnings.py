@@ -219,6 +219,16 @@ def test_weights_made_in_forward(forward):
     assert not torch.equal(model(BATCH), model(BATCH))
 
 
+@pytest.mark.parametrize("place", [lambda x: x.device, lambda x: x.dtype])
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_layer_made_in_forward_and_moved(place, learns):
+    def forward(self, x):
+        return nn.Linear(6, 2).to(place(x)).requires_grad_(learns)(self.first(x).tanh())
+
+    model = sketch(forward, first=nn.Linear(6, 6))
+    assert problems(model, SHAPE) == ["unregistered-module"] * learns
+
+
 def test_plain_lists_that_do_no_harm():
     layer, frozen = nn.Linear(6, 6), nn.Linear(6, 6).requires_grad_(False)
     model = sketch(

@@ -74,9 +74,9 @@ def check(context: Context) -> Iterator[Finding]:
     tensors: dict[Value, Call] = {}
     for call, value in _strays(trace, bool(late)):
         if scope := _outermost_stray(call.scope, late):
-            if any(block_of(p) is value.block for p in _parameters(scope)):
+            if any(p.requires_grad and block_of(p) is value.block for p in _parameters(scope)):
                 layers.setdefault(scope.module, scope)
-        elif value.call is None:
+        elif value.requires_grad and value.call is None:
             tensors.setdefault(value, call)
     if layers:
         made = [scope for scope in layers.values() if scope.module in late]
@@ -89,13 +89,12 @@ def check(context: Context) -> Iterator[Finding]:
 
 
 def _strays(trace: Trace, has_late_layers: bool) -> list[tuple[Call, Value]]:
-    """Each use of a tensor that wants a gradient, and that no optimizer built beforehand has."""
+    """Each use of a tensor that may want a gradient, and that no optimizer built beforehand has."""
     return [
         (call, value)
         for call in trace.calls
         for value in call.inputs
-        if value.requires_grad
-        and (value.call is None or has_late_layers)
+        if (has_late_layers or (value.requires_grad and value.call is None))
         and (not (weight := value.block.weight) or weight.original is None)
         and value.name is None
         and (call.grad_enabled or not trace.training)
