@@ -11,9 +11,12 @@ import pytest
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="--watch forks")
 
 WATCHER = """
-import builtins, os
+import builtins, os, signal
 from shapecheck import load
 from shapecheck.watch import watch
+
+# A background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def run_once():
     builtins.runs = getattr(builtins, "runs", 0) + 1

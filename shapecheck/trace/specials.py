@@ -146,8 +146,8 @@ def _convert(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
         return tensor.type().replace("meta.", "cuda." if is_accelerator(old) else "")
     device, dtype, memory_format = _destination(func, args, kwargs)
     new = old if device is None else label_for(device)
-    if old is None and is_accelerator(new):
-        recorder.state.block(tensor).device = old = new  # now we know where the model goes
+    if (old is None and is_accelerator(new)) or (old is CPU and new is None):
+        recorder.state.block(tensor).device = old = new  # it goes with the model, and is no copy
     elif old is None:
         new = None
     options = {"memory_format": memory_format} if memory_format else {}

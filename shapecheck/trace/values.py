@@ -147,11 +147,8 @@ class Values:
             raise ForeignTensorError
         known, spec = block.latest, spec_of(tensor)
         offset = int(tensor.storage_offset())
-        if known is None or (known.spec, known.offset, known.version) != (
-            spec,
-            offset,
-            block.version,
-        ):
+        seen = (spec, offset, block.version)
+        if known is None or (known.spec, known.offset, known.version) != seen:
             return self._new(tensor, known.call if known else None, block)
         setattr(tensor, VALUE, known)
         return known
