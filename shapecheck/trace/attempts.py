@@ -13,7 +13,7 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.ops.spec import RefusalError, dtype_name
 from shapecheck.trace import objective, step
 from shapecheck.trace.feeding import inputs_in
-from shapecheck.trace.graph import Failure, Guess, Trace, Value
+from shapecheck.trace.graph import PHASES, Failure, Guess, Trace, Value
 from shapecheck.trace.plan import Input, Plan
 from shapecheck.trace.sites import OURS, OWNERS, PYTHON, Site
 
@@ -21,7 +21,6 @@ MAX_ATTEMPTS = 24
 
 _CONDITIONS = 3  # that one `if` or `assert` is taken to join
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum")
-_PHASES = ("forward", "loss", "backward")
 _NO_GPU = re.compile(
     r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
 )
@@ -61,7 +60,7 @@ def _try(plan: Plan) -> Trace | None:
 
 def _progress(trace: Trace) -> tuple[int, int]:
     """Calls that read values are left out: how many there are depends on the guesses."""
-    phase = _PHASES.index(trace.failure.phase) if trace.failure else len(_PHASES)
+    phase = PHASES.index(trace.failure.phase) if trace.failure else len(PHASES)
     return phase, sum(bool(call.outputs) for call in trace.calls)
 
 

@@ -16,6 +16,7 @@ from shapecheck.trace.contents import Operand
 from shapecheck.trace.sites import Site
 from shapecheck.trace.storage import Block, Ledger
 
+PHASES = ("forward", "loss", "backward")
 BUILT_AT = "_shapecheck_built_at"  # the module attribute that holds its `building_sites`
 
 
@@ -163,7 +164,7 @@ class Failure:
     """What stopped the run."""
 
     error: Exception
-    phase: str  # forward, loss or backward
+    phase: str  # one of PHASES
     scope: Scope  # the innermost module that was running
     call: Call | None  # None if Python code raised, and no torch call
     stack: Sequence[Site]  # innermost first
