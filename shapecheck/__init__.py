@@ -25,7 +25,9 @@ def __getattr__(name: str) -> object:
     # pytest imports this package on every run of every project, so nothing loads until it is used.
     if name not in __all__:
         raise AttributeError(f"module 'shapecheck' has no attribute {name!r}")
-    return getattr(import_module(f"shapecheck.{_HOMES.get(name, 'api')}"), name)
+    home = import_module(f"shapecheck.{_HOMES.get(name, 'api')}")
+    globals()[name] = value = getattr(home, name)
+    return value
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ from shapecheck.job import Job
 from shapecheck.options import NAMES, Options
 from shapecheck.report import Report
 from shapecheck.spelling import unknown
+from shapecheck.terminal import for_stdout, progress
 
 if TYPE_CHECKING:
     import torch.fx
@@ -35,7 +36,6 @@ class Analysis(Report):
 
     def __str__(self) -> str:
         from shapecheck.render import plain
-        from shapecheck.terminal import for_stdout
 
         return for_stdout(plain.render_report(self, depth=self.depth))
 
@@ -81,17 +81,9 @@ def analyze(
         CannotCheckError: An argument is wrong, or the model cannot be built or followed.
             Mistakes in the model are returned, in `findings`.
     """
-    if not isinstance(kwargs, Mapping | None):
-        raise CannotCheckError(f"kwargs: expected a dict, got {type(kwargs).__name__}")
-    if "input" in options:  # the command line's `--input`: one, or a list of several
-        given = options.pop("input")
-        inputs += tuple(given) if isinstance(given, list) else (given,)
-    if stray := [key for key in options if key.replace("-", "_") not in NAMES]:
-        raise CannotCheckError(
-            f"{unknown('option', stray[0], NAMES)}\n"
-            "Inputs follow the model, and those that `forward` takes by name go in `kwargs={...}`."
-        )
-    return run(Job(model, inputs, kwargs or {}, Options.parse(options)))
+    job = job_for(model, *inputs, kwargs=kwargs, **options)
+    with progress("shapecheck: checking the model"):
+        return run(job)
 
 
 def check(
@@ -103,6 +95,24 @@ def check(
     if report.problems:
         raise ShapeCheckError(report)
     return report
+
+
+def job_for(
+    model: Any, *inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Job:
+    """What `analyze` is asked to do."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise CannotCheckError(f"kwargs: expected a dict, got {type(kwargs).__name__}")
+    if "input" in options:  # the command line's `--input`: one, or a list of several
+        given = options.pop("input")
+        inputs += tuple(given) if isinstance(given, list) else (given,)
+    for key in options:
+        if key.replace("-", "_") not in NAMES:
+            raise CannotCheckError(
+                f"{unknown('option', key, NAMES)}\nInputs follow the model, "
+                "and those that `forward` takes by name go in `kwargs={...}`."
+            )
+    return Job(model, inputs, kwargs or {}, Options.parse(options))
 
 
 def run(job: Job) -> Analysis:

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.render import FORMATS
+from shapecheck.files import write_atomically
+from shapecheck.render import FORMATS, render
+from shapecheck.terminal import for_stdout, progress, stdout_to_stderr, wants_colour
 
 if TYPE_CHECKING:
     from shapecheck.job import Job
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 
 CANNOT_CHECK = 2
 INTERRUPTED = 130
-QUIET_SECONDS = 2.0
 
 _FORMAT_OF_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html", ".sarif": "sarif"}
 _SOURCES = (".py", ".ipynb", ".toml")
@@ -102,14 +103,11 @@ def command(
             f"unexpected {' '.join(extra)!r}: give one MODEL and each input as `-i 32,3,32,32`, "
             "in quotes if it holds spaces"
         )
-    output = None if output == Path("-") else output
-    if output and (output.suffix.lower() in _SOURCES or _is_file(output, arguments["checkpoint"])):
-        raise click.UsageError(f"-o names the report to write, and {output} is no place for one")
+    output = _destination(output, arguments["checkpoint"])
     form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "table")
     try:
         if explain is not None:
             from shapecheck import catalog
-            from shapecheck.terminal import for_stdout
 
             click.echo(for_stdout(catalog.explain(explain)))
         elif watch:
@@ -123,18 +121,27 @@ def command(
         sys.exit(CANNOT_CHECK)
 
 
-def _is_file(path: Path, other: str | None) -> bool:
-    return other is not None and path.resolve() == Path(other).resolve()
+def _destination(output: Path | None, checkpoint: str | None) -> Path | None:
+    """The file for the report, which must not replace code or weights. None is stdout."""
+    if output is None or output == Path("-"):
+        return None
+    is_checkpoint = checkpoint is not None and output.resolve() == Path(checkpoint).resolve()
+    if is_checkpoint or output.suffix.lower() in _SOURCES:
+        raise click.UsageError(f"-o names the report to write, and {output} is no place for one")
+    return output
 
 
 def _watch(arguments: dict[str, Any], form: str, output: Path | None) -> None:
     from shapecheck.config import find
-    from shapecheck.watch import watch
 
     options = [job.options for job in _jobs(**arguments)]  # bad usage ends the command here
+    if not hasattr(os, "fork"):
+        raise CannotCheckError("--watch needs Linux, macOS or WSL")
     files = [file for each in options for file in (each.baseline, each.checkpoint) if file]
     if arguments["model"] is None:
         files.append(arguments["config"] or find(Path.cwd()))
+    with progress("importing torch"):
+        from shapecheck.watch import watch
     _resume_collector()
     watch(lambda: _check(_jobs(**arguments), form, output), files)
 
@@ -182,13 +189,13 @@ def _as_typed(options: dict[str, object]) -> dict[str, object]:
 
 def _run(jobs: Sequence[Job]) -> list[Outcome]:
     from shapecheck.report import Outcome
-    from shapecheck.terminal import progress, stdout_to_stderr
 
     outcomes = []
     for number, job in enumerate(jobs, start=1):
-        label = f"checking {job.name or job.model}"
-        shown = (f"[{number}/{len(jobs)}] {label}", 0) if job.name else (label, QUIET_SECONDS)
-        with stdout_to_stderr(), progress(*shown):
+        label = (
+            f"[{number}/{len(jobs)}] checking {job.name}" if job.name else f"checking {job.model}"
+        )
+        with stdout_to_stderr(), progress(label, at_once=bool(job.name)):
             try:
                 outcomes.append(Outcome(job.name, job.run()))
             except (Exception, SystemExit) as error:  # one model must not stop the others
@@ -206,10 +213,6 @@ def _resume_collector() -> None:
 
 
 def _write(outcomes: list[Outcome], form: str, output: Path | None, depth: int | None) -> None:
-    from shapecheck.files import write_atomically
-    from shapecheck.render import render
-    from shapecheck.terminal import for_stdout, wants_colour
-
     colour = output is None and wants_colour(sys.stdout)
     document = render(outcomes, form, depth=depth, colour=colour) + "\n"
     if output:

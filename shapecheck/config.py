@@ -97,10 +97,9 @@ def _read_options(table: dict[str, Any], root: Path, also_valid: tuple[str, ...]
 
 def _inputs(value: object) -> list[str]:
     """`input` is one shape or a list of them."""
-    several = isinstance(value, list) and not any(isinstance(item, int) for item in value)
-    return [
-        _spec(item, "input") for item in (value if isinstance(value, list) and several else [value])
-    ]
+    if isinstance(value, list) and not any(isinstance(item, int) for item in value):
+        return [_spec(item, "input") for item in value]
+    return [_spec(value, "input")]
 
 
 def _spec(value: object, key: str) -> str:

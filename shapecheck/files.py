@@ -19,6 +19,12 @@ def accessing(path: Path, action: str) -> Iterator[None]:
         raise CannotCheckError(f"cannot {action} {path}: {error.strerror or error}") from None
 
 
+def shown(file: str) -> str:
+    """A path as the user would type it: from the working directory, if it is beneath it."""
+    path, here = Path(file), Path.cwd()
+    return str(path.relative_to(here)) if path.is_relative_to(here) else file
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Whoever reads `path`, even after a crash, finds the old text or the new, never a part."""
     data = text.encode(errors="replace")

@@ -4,45 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.options import Options
 from shapecheck.report import Report
 
+if TYPE_CHECKING:
+    from torch import nn
 
-@dataclass(frozen=True)
-class Job:
+
+class Job(NamedTuple):
     model: Any  # a MODEL string, a module, a class or a factory
     inputs: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    options: Options = field(default_factory=Options)
+    kwargs: Mapping[str, Any] = {}
+    options: Options = Options()
     name: str | None = None  # its key in pyproject.toml
     root: Path | None = None  # where MODEL and the loss's file are looked for
 
     def run(self) -> Report:
         # These import torch, which a door that only parses its arguments never needs.
-        from shapecheck import load
+        from shapecheck.load import build, opened, opened_object
         from shapecheck.pipeline import examine
         from shapecheck.review import review
 
+        options = self.options
         with ExitStack() as stack:
-            if isinstance(self.model, str | Path):
-                loaded = stack.enter_context(load.opened(str(self.model), self.root))
-                model, name, file = loaded.model, loaded.name, loaded.file
+            if isinstance(self.model, (str, Path)):
+                model, name, file = stack.enter_context(opened(str(self.model), self.root))
             else:
-                model, name, file = load.build(self.model), None, None
-            options = self.options
-            is_new = model is not self.model and all(p.is_meta for p in model.parameters())
-            if is_new and not isinstance(options.optimizer, str):
-                raise CannotCheckError(
-                    "a live optimizer cannot hold the weights of a model that is built for the "
-                    "check: pass the live model, or the optimizer's name"
-                )
+                model, name, file = build(self.model), None, None
+            if model is not self.model:
+                _refuse_live_optimizer(model, options.optimizer)
             if isinstance(options.loss, str) and ":" in options.loss:
-                loss = stack.enter_context(load.opened_object(options.loss, self.root))
-                options = replace(options, loss=loss)
+                loss = stack.enter_context(opened_object(options.loss, self.root))
+                options = options._replace(loss=loss)
             report = examine(model, self.inputs, self.kwargs, options, name=name, file=file)
             return review(report, model, options, name=self.name, file=file)
+
+
+def _refuse_live_optimizer(built: nn.Module, optimizer: object) -> None:
+    """A factory may hand back a live model, which an optimizer can hold."""
+    if not isinstance(optimizer, str) and all(weight.is_meta for weight in built.parameters()):
+        raise CannotCheckError(
+            "a live optimizer cannot hold the weights of a model that is built for the "
+            "check: pass the live model, or the optimizer's name"
+        )

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shapecheck import catalog
 from shapecheck.errors import CannotCheckError
@@ -21,8 +20,7 @@ PRECISIONS = ("32", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 STRATEGIES = ("ddp", "fsdp")
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     mode: Literal["train", "eval"] | None = None  # None: the model's own
     loss: Any = None  # a `torch.nn` loss's name, "file.py:name", or any callable
     target: Any = None  # like an input
@@ -32,9 +30,9 @@ class Options:
     strategy: Literal["ddp", "fsdp"] | None = None
     devices: int = 1
     fit: int | None = None  # bytes
-    dim: Mapping[str, int] = field(default_factory=dict)
+    dim: Mapping[str, int] = {}
     ignore: frozenset[str] = frozenset()
-    budgets: Mapping[str, int] = field(default_factory=dict)  # `max-params` is under "params"
+    budgets: Mapping[str, int] = {}  # `max-params` is under "params"
     baseline: Path | None = None
     checkpoint: Path | None = None
     depth: int | None = None
@@ -43,11 +41,7 @@ class Options:
     def parse(cls, given: Mapping[str, object]) -> Options:
         """Options from what a user gave to any door. None stands for an option left out."""
         values = read_values(given)
-        budgets = {
-            key.removeprefix("max_"): values.pop(key)
-            for key in _READERS
-            if key.startswith("max_") and key in values
-        }
+        budgets = {figure: values.pop(key) for key, figure in _BUDGETS.items() if key in values}
         options = cls(**values, budgets=budgets)
         if options.devices > 1 and options.strategy is None:
             raise CannotCheckError("`devices` needs a `strategy`: ddp or fsdp")
@@ -164,3 +158,4 @@ _READERS: dict[str, Callable[[object], object]] = {
     "depth": partial(_integer, least=0),
 }
 NAMES = tuple(_READERS)
+_BUDGETS = {name: name.removeprefix("max_") for name in NAMES if name.startswith("max_")}

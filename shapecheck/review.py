@@ -33,6 +33,8 @@ def review(
         placed = (replace(finding, file=file, line=line) for finding in found)
         notes = (finding for finding in report.findings if finding.severity == "note")
         report = replace(report, findings=(*report.problems, *placed, *notes))
+    if not report.findings:
+        return report
     return replace(report, findings=tuple(map(_with_cells, report.findings)))
 
 

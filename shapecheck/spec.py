@@ -8,6 +8,7 @@ import unicodedata
 from dataclasses import dataclass
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.spelling import suggestion
 
 MAX_RANK = 64
 MAX_ELEMENTS = 2**59  # the size in bytes must fit in an int64, for the widest dtype too
@@ -107,8 +108,5 @@ def _parse_dtype(text: str) -> str:
     word = re.sub(r"^(dtype=)?(torch\.(cuda\.)?|np\.|numpy\.)?|tensor$", "", text.strip().lower())
     if word in _ALIASES:
         return _ALIASES[word]
-    from difflib import get_close_matches
-
-    if nearest := get_close_matches(word, _ALIASES, n=1):
-        raise ValueError(f"unknown dtype {text.strip()!r}; did you mean {nearest[0]}?")
-    raise ValueError(f"unknown dtype {text.strip()!r}; choose from {', '.join(_DTYPES)}")
+    hint = suggestion(word, _ALIASES, cutoff=0.6) or f"; choose from {', '.join(_DTYPES)}"
+    raise ValueError(f"unknown dtype {text.strip()!r}{hint}")

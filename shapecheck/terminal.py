@@ -8,16 +8,18 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import TextIO
 
 _STDOUT, _STDERR = 1, 2
+_QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
 _LOOKALIKES = str.maketrans("─│├└×·…✗∅↻", "-||`x-.!0@")  # one for one, so columns stay aligned
 
 
 def wants_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    is_refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return _is_terminal(stream) and not is_refused
 
 
 def for_stdout(text: str) -> str:
@@ -44,13 +46,22 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def progress(label: str, *, at_once: bool = False) -> AbstractContextManager[None]:
+    """On a terminal, show `label` and a clock once the block has run for two seconds."""
+    if not _is_terminal(sys.stderr):
+        return nullcontext()
+    return _clock(sys.stderr, label, delay=0 if at_once else _QUIET_SECONDS)
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    try:
+        return stream.isatty()
+    except (AttributeError, ValueError):  # a program may close stderr, or put a logger there
+        return False
+
+
 @contextmanager
-def progress(label: str, delay: float) -> Iterator[None]:
-    """On a terminal, show `label` and a clock once the block has run for `delay` seconds."""
-    stream = sys.stderr
-    if not stream.isatty():
-        yield
-        return
+def _clock(stream: TextIO, label: str, delay: float) -> Iterator[None]:
     done = threading.Event()
     clock = threading.Thread(target=_draw_until, args=(done, stream, label, delay), daemon=True)
     clock.start()

@@ -28,6 +28,8 @@ import watchfiles
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
 from shapecheck.load.failures import is_library
+from shapecheck.report import units
+from shapecheck.terminal import progress
 
 _QUIET_MS = 10  # an editor's save is several events; this long a pause ends it
 _RECHECK_MS = 250  # catches a save made before the watcher had started
@@ -44,12 +46,9 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
     `run_once` prints its own report or error. The files that it loads models from are watched
     without being named; `paths` adds others, such as `pyproject.toml`.
     """
-    if not hasattr(os, "fork"):
-        raise CannotCheckError("--watch needs Linux, macOS or WSL")
     files = {path.resolve() for path in paths}
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _preload(["torch"])
         while True:
             if sys.stdout.isatty():
                 print(_CLEAR_SCREEN, end="")
@@ -60,9 +59,8 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
             versions |= _versions(read - files, not_after=started)
             files |= read
             _preload(libraries)
-            count = sum(map(Path.is_file, files))
-            status = f"Watching {count} file{'s' * (count != 1)}. Press Ctrl-C to stop."
-            print(f"\n{status}", file=sys.stderr, flush=True)
+            watched = units.plural(sum(map(Path.is_file, files)), "file")
+            print(f"\nWatching {watched}. Press Ctrl-C to stop.", file=sys.stderr, flush=True)
             _wait_for_save(versions)
     except KeyboardInterrupt:
         pass
@@ -73,9 +71,9 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
 
 def _run_forked(run_once: Callable[[], object], started: int) -> tuple[set[Path], list[str]]:
     """Run one check in a child; return the files that it read and the libraries it imported."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    with TemporaryFile("w+", buffering=1) as log:
+    _flush()
+    gc.freeze()  # or the child's collector would touch, and so copy, every inherited page
+    with TemporaryFile("w+", buffering=1, encoding="ascii") as log:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about libraries' idle threads
             child = os.fork()
@@ -94,7 +92,7 @@ def _run_forked(run_once: Callable[[], object], started: int) -> tuple[set[Path]
         if status:
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             print(f"error: the check crashed: {cause}", file=sys.stderr)
-        return set(map(Path, _noted(log, "file"))), _noted(log, "library")
+        return _files_read(log), _noted(log, "library")
 
 
 def _wait_for_check(child: int, log: IO[str], started: int) -> int:
@@ -103,14 +101,20 @@ def _wait_for_check(child: int, log: IO[str], started: int) -> int:
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status)
-        is_due = turn % _POLLS_BETWEEN_LOOKS == 0
-        files = set(map(Path, _noted(log, "file"))) if is_due else set()
-        if _versions(files, not_after=started) != _versions(files):
+        if turn % _POLLS_BETWEEN_LOOKS == 0 and _any_saved_since(started, _files_read(log)):
             break
         time.sleep(_POLL_SECONDS)
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     return 0
+
+
+def _any_saved_since(moment: int, files: set[Path]) -> bool:
+    return _versions(files, not_after=moment) != _versions(files)
+
+
+def _files_read(log: IO[str]) -> set[Path]:
+    return set(map(Path, _noted(log, "file")))
 
 
 def _noted(log: IO[str], kind: str) -> list[str]:
@@ -141,9 +145,13 @@ def _be_the_child(run_once: Callable[[], object], log: IO[str]) -> NoReturn:
                 note("library", name)
     finally:
         with suppress(OSError, ValueError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+            _flush()
         os._exit(0)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
 
 
 def _end_with_parent(parent: int) -> None:
@@ -154,12 +162,11 @@ def _end_with_parent(parent: int) -> None:
 
 
 def _preload(libraries: Iterable[str]) -> None:
-    with warnings.catch_warnings():
+    with progress("keeping the libraries loaded"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the child has shown them
         for name in libraries:
             with suppress(Exception):  # some entries of sys.modules cannot be imported by name
                 importlib.import_module(name)
-    gc.freeze()  # or each child's collector would touch, and so copy, every inherited page
 
 
 def _versions(files: Iterable[Path], not_after: int | None = None) -> dict[Path, _Version]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
-import os
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
+from types import FrameType
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.files import shown
+from shapecheck.trace.sites import OWNERS, USER
 
-OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MOST_CALLERS = 3
 
 
@@ -22,15 +20,18 @@ class WithheldError(Exception):
     """The code asked for something that a check does not do. Its message stands alone."""
 
 
-def is_installed(file: str) -> bool:
-    """Whether a path is part of an installed package other than shapecheck."""
-    return ("site-packages" in file or "dist-packages" in file) and not file.startswith(OWN_FOLDER)
-
-
-@cache
 def is_library(file: str) -> bool:
-    """Whether a path is part of Python, of an installed package or of shapecheck."""
-    return is_installed(file) or (file + os.sep).startswith(("<", _STANDARD_LIBRARY, OWN_FOLDER))
+    """Whether a path is anything but a file of the user's. "<string>" is no file at all."""
+    return file.startswith("<") or OWNERS[file] is not USER
+
+
+def callers() -> Iterator[FrameType]:
+    """The running frames, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def calling_files() -> Iterator[str]:
+    return (frame.f_code.co_filename for frame in callers())
 
 
 @contextmanager
@@ -55,12 +56,6 @@ def explain(error: BaseException, notes: Iterable[str] = ()) -> str:
         text = linecache.getline(file, line).strip()
         lines.append(f"  {'-->' if len(lines) == 1 else 'via'} {shown(file)}:{line}: {text}")
     return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(notes))])
-
-
-def shown(file: str | Path) -> str:
-    """A path as the user would type it."""
-    path, cwd = Path(file), Path.cwd()
-    return str(path.relative_to(cwd) if path.is_relative_to(cwd) else path)
 
 
 def _summary(error: BaseException) -> str:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from shapecheck.load.failures import OWN_FOLDER, is_library
+from shapecheck.load.failures import calling_files, is_library
 from shapecheck.patching import Patch
+from shapecheck.trace.sites import OURS, OWNERS
 
 _VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 _ANSWERS = {"init_process_group": None, "barrier": None, "get_rank": 0, "get_world_size": 1}
@@ -53,5 +52,4 @@ def _with_variables(real: Callable[[Any, str], str]) -> Callable[[Any, str], str
 
 
 def _asking_file() -> str:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(file for file in files if not file.startswith(OWN_FOLDER))
+    return next(file for file in calling_files() if OWNERS[file] is not OURS)

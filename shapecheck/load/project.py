@@ -20,12 +20,13 @@ import torch
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
-from shapecheck.load.failures import explain, is_library
+from shapecheck.load.failures import calling_files, explain, is_library
 from shapecheck.load.notebook import is_notebook
 from shapecheck.load.restraints import restrained
 from shapecheck.load.script import Script
 from shapecheck.load.source import Source, Sources
 from shapecheck.trace import building
+from shapecheck.trace.sites import OURS, OWNERS
 
 
 class Project(MetaPathFinder, Loader):
@@ -251,9 +252,5 @@ def _is_library_module(module: ModuleType | None) -> bool:
 
 def _importer() -> str:
     """The file whose `import` statement is running."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(
-        ("<", str(Path(__file__).parents[1]))
-    ):
-        frame = frame.f_back
-    return frame.f_code.co_filename
+    files = (file for file in calling_files() if not file.startswith("<"))
+    return next((file for file in files if OWNERS[file] is not OURS), "<unknown>")

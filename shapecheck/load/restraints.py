@@ -8,24 +8,22 @@ from __future__ import annotations
 
 import argparse
 import builtins
-import inspect
 import io
 import os
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
 from shapecheck.load import footprint
-from shapecheck.load.failures import WithheldError, is_installed, is_library
+from shapecheck.load.failures import WithheldError, callers, is_library
 from shapecheck.load.launcher import single_process
 from shapecheck.load.weights import without_weights
 from shapecheck.patching import Patch, patched_all
+from shapecheck.trace.sites import LIBRARY, OWNERS, TORCH
 
 _FILE_OPERATIONS = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "symlink", "chmod")
 # Temporary files, and whatever a library does as it is imported, are not the script's work.
@@ -89,10 +87,10 @@ class _Files:
         return guarded
 
     def _drops(self, path: Any) -> bool:
-        callers = _callers_below_the_user()
-        if any(frame.f_globals.get("__name__") in _HOUSEKEEPING for frame in callers):
+        frames = list(takewhile(lambda frame: is_library(frame.f_code.co_filename), callers()))
+        if any(frame.f_globals.get("__name__") in _HOUSEKEEPING for frame in frames):
             return False
-        if not any(is_installed(frame.f_code.co_filename) for frame in callers):
+        if not any(OWNERS[frame.f_code.co_filename] in (LIBRARY, TORCH) for frame in frames):
             return True
         if path is not None and self._is_inside(path):
             raise WithheldError(f"the model needs a statement that would write {os.fspath(path)}")
@@ -105,12 +103,9 @@ class _Files:
         return is_plain and not is_library(str(path))
 
 
-def _callers_below_the_user() -> list[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return list(takewhile(lambda frame: is_library(frame.f_code.co_filename), frames))
-
-
 def _saver(real: Callable[..., None]) -> Callable[..., None]:
+    """For a module that is imported whole, during which the trace's own stand-ins pause."""
+
     def save(obj: object, f: object, *args: Any, **kwargs: Any) -> None:
         if isinstance(f, io.BytesIO):
             real(obj, f, *args, **kwargs)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
+from shapecheck.spelling import suggestion
 
 _SUFFIXES = (".py", ".ipynb")
 # The colon of a Windows drive is part of the path; pytest's `::` is taken for `:`.
@@ -57,12 +57,3 @@ def parse_target(text: str, root: Path) -> Target:
     footprint.record(path)
     nearby = (file.name for suffix in _SUFFIXES for file in path.parent.glob(f"*{suffix}"))
     raise CannotCheckError(f"there is no file {where}{suggestion(path.name, nearby)}")
-
-
-def suggestion(name: str, choices: Iterable[str]) -> str:
-    """`; did you mean Net?`, or nothing."""
-    from difflib import get_close_matches
-
-    by_lower_case = {choice.lower(): choice for choice in sorted(choices, reverse=True)}
-    nearest = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
-    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

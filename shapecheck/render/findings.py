@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import NamedTuple
 
+from shapecheck.files import shown
 from shapecheck.render.text import Paint, clip, columns, painter, printable
 from shapecheck.report.data import Finding
 
@@ -37,9 +37,8 @@ def location(file: str | None, line: int | None, cell: str = "") -> str:
     """`model.py:19`, relative to the working directory when the file is beneath it."""
     if not file:
         return f"line {line}" if line else ""
-    path, here = Path(file), Path.cwd()
-    shown = printable(str(path.relative_to(here)) if path.is_relative_to(here) else file)
-    return (f"{shown}:{line}" if line else shown) + (f" ({cell})" if cell else "")
+    place = printable(shown(file)) + (f":{line}" if line else "")
+    return f"{place} ({cell})" if cell else place
 
 
 def fault_location(finding: Finding) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from shapecheck.api import Analysis, analyze
+from shapecheck.api import Analysis, job_for
 from shapecheck.errors import CannotCheckError
 from shapecheck.report import TensorSpec
 from shapecheck.spec import InputSpec, parse_spec
@@ -31,10 +31,10 @@ class ModelBudget:
         **options: Any,
     ) -> Analysis:
         """`shapecheck.check`, which can also assert the output's shape, or a list of shapes."""
-        analyse = partial(analyze, model, *inputs, **options)
+        make_job = partial(job_for, model, *inputs, **options)
         if output_shape is None:
-            return judge(self.item, analyse)
-        return judge(self.item, analyse, partial(_expect_outputs, output_shape))
+            return judge(self.item, make_job)
+        return judge(self.item, make_job, partial(_expect_outputs, output_shape))
 
 
 @dataclass
@@ -60,13 +60,11 @@ class ModelSnapshot:
             snapshots.verify(path, report, growth)
             return None
 
-        return judge(self.item, partial(analyze, model, *inputs, **options), expect)
+        return judge(self.item, partial(job_for, model, *inputs, **options), expect)
 
 
 def _expect_outputs(expected: Any, report: Analysis) -> None:
-    is_list = isinstance(expected, list | tuple) and expected
-    several = is_list and not any(map(_is_size, expected))
-    specs = [_as_spec(shape) for shape in (expected if several else [expected])]
+    specs = [_as_spec(shape) for shape in (expected if _is_several(expected) else [expected])]
     known = report.named.sizes if report.named else ()
     for dim in (dim for spec in specs for dim in spec.dims):
         if isinstance(dim, str) and dim.isidentifier() and dim not in known:
@@ -78,10 +76,14 @@ def _expect_outputs(expected: Any, report: Analysis) -> None:
         raise UnexpectedError("wrong output", f"{report.model} returns {got}, not {expected!r}")
 
 
-def _is_size(item: object) -> bool:
-    return not isinstance(item, str | list | tuple) or (
-        isinstance(item, str) and item.isidentifier()
-    )
+def _is_several(expected: object) -> bool:
+    """Tells `[(32, 10), "32,4"]` from `(32, 10)` and `("B", "T")`."""
+    items = expected if isinstance(expected, list | tuple) else ()
+    return bool(items) and all(map(_is_shape, items))
+
+
+def _is_shape(item: object) -> bool:
+    return not item.isidentifier() if isinstance(item, str) else isinstance(item, list | tuple)
 
 
 def _as_spec(shape: object) -> InputSpec:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import pytest
 
-from shapecheck.api import Analysis
+from shapecheck.api import Analysis, run
 from shapecheck.errors import CannotCheckError
+from shapecheck.job import Job
 from shapecheck.render import plain, standing
 from shapecheck.report import Outcome
 from shapecheck.testing import PROPERTY
@@ -23,13 +24,13 @@ class UnexpectedError(Exception):
 
 def judge(
     item: pytest.Item,
-    analyse: Callable[[], Analysis],
+    make_job: Callable[[], Job],
     expect: Callable[[Analysis], str | None] = lambda report: None,
 ) -> Analysis:
     """`expect` sees a report without problems, and may return a word for the summary."""
     row = standing.row(Outcome(item.name))
     try:
-        report = analyse()
+        report = run(make_job())
         row = standing.row(Outcome(f"{item.name} ({report.model.partition('(')[0]})", report))
         if not report.problems:
             row["Result"] = expect(report) or row["Result"]

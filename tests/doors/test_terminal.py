@@ -10,22 +10,22 @@ class Terminal(io.StringIO):
         return True
 
 
-def drawn(monkeypatch, stream, delay):
+def drawn(monkeypatch, stream, at_once):
     monkeypatch.setattr(sys, "stderr", stream)
-    with progress("checking net", delay):
+    with progress("checking net", at_once=at_once):
         pass
     return stream.getvalue()
 
 
 def test_progress_is_drawn_and_wiped(monkeypatch):
-    first, *_, wiped, end = drawn(monkeypatch, Terminal(), delay=0).split("\r")
+    first, *_, wiped, end = drawn(monkeypatch, Terminal(), at_once=True).split("\r")
     assert first.startswith("checking net")
     assert (wiped, end) == (" " * len(first), "")
 
 
 def test_progress_stays_out_of_logs_and_quick_runs(monkeypatch):
-    assert drawn(monkeypatch, io.StringIO(), delay=0) == ""
-    assert drawn(monkeypatch, Terminal(), delay=600) == ""
+    assert drawn(monkeypatch, io.StringIO(), at_once=True) == ""
+    assert drawn(monkeypatch, Terminal(), at_once=False) == ""
 
 
 def test_colour_needs_a_terminal_and_no_objection(monkeypatch):
