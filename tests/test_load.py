@@ -155,6 +155,12 @@ def test_the_one_top_level_model(write, rest, name):
             "net.py:m",
             "command-line argument size",
         ),
+        (
+            "import argparse\np = argparse.ArgumentParser()\np.add_argument('wide')\n"
+            "m = Net(9 if p.parse_args().wide else 1)",
+            "net.py:m",
+            "command-line argument wide",
+        ),
     ],
 )
 def test_refusals(write, rest, target, expected):

@@ -224,6 +224,18 @@ SCRIPTS = {
             return {"width": 7}
         model = Net(get_settings()["width"])
     """,
+    "a required argument in the paths of any system": """
+        import ntpath, posixpath
+        def get_settings():
+            parser = argparse.ArgumentParser()
+            parser.add_argument("--out", required=True)
+            args = parser.parse_args()
+            for path in (ntpath, posixpath):
+                args.logs = path.join(args.out, "logs"), path.join("runs", args.out)
+                args.home = path.abspath(path.expanduser(args.out))
+            return {"width": 7}
+        model = Net(get_settings()["width"])
+    """,
     "set by a global statement": """
         width = 1
         def setup():

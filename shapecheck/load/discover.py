@@ -49,10 +49,9 @@ def _bases(name: str, script: Script) -> set[str]:
 
 def _is_complete_base(name: str, script: Script) -> bool:
     definitions = script.source.definitions
-    members = {member for node in definitions[name].body for member in syntax.bound(node)}
     return (
         any(name in _bases(other, script) for other in definitions)
-        and {"__init__", "forward"} <= members
+        and {"__init__", "forward"} <= syntax.members(definitions[name])
         and not syntax.words(name) & {"base", "abstract", "mixin"}
         and not required_arguments(script.get(name))
     )
@@ -72,7 +71,7 @@ def _is_module_class(name: str, script: Script) -> bool:
     if defined := script.source.resolve(name):
         if not isinstance(defined.node, ast.ClassDef) or not defined.node.bases:
             return False
-        members = {member for node in defined.node.body for member in syntax.bound(node)}
+        members = syntax.members(defined.node)
         if "forward" in members:
             return "backward" not in members or "__init__" in members
     elif not (script.source.full_name(name) or "").startswith("torch.nn."):
@@ -100,7 +99,7 @@ def _is_factory(name: str, script: Script, seen: tuple[str, ...] = ()) -> bool:
     if not isinstance(function, ast.FunctionDef) or name in seen:
         return False
     body = list(syntax.statements(function.body))
-    called = {syntax.dotted(call.func) for node in body for call in syntax.calls(node)}
+    called = syntax.called(*body)
     if any(path.endswith(".backward") for path in called):
         return False
     makers = {path for path in called if _is_factory(path, script, (*seen, name))}

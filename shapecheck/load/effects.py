@@ -8,40 +8,11 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shapecheck.load import syntax
+from shapecheck.load import syntax, vocabulary
 from shapecheck.load.source import Defined, Source
-
-
-def _set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_TRAINING = _set("backward step zero_grad fit learn grad clip_grad_norm_ clip_grad_value_")
-# Methods that hand out their object or its parts, and functions that do so for their arguments.
-_VIEWS = _set(
-    "parameters named_parameters buffers named_buffers children named_children modules "
-    "named_modules get_submodule get_parameter get_classifier get_input_embeddings "
-    "get_output_embeddings values items get setdefault add_argument_group add_subparsers "
-    "add_parser add_mutually_exclusive_group to cuda cpu eval train float double half bfloat16"
-)
-_CONTAINERS = _set("list tuple zip enumerate reversed sorted iter next chain getattr vars")
-# Any helper that uses a model calls these, without being there to change it.
-_SWITCHES = _set("train eval to cuda cpu")
-_CHANGING = _set(
-    "add append apply attach clear convert delattr disable enable extend freeze fuse init inject "
-    "insert merge patch pop prepare prune register remove replace resize reverse set setattr "
-    "setdefault shuffle sort unfreeze update"
-)
-_REPORTING = _set(
-    "close describe display dump evaluate export flush forward generate head hist info log plot "
-    "predict print push run sample save savefig show summary test validate write csv "
-    "debug warning error"
-)
-# These fill in values, which a model on meta does not have.
-_LOADING_WEIGHTS = _set("load_state_dict load_checkpoint load_weights share_memory compile")
-_CHANGING_PACKAGES = ("torch.nn.init.", "torch.nn.utils.")
 
 
 @dataclass
@@ -78,68 +49,62 @@ class Scope:
                     self._note_aliases(ast.For(each.target, each.iter, [], []))
             elif isinstance(node, ast.Call):
                 effects.add(self._call(node, for_effect=node in discarded))
-            elif isinstance(node, ast.Attribute | ast.Subscript) and _is_target(node):
-                if not (isinstance(node, ast.Subscript) and _is_weight(node.value)):
-                    effects.changes |= roots(node)
-            elif isinstance(node, ast.AugAssign):
-                effects.changes |= roots(node.target)
+            else:
+                effects.changes |= _assigned(node)
         for decorator in getattr(statement, "decorator_list", ()):
             called = decorator.func if isinstance(decorator, ast.Call) else decorator
             effects.add(self._call(ast.Call(called, [], []), for_effect=True))
         if effects.changes and any(map(self._makes_layer, syntax.calls(statement))):
             effects.rebuilds |= effects.changes
         # `models.append(other)` changes the list, and not the model that is already in it.
-        lists = {
-            syntax.dotted(getattr(call, "func", call)).rpartition(".")[0] for call in discarded
-        }
-        shallow = effects.changes & lists & self._lists
+        callees = (syntax.dotted(getattr(call, "func", call)) for call in discarded)
+        receivers = {callee.rpartition(".")[0] for callee in callees}
+        shallow = effects.changes & receivers & self._lists
         effects.changes = shallow | self._with_sharers(effects.changes - shallow)
         self._note_aliases(statement)
         return effects
 
     def _makes_layer(self, call: ast.Call) -> bool:
         path = syntax.dotted(call.func)
+        if path.endswith("Loss"):
+            return False
         if (defined := self._source.resolve(path)) and isinstance(defined.node, ast.ClassDef):
-            is_layer = any("forward" in syntax.bound(member) for member in defined.node.body)
-        else:
-            is_layer = bool(
-                re.fullmatch(r"torch\.nn\.[A-Z]\w+", self._source.full_name(path) or "")
-            )
-        return is_layer and not path.endswith("Loss")
+            return "forward" in syntax.members(defined.node)
+        return bool(re.fullmatch(r"torch\.nn\.[A-Z]\w+", self._source.full_name(path) or ""))
 
     def _call(self, call: ast.Call, for_effect: bool) -> Effects:
         path, name = syntax.dotted(call.func), syntax.called_name(call)
         is_local = path.partition(".")[0] in self._locals
         if not is_local and (defined := self._source.resolve(path)):
             return self._project_call(call, defined)
-        if name in _LOADING_WEIGHTS or (name == "copy_" and _is_weight(call.func)):
+        if vocabulary.fills_weights(call):
             return Effects()
-        if isinstance(call.func, ast.Attribute) and (
-            is_local or not self._source.is_from_library(path)
-        ):
+        is_on_an_object = is_local or not self._source.is_from_library(path)
+        if isinstance(call.func, ast.Attribute) and is_on_an_object:
             return self._method_call(call, call.func.value, for_effect)
-        effects = Effects(trains=name in _TRAINING or _sounds_like_training(name))
-        in_package = (self._source.full_name(path) or "").startswith(_CHANGING_PACKAGES)
-        if _is_in_place(call) or (for_effect and (in_package or _sounds_changing(name))):
-            effects.changes = {root for value in syntax.arguments(call) for root in roots(value)}
+        effects = Effects(trains=vocabulary.sounds_like_training(name))
+        in_package = (self._source.full_name(path) or "").startswith(vocabulary.CHANGING_PACKAGES)
+        is_changing = in_package or vocabulary.sounds_changing(name)
+        if vocabulary.is_in_place(call) or (for_effect and is_changing):
+            effects.changes = _all_roots(syntax.arguments(call))
         return effects
 
     def _method_call(self, call: ast.Call, receiver: ast.expr, for_effect: bool) -> Effects:
         name = syntax.called_name(call)
-        if name in _SWITCHES and not (name == "train" and _is_given_data(call)):
+        if vocabulary.is_switch(call):
             return Effects(roots(receiver) if for_effect and not self._in_function else set())
         # The receiver's class is not known, so any of the project's methods of that name may run.
         methods = [self._project_call(call, each, receiver) for each in self._source.methods(name)]
         effects = Effects()
         for method in methods:
             effects.add(method)
-        by_name = name in _TRAINING or name == "train"
-        effects.trains = name == "backward" or (
-            all(m.trains for m in methods) if methods else by_name
-        )
+        if methods:
+            effects.trains = name == "backward" or all(method.trains for method in methods)
+        else:
+            effects.trains = name == "train" or name in vocabulary.TRAINING
         # A call whose result is thrown away is there either to change something or to report.
-        is_quiet = for_effect and not methods and not syntax.words(name) & _REPORTING
-        if is_quiet or _sounds_changing(name):
+        is_quiet = for_effect and not methods and not vocabulary.sounds_reporting(name)
+        if is_quiet or vocabulary.sounds_changing(name):
             effects.changes |= roots(receiver)
         return effects
 
@@ -152,17 +117,7 @@ class Scope:
                 if isinstance(member, ast.FunctionDef) and member.name == "__init__":
                     return self._project_call(call, Defined(member, source), ast.Constant(None))
             return Effects()
-        inside = _summary(function, source)
-        names = syntax.parameters(function)
-        is_bound = receiver and "staticmethod" not in map(syntax.dotted, function.decorator_list)
-        given = [receiver, *call.args] if receiver and is_bound else call.args
-        passed: dict[str, set[str]] = {name: set() for name in names}
-        for name, value in zip(names, given, strict=False):
-            passed[name] = roots(value)
-        if function.args.vararg:
-            extra = given[names.index(function.args.vararg.arg) :]
-            passed[function.args.vararg.arg] = {root for value in extra for root in roots(value)}
-        passed |= {keyword.arg: roots(keyword.value) for keyword in call.keywords if keyword.arg}
+        inside, passed = _summary(function, source), _passed(call, function, receiver)
 
         def outside(inner: set[str]) -> set[str]:
             return {outer for name in inner for outer in passed.get(name, {name})}
@@ -189,16 +144,20 @@ class Scope:
         layers = [call for call in syntax.calls(value) if self._makes_layer(call)]
         for name in names:
             if name not in origins | parts:
-                for sharers in self._shares.values():
-                    sharers.discard(name)
-                self._shares[name] = set()
+                self._forget(name)
             self._shares[name] |= origins
         classes = {call.func.id for call in layers if isinstance(call.func, ast.Name)}
         for part in parts | classes | (origins & self._objects):
             self._shares[part] |= names
         self._lists = self._lists | names if isinstance(value, ast.List) else self._lists - names
-        is_object = layers or (isinstance(value, ast.Call) and not makes_settings(value))
+        is_object = layers or (isinstance(value, ast.Call) and not vocabulary.makes_settings(value))
         self._objects = self._objects | names if is_object else self._objects - names
+
+    def _forget(self, name: str) -> None:
+        """The name now stands for an object that has nothing to do with its last one."""
+        for sharers in self._shares.values():
+            sharers.discard(name)
+        self._shares[name] = set()
 
 
 def _summary(function: syntax.Function, source: Source) -> Effects:
@@ -219,8 +178,7 @@ def _summary(function: syntax.Function, source: Source) -> Effects:
     summary.changes -= private
     if any(isinstance(statement, syntax.Loop) for statement in body):
         # A helper that runs the model over data is using it, whatever it sets on the way.
-        run = {syntax.dotted(call.func) for statement in body for call in syntax.calls(statement)}
-        summary.changes -= run - summary.rebuilds
+        summary.changes -= syntax.called(*body) - summary.rebuilds
     return summary
 
 
@@ -231,68 +189,49 @@ def roots(node: ast.AST) -> set[str]:
             return {node.id}
         case ast.Attribute() | ast.Subscript() | ast.Starred():
             return roots(node.value)
-        case ast.Call(func=ast.Attribute(attr=method)) if method in _VIEWS or "hook" in method:
+        case ast.Call(func=ast.Attribute(attr=method)) if vocabulary.is_view(method):
             return roots(node.func)
-        case ast.Call() if syntax.called_name(node) in _CONTAINERS:
-            parts: list[ast.expr] = node.args
+        case ast.Call() if syntax.called_name(node) in vocabulary.CONTAINERS:
+            return _all_roots(node.args)
         case ast.List() | ast.Tuple():
-            parts = node.elts
+            return _all_roots(node.elts)
         case ast.BinOp(op=ast.Add()) if isinstance(node.left, ast.Call | ast.List):
-            parts = [node.left, node.right]
+            return roots(node.left) | roots(node.right)
         case ast.IfExp():
-            parts = [node.body, node.orelse]
+            return roots(node.body) | roots(node.orelse)
         case ast.ListComp() | ast.GeneratorExp() if not isinstance(node.elt, ast.Call):
-            parts = [generator.iter for generator in node.generators]
-        case _:
+            return _all_roots(generator.iter for generator in node.generators)
+    return set()
+
+
+def _all_roots(nodes: Iterable[ast.AST]) -> set[str]:
+    return {root for node in nodes for root in roots(node)}
+
+
+def _assigned(node: ast.AST) -> set[str]:
+    """The objects that `a.b = …`, `del a[b]` or `a += …` changes, but for a weight's values."""
+    match node:
+        case ast.Subscript() if vocabulary.is_weight(node.value):
             return set()
-    return {root for part in parts for root in roots(part)}
+        case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):
+            return roots(node)
+        case ast.AugAssign():
+            return roots(node.target)
+    return set()
 
 
-def makes_settings(value: ast.expr) -> bool:
-    """Whether a value is a plain bag of settings: parsed arguments or a dict."""
-    if isinstance(value, ast.Call):
-        return bool(syntax.words(syntax.called_name(value)) & {"args", "dict", "namespace"})
-    return isinstance(value, ast.Dict)
-
-
-def _sounds_like_training(name: str) -> bool:
-    found = syntax.words(name)
-    return "train" in found and found <= {
-        "train",
-        "model",
-        "one",
-        "epoch",
-        "loop",
-        "and",
-        "evaluate",
-    }
-
-
-def _sounds_changing(name: str) -> bool:
-    found = syntax.words(name)
-    if name.startswith("register"):  # whatever follows, as in `register_forward_hook`
-        return True
-    return (name.endswith("_") or bool(found & _CHANGING)) and not found & _REPORTING
-
-
-def _is_in_place(call: ast.Call) -> bool:
-    return any(
-        word.arg == "inplace" and ast.unparse(word.value) != "False" for word in call.keywords
-    )
-
-
-def _is_weight(node: ast.expr) -> bool:
-    return not {"weight", "bias"}.isdisjoint(syntax.dotted(node).split(".")[1:])
-
-
-def _is_target(node: ast.Attribute | ast.Subscript) -> bool:
-    return not isinstance(node.ctx, ast.Load)
-
-
-def _is_given_data(call: ast.Call) -> bool:
-    """Tells `model.train(loader)` from `model.train(False)` and `model.train(was_training)`."""
-    flags = r"True|False|train|.*(mode|training|is_train)"
-    return not all(re.fullmatch(flags, ast.unparse(value)) for value in syntax.arguments(call))
+def _passed(
+    call: ast.Call, function: syntax.Function, receiver: ast.expr | None
+) -> dict[str, set[str]]:
+    """For each parameter of a function, the caller's names for the objects that it is given."""
+    names = syntax.parameters(function)
+    is_static = "staticmethod" in map(syntax.dotted, function.decorator_list)
+    given = [receiver, *call.args] if receiver and not is_static else call.args
+    passed: dict[str, set[str]] = {name: set() for name in names}
+    passed |= {name: roots(value) for name, value in zip(names, given, strict=False)}
+    if rest := function.args.vararg:
+        passed[rest.arg] = _all_roots(given[names.index(rest.arg) :])
+    return passed | {keyword.arg: roots(keyword.value) for keyword in call.keywords if keyword.arg}
 
 
 def _chain(value: ast.expr) -> list[ast.expr]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 
 from shapecheck.load import syntax
-from shapecheck.load.effects import Scope, makes_settings
+from shapecheck.load.effects import Scope
 from shapecheck.load.outline import Step
 from shapecheck.load.source import Source
+from shapecheck.load.vocabulary import makes_settings
 
 _USUAL_NAMES = {"args", "cfg", "config", "hparams", "opt", "options", "params", "settings"}
 
@@ -16,12 +17,7 @@ def set_aside_unread_fields(steps: list[Step], source: Source) -> None:
     """Where no definition can read the field, let its step write `args.steps` and not `args`."""
     bags = {name for step in steps if _makes_a_bag(step.node, source) for name in step.binds}
     bags |= {name for name in source.imports if name.lower() in _USUAL_NAMES}
-    computed = [
-        (step, target)
-        for step in steps
-        if isinstance(step.node, ast.Assign) and step.reads - step.changes - {_field(step.node)}
-        if (target := _field(step.node)) and step.changes == {target.partition(".")[0]} <= bags
-    ]
+    computed = [(step, field) for step in steps if (field := _computed_field(step, bags))]
     if not computed:
         return
     nodes = _nodes_of_definitions(source)
@@ -36,8 +32,14 @@ def set_aside_unread_fields(steps: list[Step], source: Source) -> None:
             step.changes = {target}
 
 
-def _field(assignment: ast.Assign) -> str | None:
-    return syntax.field_of(assignment.targets[0])
+def _computed_field(step: Step, bags: set[str]) -> str | None:
+    """`args.steps`, if all that the step does is to set it from something outside `args`."""
+    field = syntax.field_of(step.node.targets[0]) if isinstance(step.node, ast.Assign) else None
+    if field is None:
+        return None
+    bag = field.partition(".")[0]
+    is_computed = bag in bags and step.changes == {bag} and step.reads - {bag, field}
+    return field if is_computed else None
 
 
 def _makes_a_bag(node: ast.stmt, source: Source) -> bool:

@@ -75,7 +75,7 @@ def _is_cheap(step: Step, source: Source) -> bool:
 
 
 def _is_pure(node: ast.stmt) -> bool:
-    return all(syntax.dotted(call.func) in _PURE_CALLS for call in syntax.calls(node))
+    return syntax.called(node) <= _PURE_CALLS
 
 
 def _imports_a_library(step: Step, source: Source) -> bool:
@@ -119,15 +119,13 @@ def _registers(name: str, source: Source) -> bool:
 
 def _operator_definitions(slicer: Slicer) -> list[Step]:
     """The steps behind `torch.ops.mine.op`, which the model reaches without any global name."""
-    steps = [
-        step
-        for step in slicer.steps
-        if any(
-            _starts_with(name, _DEFINING_OPERATORS, slicer.source) for name in _called(step.node)
-        )
-    ]
+    steps = [step for step in slicer.steps if _defines_an_operator(step, slicer.source)]
     libraries = {name for step in steps for name in step.binds}
     return steps + [step for name in libraries for step in slicer.writers(name, None)]
+
+
+def _defines_an_operator(step: Step, source: Source) -> bool:
+    return any(_starts_with(name, _DEFINING_OPERATORS, source) for name in _called(step.node))
 
 
 def _sets(step: Step, settings: tuple[str, ...], source: Source) -> bool:
@@ -149,4 +147,4 @@ def _starts_with(name: str, prefixes: tuple[str, ...], source: Source) -> bool:
 def _called(node: ast.stmt) -> set[str]:
     """The dotted names that a statement calls, as decorators too."""
     decorators = getattr(node, "decorator_list", ())
-    return set(map(syntax.dotted, [*decorators, *(call.func for call in syntax.calls(node))]))
+    return syntax.called(node) | set(map(syntax.dotted, decorators))

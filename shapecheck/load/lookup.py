@@ -8,7 +8,7 @@ import dis
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -96,22 +96,28 @@ def _prepare_forward(found: object) -> None:
     """Make the globals that `forward` mentions now, so that none is made while it is traced."""
     parts = found.modules() if isinstance(found, nn.Module) else ()
     classes = dict.fromkeys(type(part) for part in parts)
-    pending: list[tuple[object, type]] = [
-        (found, type(None)),
-        *((cls.forward, cls) for cls in classes),
-    ]
+    # Each candidate comes with the class in which its `self.method` would be found.
+    pending: list[tuple[object, type]] = [(found, NoneType)]
+    pending += [(cls.forward, cls) for cls in classes]
     seen = set()
     for candidate, owner in pending:
-        function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None
-        if not isinstance(function, FunctionType) or is_library(function.__code__.co_filename):
+        function = _users_function(candidate)
+        if function is None or function in seen:
             continue
-        for kind, name in _lookups(function.__code__) if function not in seen else ():
-            if kind != "LOAD_GLOBAL":
-                pending.append((inspect.getattr_static(owner, name, None), owner))
-                continue
-            with suppress(Exception, SystemExit):  # it may be on a branch that is never taken
-                pending.append((eval(name, function.__globals__), type(None)))
         seen.add(function)
+        for kind, name in _lookups(function.__code__):
+            if kind == "LOAD_GLOBAL":
+                with suppress(Exception, SystemExit):  # it may be on a branch that is never taken
+                    pending.append((eval(name, function.__globals__), NoneType))
+            else:
+                pending.append((inspect.getattr_static(owner, name, None), owner))
+
+
+def _users_function(candidate: object) -> FunctionType | None:
+    function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None
+    if isinstance(function, FunctionType) and not is_library(function.__code__.co_filename):
+        return function
+    return None
 
 
 def _import(name: str, project: Project, wanted: set[str]) -> ModuleType:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import linecache
-import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
 from shapecheck.load.failures import calling_files, explain, is_library
 from shapecheck.load.notebook import is_notebook
+from shapecheck.load.process import settings_restored
 from shapecheck.load.restraints import restrained
 from shapecheck.load.script import Script
 from shapecheck.load.source import Source, Sources
@@ -45,9 +45,7 @@ class Project(MetaPathFinder, Loader):
 
     def __enter__(self) -> Project:
         self._outer_path = list(sys.path)
-        self._undo.callback(_restore_process, sys.path, list(sys.path), dict(os.environ))
-        self._undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        self._undo.callback(_restore_logging, list(logging.root.handlers), logging.root.level)
+        self._undo.enter_context(settings_restored())
         self._own_folders = _import_folders(self.root, self._file)
         sys.path[:0] = map(str, self._own_folders)
         self._undo.callback(self._restore_modules, dict(sys.modules))
@@ -193,24 +191,6 @@ class Project(MetaPathFinder, Loader):
 def _forget(owner: object, name: str) -> None:
     if name in vars(owner):
         delattr(owner, name)
-
-
-def _restore_process(path: list[str], entries: list[str], environment: dict[str, str]) -> None:
-    for entry in set(sys.path) - set(entries):
-        sys.path_importer_cache.pop(entry, None)
-    sys.path = path
-    path[:] = entries
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update(environment.items() - os.environ.items())
-
-
-def _restore_logging(handlers: list[logging.Handler], level: int) -> None:
-    """A handler left by the script's `basicConfig` would make the caller's own do nothing."""
-    for handler in set(logging.root.handlers) - set(handlers):
-        logging.root.removeHandler(handler)
-        handler.close()
-    logging.root.setLevel(level)
 
 
 def _import_folders(root: Path, file: Path | None) -> list[Path]:

@@ -32,9 +32,8 @@ def _prune(node: Node, kept: Mapping[ast.AST, Step]) -> Node:
             setattr(trimmed, name, [_prune(clause, kept) for clause in value])
         elif name in ("body", "orelse", "finalbody") and value:
             gives_up = isinstance(node, ast.ExceptHandler) and _ends_the_script(value[-1])
-            setattr(
-                trimmed, name, [*_prune_block(value, kept), ast.Raise() if gives_up else ast.Pass()]
-            )
+            ending = ast.Raise() if gives_up else ast.Pass()
+            setattr(trimmed, name, [*_prune_block(value, kept), ending])
     if isinstance(trimmed, syntax.Loop) and kept[node].is_work:
         trimmed.body.append(ast.Break())  # one turn of a training loop makes all that it makes
     return trimmed

@@ -10,6 +10,7 @@ import argparse
 import builtins
 import io
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -127,12 +128,20 @@ class RequiredArgument(str):
         raise WithheldError(f"the model depends on the command-line argument {self[1:-1]}")
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
-    __bool__ = __int__ = __index__ = __float__ = __mul__ = __rmul__ = __iter__ = _refuse
+    __int__ = __index__ = __float__ = __mul__ = __rmul__ = __iter__ = _refuse
     lower = upper = _refuse
     __hash__ = str.__hash__
 
+    def __bool__(self) -> bool:
+        return _is_asked_by_os_path() or self._refuse()
+
     def startswith(self, prefix: Any, *args: Any) -> bool:
-        return False if prefix == os.sep else self._refuse()
+        return False if prefix == os.sep or _is_asked_by_os_path() else self._refuse()
+
+
+def _is_asked_by_os_path() -> bool:
+    """It looks at each part of a path, and on Windows in more ways than elsewhere."""
+    return sys._getframe(2).f_globals.get("__name__") in ("ntpath", "posixpath")
 
 
 def _lenient_parser(notes: list[str]) -> Callable[..., Any]:

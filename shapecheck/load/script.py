@@ -34,6 +34,9 @@ class _Outcome:
     errors: dict[str, BaseException] = field(default_factory=dict)
 
 
+_NOT_RUN = _Outcome()
+
+
 class _Builtins(dict[str, Any]):
     """Python looks here for any global that a module lacks, which is the cue to make it."""
 
@@ -150,18 +153,14 @@ class Script:
         return state
 
     def _replay(self, top: Step, state: _Outcome) -> None:
-        outcome = self._outcomes.get(top)
-        if outcome:
-            for name in outcome.values:
-                state.errors.pop(name, None)
-            state.values |= outcome.values
-            state.errors |= outcome.errors
-        stale = self._unwritten(top)
-        for name in stale.union(outcome.errors) if outcome else stale:
+        outcome = self._outcomes.get(top, _NOT_RUN)
+        for name in outcome.values:
+            state.errors.pop(name, None)
+        state.values |= outcome.values
+        state.errors |= outcome.errors
+        deleted = top.binds if isinstance(top.node, ast.Delete) else ()
+        for name in self._unwritten(top).union(outcome.errors, deleted):
             state.values.pop(name, None)
-        if isinstance(top.node, ast.Delete):
-            for name in top.binds:
-                state.values.pop(name, None)
 
     def _unwritten(self, top: Step) -> set[str]:
         """The names that steps of a top-level statement have yet to write."""
@@ -198,9 +197,8 @@ class Script:
 
     def _compiled(self, top: Step, steps: set[Step]) -> CodeType:
         tree = ast.Module([pruned(top, steps)], type_ignores=[])
-        code: CodeType = compile(
-            tree, str(self.source.path), "exec", self._flags, dont_inherit=True
-        )
+        file = str(self.source.path)
+        code: CodeType = compile(tree, file, "exec", self._flags, dont_inherit=True)
         return code
 
     def _show(self, values: dict[str, Any], running: Step | None) -> None:

@@ -40,10 +40,7 @@ class Slicer:
         found = []
         for step in reversed(before):
             found.append(step)
-            always_runs = step in around or (
-                not step.inner and (not step.parents or any(step.block is s.block for s in around))
-            )
-            if always_runs and name not in step.changes:
+            if _always_runs(step, around) and name not in step.changes:
                 around = [loop for loop in around if loop.index > step.index]
                 break
         # A later write reaches the reader too, by way of the next turn of a loop.
@@ -74,16 +71,28 @@ class Slicer:
         if isinstance(step.node, syntax.Loop) and not step.is_work:
             jumps = (s for s in step.inner if isinstance(s.node, ast.Break | ast.Continue))
             yield from (jump for jump in jumps if jump.loops[-1] is step)
-        if step.parents and isinstance(attempt := step.parents[-1].node, ast.Try):
-            # Whether a step in a `try` runs depends on what is tried.
-            tried = (s for s in step.parents[-1].inner if s.block is attempt.body)
-            in_body = step.block is attempt.body
-            for other in tried:
-                if isinstance(other.node, syntax.Import) or not (in_body or other.is_work):
-                    yield other
+        if step.parents:
+            yield from _tried_with(step)
 
     def _looked_up_by(self, step: Step) -> set[str]:
         """The globals that the functions and classes which a step names may look up."""
         makers = (other for other in step.top.inner if other.binds & step.reads)
         named = step.reads.union(*(maker.reads for maker in makers))  # the class of an instance
         return {name for start in named for name in syntax.reachable(start, self.source.uses)}
+
+
+def _always_runs(step: Step, around: list[Step]) -> bool:
+    """Whether `step` is sure to have run by the time that the innermost of `around` does."""
+    is_on_the_way = not step.parents or any(step.block is other.block for other in around)
+    return step in around or (is_on_the_way and not step.inner)
+
+
+def _tried_with(step: Step) -> Iterator[Step]:
+    """Whether a step in a `try` runs depends on what is tried."""
+    attempt = step.parents[-1]
+    if not isinstance(attempt.node, ast.Try):
+        return
+    body = attempt.node.body
+    for tried in (other for other in attempt.inner if other.block is body):
+        if isinstance(tried.node, syntax.Import) or not (step.block is body or tried.is_work):
+            yield tried

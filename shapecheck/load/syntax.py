@@ -65,6 +65,11 @@ def calls(node: ast.AST) -> list[ast.Call]:
     return [part for part in evaluated(node) if isinstance(part, ast.Call)]
 
 
+def called(*nodes: ast.AST) -> set[str]:
+    """The dotted names that these statements call."""
+    return {dotted(call.func) for node in nodes for call in calls(node)}
+
+
 def arguments(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
 
@@ -81,6 +86,11 @@ def bound(statement: ast.AST) -> set[str]:
     return stored and stored - _comprehension_variables(statement)
 
 
+def members(definition: Definition) -> set[str]:
+    """The names that the body of a class binds."""
+    return {name for statement in definition.body for name in bound(statement)}
+
+
 def read(statement: ast.AST) -> set[str]:
     """The names that a statement looks up as it runs, and their fields as `name.field`."""
     names = set()
@@ -92,7 +102,7 @@ def read(statement: ast.AST) -> set[str]:
         elif field := field_of(node):
             names.add(field)
     if isinstance(statement, ast.ClassDef):
-        names -= {name for member in statement.body for name in bound(member)}
+        names -= members(statement)
     return names - _comprehension_variables(statement)
 
 

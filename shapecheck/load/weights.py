@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import copy
 import inspect
 import os
 import sys
@@ -11,18 +10,16 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
 from shapecheck.load.failures import WithheldError, is_library
+from shapecheck.load.pretrained import built_from_config, has_from_pretrained
 from shapecheck.patching import patched
 
 _SMALL_FILE = 2**20  # statistics and tables, whose values a constructor may read
-_HUB_OPTIONS = {"cache_dir", "local_files_only", "revision", "subfolder", "token", "proxies"}
-_CONFIG_OPTIONS = {"attn_implementation", "experts_implementation"}
 
 
 class UnreadWeights(dict[str, Any]):
@@ -79,7 +76,8 @@ def _meta_loader(real: Callable[..., Any], notes: list[str]) -> Callable[..., An
         try:
             return real(f, "meta" if is_mappable else "cpu", *args, **kwargs)
         except Exception as error:  # a Git LFS pointer, say; it matters only if it is measured
-            notes.append(f"{f} could not be read: {str(error).partition(chr(10))[0]}")
+            reason = str(error).partition("\n")[0]
+            notes.append(f"{f} could not be read: {reason}")
             return UnreadWeights(f)
 
     return load
@@ -125,14 +123,14 @@ class _Libraries:
         real = builtins.__import__
 
         def import_and_cover(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
-            # A library is covered once it is whole: when the user's import of it returns.
-            is_users = not is_library((globals or {}).get("__file__") or "<unknown>")
             self._depth += 1
             try:
                 return real(name, globals, *args, **kwargs)
             finally:
                 self._depth -= 1
-                if (is_users or not self._depth) and len(sys.modules) != self._module_count:
+                # A library is covered once it is whole: when the user's import of it returns.
+                has_grown = len(sys.modules) != self._module_count
+                if has_grown and not (self._depth and _is_a_librarys(globals)):
                     self.cover()
 
         return import_and_cover
@@ -142,18 +140,18 @@ class _Libraries:
         for module_name, module in list(sys.modules.items()):
             names = getattr(module, "__dict__", {})
             stand_ins = _SAFETENSORS if module_name == "safetensors.torch" else _STAND_INS
-            for name in filter(names.__contains__, stand_ins):
-                is_function = inspect.isfunction(names[name])
-                if (
-                    is_function
-                    and is_library(str(names.get("__file__")))
-                    and self._is_new(module, name)
-                ):
-                    self._stack.enter_context(patched(module, name, stand_ins[name]))
-        for base in nn.Module.__subclasses__():
-            has_protocol = {"from_pretrained", "_from_config"} <= vars(base).keys()
-            if has_protocol and self._is_new(base, "from_pretrained"):
-                self._stack.enter_context(_built_from_config(base))
+            if not names.keys().isdisjoint(stand_ins):  # seldom so, among thousands of modules
+                self._replace_loaders(module, stand_ins)
+        for base in filter(has_from_pretrained, nn.Module.__subclasses__()):
+            if self._is_new(base, "from_pretrained"):
+                self._stack.enter_context(built_from_config(base))
+
+    def _replace_loaders(self, module: object, stand_ins: dict[str, Callable[..., Any]]) -> None:
+        names = vars(module)
+        if is_library(str(names.get("__file__"))):
+            for name, stand_in in stand_ins.items():
+                if inspect.isfunction(names.get(name)) and self._is_new(module, name):
+                    self._stack.enter_context(patched(module, name, stand_in))
 
     def _is_new(self, owner: object, name: str) -> bool:
         is_new = (id(owner), name) not in self._covered
@@ -161,35 +159,5 @@ class _Libraries:
         return is_new
 
 
-@contextmanager
-def _built_from_config(base: Any) -> Iterator[None]:
-    """Make `from_pretrained` read only the configuration, as `_from_config` does."""
-    original = vars(base)["from_pretrained"]
-    method = SimpleNamespace(function=original.__func__)
-
-    def from_pretrained(
-        cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
-    ) -> Any:
-        if options.get("quantization_config"):
-            raise WithheldError("the weights would be quantized as they load, which changes them")
-        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
-        config = options.pop("config", None)
-        if config is None or isinstance(config, str | os.PathLike):
-            own = inspect.signature(original.__func__).parameters.keys() - _HUB_OPTIONS
-            given = {name: value for name, value in options.items() if name not in own}
-            config, options = cls.config_class.from_pretrained(
-                config or pretrained_model_name_or_path, return_unused_kwargs=True, **given
-            )
-        accepted = inspect.signature(cls.__init__).parameters
-        kwargs = dict(zip(list(accepted)[2:], args, strict=False))
-        kwargs |= {k: v for k, v in options.items() if k in accepted or k in _CONFIG_OPTIONS}
-        if dtype not in (None, "auto"):
-            kwargs["dtype"] = dtype
-        return cls._from_config(copy.deepcopy(config), **kwargs).eval()
-
-    with patched(method, "function", from_pretrained):
-        base.from_pretrained = classmethod(method.function)
-        try:
-            yield
-        finally:
-            base.from_pretrained = original
+def _is_a_librarys(namespace: dict[str, Any] | None) -> bool:
+    return is_library((namespace or {}).get("__file__") or "<unknown>")
