@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
-from shapecheck.checkpoint.contents import Opaque, StoredTensor
+from shapecheck.checkpoint.search import State, find_weights, splits
 from shapecheck.checkpoint.trial import Refusal, Resized, model_shapes, try_loading
-from shapecheck.errors import CannotCheckError
 from shapecheck.report import TensorSpec
-
-State = Mapping[str, Any]
 
 _MOST_KEYS = 4
 _DEEPEST_WRAPPING = 3
@@ -30,7 +27,7 @@ class Cause(NamedTuple):
 def find_causes(model: nn.Module, content: object, file: str) -> Iterator[Cause]:
     """Nothing if `content` loads. After a cause with a sure repair, go on as if it were made."""
     wanted = model_shapes(model)
-    path, state = _find_weights(content, wanted, file)
+    path, state = find_weights(content, wanted, file)
     if path:
         index = "".join(f"[{key!r}]" for key in path)
         yield Cause(
@@ -53,58 +50,6 @@ def find_causes(model: nn.Module, content: object, file: str) -> Iterator[Cause]
         yield _wrong_keys(refusal, _key_advice(model, state, wanted, refusal), file)
     elif not refusal.resized:
         yield Cause(f"{file} does not load: {' '.join(refusal.message.split())}", "")
-
-
-def _find_weights(
-    content: object, wanted: Mapping[str, object], file: str
-) -> tuple[tuple[object, ...], State]:
-    """The dict that looks most like this model's weights, and the keys that lead to it."""
-
-    def resemblance(found: tuple[tuple[object, ...], State]) -> tuple[int, int]:
-        keys = [key for key, value in found[1].items() if isinstance(value, StoredTensor)]
-        return sum(any(tail in wanted for _, tail in _splits(key)) for key in keys), len(keys)
-
-    best = max(_dicts(content), key=resemblance, default=((), {}))
-    has_weights = any(resemblance(best))
-    # Objects beside the weights are of no concern; those among them, or in their place, are.
-    if pickled := next(_objects(best[1] if has_weights else content), None):
-        raise CannotCheckError(
-            f"{file} holds a pickled `{pickled.origin}`, and shapecheck never runs a file's code: "
-            "save tensors alone, with `torch.save(model.state_dict(), path)`"
-        )
-    if not has_weights and (wanted or content != {}):
-        raise CannotCheckError(f"{file} holds no state dict: no dict of named tensors is in it")
-    return best
-
-
-def _dicts(
-    content: object, path: tuple[object, ...] = ()
-) -> Iterator[tuple[tuple[object, ...], State]]:
-    if isinstance(content, dict) and all(isinstance(key, str) for key in content):
-        yield path, content
-    if len(path) < _DEEPEST_WRAPPING:
-        for key, value in _entries(content):
-            yield from _dicts(value, (*path, key))
-
-
-def _objects(content: object, depth: int = 0) -> Iterator[Opaque]:
-    if isinstance(content, Opaque):
-        yield content
-    elif depth < _DEEPEST_WRAPPING:
-        for _, value in _entries(content):
-            yield from _objects(value, depth + 1)
-
-
-def _entries(content: object) -> Iterable[tuple[object, object]]:
-    if isinstance(content, dict):
-        return content.items()
-    return enumerate(content) if isinstance(content, list | tuple) else ()
-
-
-def _splits(key: str) -> Iterator[tuple[str, str]]:
-    """Each way to cut a key before one of its names: ("", "a.b"), ("a.", "b")."""
-    yield "", key
-    yield from ((key[: i + 1], key[i + 1 :]) for i, sign in enumerate(key) if sign == ".")
 
 
 def _repair_names(state: State, refusal: Refusal, file: str) -> tuple[Cause, State] | None:
@@ -133,7 +78,7 @@ def _repair_names(state: State, refusal: Refusal, file: str) -> tuple[Cause, Sta
 
 def _common_prefix(longer: Sequence[str], shorter: set[str], state: State) -> str:
     """The prefix whose removal turns most of `longer` into `shorter`, if it spoils no good key."""
-    votes = Counter(head for key in longer for head, tail in _splits(key) if tail in shorter)
+    votes = Counter(head for key in longer for head, tail in splits(key) if tail in shorter)
     prefix = max(votes, key=votes.__getitem__, default="")
     if prefix in _WRAPPERS:
         return prefix
