@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shapecheck.files import shown
 from shapecheck.render.text import Paint, clip, columns, painter, printable
-from shapecheck.report.data import Finding
+from shapecheck.report import Finding
 
 _MAX_SOURCE = 120  # columns; a longer line is cut down to the part around the fault
 _LEAD_IN = 30  # characters kept before the fault in such a line

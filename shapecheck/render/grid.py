@@ -11,8 +11,7 @@ from shapecheck.render import summary
 from shapecheck.render.outline import Line
 from shapecheck.render.text import Paint, clip, columns, printable
 from shapecheck.render.tree import LayerTree
-from shapecheck.report import units
-from shapecheck.report.data import Report
+from shapecheck.report import Report, units
 
 _GAP = 2  # between columns
 _HEADER_PADDING = 2  # tabulate keeps this much room beside each header

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from shapecheck.render.tree import LayerTree, Row
-from shapecheck.report.data import Report
+from shapecheck.report import Report
 
 SCREEN_ROWS = 40
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from shapecheck.render import changes, standing, table
 from shapecheck.render.findings import render_finding
 from shapecheck.render.text import painter, printable
-from shapecheck.report import FIGURES, Outcome, Report
+from shapecheck.report import Outcome, Report
 
 
 def render(outcomes: Sequence[Outcome], *, depth: int | None, colour: bool) -> str:
@@ -43,7 +43,7 @@ def render_problems(report: Report) -> str:
 def _expectations(report: Report, colour: bool) -> Iterator[str]:
     paint = painter(colour)
     if report.budgets:
-        usages = (f"  {FIGURES[each.figure]}: {standing.usage(each)}" for each in report.budgets)
+        usages = (f"  {usage}" for usage in standing.usages(report))
         yield "\n".join([paint("Budgets", "bold"), *usages])
     if report.checkpoint and report.checkpoint.loads:
         yield f"The weights in {printable(report.checkpoint.file)} load into this model."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
@@ -28,13 +29,8 @@ def render(outcomes: Sequence[Outcome]) -> str:
         for name, report, error in outcomes
         if report is None
     ]
-    driver = {
-        "name": "shapecheck",
-        "version": version("shapecheck"),
-        "rules": [_rule(rule) for rule in catalog.rules().values()],
-    }
     run = {
-        "tool": {"driver": driver},
+        "tool": {"driver": _driver()},
         "invocations": [
             {"executionSuccessful": not failures, "toolExecutionNotifications": failures}
         ],
@@ -42,6 +38,12 @@ def render(outcomes: Sequence[Outcome]) -> str:
         "results": results,
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
+
+
+@cache
+def _driver() -> dict[str, Any]:
+    rules = [_rule(rule) for rule in catalog.rules().values()]
+    return {"name": "shapecheck", "version": version("shapecheck"), "rules": rules}
 
 
 def _rule(rule: catalog.Rule) -> dict[str, Any]:

@@ -39,6 +39,10 @@ def usage(budget: Budget) -> str:
     return f"{used}{'?' * (not budget.complete)} of {limit}"
 
 
+def usages(report: Report) -> list[str]:
+    return [f"{FIGURES[budget.figure]}: {usage(budget)}" for budget in report.budgets]
+
+
 def _result(report: Report) -> str:
     failed = ", ".join(dict.fromkeys(finding.rule for finding in report.problems))
     return failed or ("ok" if report.complete else "stopped early")

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from shapecheck.render.outline import Line
 from shapecheck.render.tree import LayerTree
-from shapecheck.report import units
-from shapecheck.report.data import Fit, Report, TensorSpec
+from shapecheck.report import Fit, Report, TensorSpec, units
 
 _NOTABLY = 1.02  # a figure this many times another is worth stating beside it
 _CLAUSE_END = re.compile(r"(?<=,) (?=[a-z])")

@@ -11,7 +11,7 @@ from shapecheck.render.grid import grid
 from shapecheck.render.outline import Line, outline
 from shapecheck.render.text import Paint, columns, painter, printable
 from shapecheck.render.tree import LayerTree
-from shapecheck.report.data import Report
+from shapecheck.report import Report
 
 _WIDTH_OFF_TERMINAL = 120
 _LEAST_WIDTH = 40

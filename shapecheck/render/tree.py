@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from shapecheck.report.data import Layer
+from shapecheck.report import Layer
 
 _NUMBER = re.compile(r"\d+")
 _LONGEST_GROUP = 32  # siblings in one round of a loop

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from shapecheck.report.data import FlowNode, Layer, Memory, Moment, Report, TensorSpec
+from shapecheck.report import FlowNode, Layer, Memory, Moment, Report, TensorSpec
 
 SPEC = TensorSpec((32, 64, 56, 56), "float32")
 

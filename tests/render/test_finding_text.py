@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shapecheck.render.findings import render_finding
-from shapecheck.report.data import Finding
+from shapecheck.report import Finding
 
 FINDING = Finding(
     "missing-flatten",

@@ -5,7 +5,7 @@ from sample_reports import block, linear, report_of, reports
 from shapecheck.render.html.boxes import Flow
 from shapecheck.render.html.layout import lay_out
 from shapecheck.render.tree import LayerTree
-from shapecheck.report.data import Finding
+from shapecheck.report import Finding
 
 
 def flow_of(report):

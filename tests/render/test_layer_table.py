@@ -10,7 +10,7 @@ from shapecheck.render import table
 from shapecheck.render.outline import outline
 from shapecheck.render.text import columns
 from shapecheck.render.tree import LayerTree
-from shapecheck.report.data import Finding, Fit, Memory, NamedSizes, Report
+from shapecheck.report import Finding, Fit, Memory, NamedSizes, Report
 
 ERROR = Finding("wrong-in-features", "error", "too few", module="b.deep.fc")
 

@@ -11,7 +11,7 @@ import pytest
 from sample_reports import Module, block, linear, report_of
 
 from shapecheck.render import html
-from shapecheck.report.data import Finding, Fit, Moment, NamedSizes, Report
+from shapecheck.report import Finding, Fit, Moment, NamedSizes, Report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 

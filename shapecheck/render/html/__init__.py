@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from importlib.resources import files
 
 from shapecheck.render import changes, findings, standing, summary
@@ -12,7 +13,7 @@ from shapecheck.render.html.graph import graph
 from shapecheck.render.html.layers import layer_table
 from shapecheck.render.html.markup import Content, Markup, prose, tag
 from shapecheck.render.tree import LayerTree
-from shapecheck.report import FIGURES, Finding, Report
+from shapecheck.report import Finding, Report
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -40,6 +41,7 @@ def _ascii(html: str) -> str:
     return html.encode("ascii", "xmlcharrefreplace").decode()
 
 
+@cache
 def _style() -> Markup:
     return tag("style", _asset("report.css"), _asset("graph.css"), _asset("chart.css"))
 
@@ -66,8 +68,7 @@ def _sections(report: Report, is_page: bool) -> Iterator[Content]:
 
 def _review(report: Report) -> Iterator[summary.Remarks]:
     if report.budgets:
-        usages = [f"{FIGURES[each.figure]}: {standing.usage(each)}" for each in report.budgets]
-        yield summary.Remarks("Budgets", usages)
+        yield summary.Remarks("Budgets", standing.usages(report))
     if report.checkpoint and report.checkpoint.loads:
         yield summary.Remarks("Checkpoint", [f"`{report.checkpoint.file}` loads into this model"])
     if report.diff:

@@ -7,13 +7,13 @@ blocks, only the first is ever looked into.
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from math import ceil
 from typing import Literal, NamedTuple
 
 from shapecheck.render.tree import LayerTree, longest_repeat, name_span
-from shapecheck.report.data import Finding, FlowNode, TensorSpec
+from shapecheck.report import Finding, FlowNode, TensorSpec
 
 _FEWEST_PLAIN_REPEATS = 4  # three alike are usually q, k and v, which read better side by side
 _MOST_BOXES = 120  # side by side; more than this are bundled
@@ -103,13 +103,7 @@ class Flow:
                 run = run[:1]
                 yield run[0]
             else:
-                whole = _together("(in turn)", run)._replace(
-                    repeats=repeats, parts=tuple(run[:period])
-                )
-                if period == 1:
-                    name = name_span(run[0].name, run[-1].name)
-                    whole = whole._replace(kind=run[0].kind, name=name)
-                yield whole
+                yield _repeated(run, period)
             start += len(run)
 
     def _signature(self, box: Box) -> object:
@@ -122,7 +116,7 @@ class Flow:
     def _bundle(self, boxes: list[Box]) -> list[Box]:
         if len(boxes) <= _MOST_BOXES:
             return boxes
-        size = max(_BUNDLE, -(-len(boxes) // _BUNDLE))
+        size = max(_BUNDLE, ceil(len(boxes) / _BUNDLE))
         runs = (boxes[start : start + size] for start in range(0, len(boxes), size))
         return [_together(f"{run[0].name} … {run[-1].name}", run) for run in runs]
 
@@ -133,12 +127,9 @@ class Flow:
         entrances = self._entrances((s for s, _, _ in uses if s < nodes.start), nodes.start)
         ports = list(dict.fromkeys(entrances.values()))
         scene = Scene([*ports, *boxes], {})
-        starts = [box.nodes.start for box in boxes]
-
-        def position(index: int) -> int:
-            if index in entrances:
-                return ports.index(entrances[index])
-            return len(ports) + bisect_right(starts, index) - 1
+        positions = {source: ports.index(port) for source, port in entrances.items()}
+        for position, box in enumerate(boxes, len(ports)):
+            positions |= dict.fromkeys(box.nodes, position)
 
         def join(sender: int, reader: int, spec: TensorSpec, node: int) -> None:
             edge = scene.edges.setdefault((sender, reader), Edge([], []))
@@ -147,17 +138,22 @@ class Flow:
             edge.faults.extend(self.faults(range(node, node + 1)))
 
         for source, index, spec in uses:
-            if position(source) != position(index):
-                join(position(source), position(index), spec, index)
-        leaving = [index for index in nodes if self._last_reader.get(index, 0) >= nodes.stop]
-        for index in leaving:
-            reader = self._last_reader[index]
-            for source, spec in self.nodes[reader].sources:
-                if source == index:
-                    join(position(index), len(scene.boxes), spec, reader)
+            if positions[source] != positions[index]:
+                join(positions[source], positions[index], spec, index)
+        leaving = list(self._leaving(nodes))
+        for source, index, spec in leaving:
+            join(positions[source], len(scene.boxes), spec, index)
         if leaving:
             scene.boxes.append(Box("port", "out", range(0)))
         return scene
+
+    def _leaving(self, nodes: range) -> Iterator[tuple[int, int, TensorSpec]]:
+        """Each tensor that is read after these nodes, with its maker and its last reader."""
+        for maker in nodes:
+            reader = self._last_reader.get(maker, 0)
+            if reader >= nodes.stop:
+                sources = self.nodes[reader].sources
+                yield from ((maker, reader, spec) for source, spec in sources if source == maker)
 
     def _entrances(self, sources: Iterable[int], first: int) -> dict[int, Box]:
         """A port for each source, named for the largest module around it but not around `first`."""
@@ -180,6 +176,15 @@ class Flow:
         """From the innermost out."""
         layer = self.nodes[index].layer or 0
         return [layer, *self.tree.ancestors(layer)]
+
+
+def _repeated(run: Sequence[Box], period: int) -> Box:
+    box = _together("(in turn)", run)._replace(
+        repeats=len(run) // period, parts=tuple(run[:period])
+    )
+    if period == 1:
+        return box._replace(kind=run[0].kind, name=name_span(run[0].name, run[-1].name))
+    return box
 
 
 def _together(name: str, run: Sequence[Box]) -> Box:

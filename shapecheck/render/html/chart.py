@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from math import ceil
 
 from shapecheck.render.html.markup import Markup, tag
-from shapecheck.report import units
-from shapecheck.report.data import Moment
+from shapecheck.report import Moment, units
 
 _MOST_BARS = 240
 _LEAST_PHASE = 0.1  # of the width: room for the phase's name
@@ -43,7 +43,7 @@ def makeup(by_kind: Mapping[str, int]) -> Markup:
 
 def _thin(moments: Sequence[Moment], most: int) -> Iterator[Moment]:
     """The highest moment of each stretch, so that no spike is lost."""
-    stride = -(-len(moments) // most)
+    stride = ceil(len(moments) / most)
     for start in range(0, len(moments), stride):
         yield max(moments[start : start + stride], key=lambda moment: moment.allocated)
 

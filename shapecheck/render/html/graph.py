@@ -12,8 +12,7 @@ from shapecheck.render import summary
 from shapecheck.render.html.boxes import Box, Flow, Scene
 from shapecheck.render.html.layout import Layout, lay_out
 from shapecheck.render.html.markup import Markup, tag
-from shapecheck.report import units
-from shapecheck.report.data import Finding
+from shapecheck.report import Finding, units
 
 _MOST_SHAPES = 2  # on one edge
 _FEW_BOXES = 16  # a scene this small has room to open its main box

@@ -8,8 +8,7 @@ from shapecheck.render import summary
 from shapecheck.render.html.markup import Markup, tag
 from shapecheck.render.outline import Line, everything, outline
 from shapecheck.render.tree import LayerTree
-from shapecheck.report import units
-from shapecheck.report.data import Report, TensorSpec
+from shapecheck.report import Report, TensorSpec, units
 
 _MOST_SHAPES = 2  # in one cell
 _FIGURES = (
