@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -24,7 +25,6 @@ class Pooled(nn.Linear):
 
 
 def test_a_shape_may_hold_names_and_numpy_integers():
-    numpy = pytest.importorskip("numpy")
     assert shapecheck.analyze(mlp, ("B", numpy.int64(8))).formulas["macs"] == "384*B"
 
 

@@ -99,6 +99,12 @@ def test_configured_paths_start_at_the_file(project, monkeypatch):
     assert run("--only small").exit_code == 0
 
 
+def test_watching_is_refused_where_there_is_no_fork(monkeypatch):
+    monkeypatch.delattr(os, "fork", raising=False)
+    result = run(f"{NET} --watch")
+    assert result.exit_code == 2 and "WSL" in result.stderr
+
+
 @pytest.mark.parametrize("rule", catalog.rules())
 def test_each_rule_explains_itself(rule):
     page = run(f"--explain {rule}").stdout

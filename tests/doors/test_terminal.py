@@ -1,6 +1,10 @@
 import io
 import sys
 
+from torch import nn
+
+import shapecheck
+from shapecheck import terminal
 from shapecheck.files import write_atomically
 from shapecheck.terminal import progress, wants_colour
 
@@ -26,6 +30,23 @@ def test_progress_is_drawn_and_wiped(monkeypatch):
 def test_progress_stays_out_of_logs_and_quick_runs(monkeypatch):
     assert drawn(monkeypatch, io.StringIO(), at_once=True) == ""
     assert drawn(monkeypatch, Terminal(), at_once=False) == ""
+
+
+def test_the_library_shows_progress_but_leaves_pytests_line_alone(
+    monkeypatch, model_budget, request
+):
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    model_budget(nn.ReLU(), (2,))
+    request.node.user_properties.clear()  # keep this out of the suite's own summary
+    assert screen.getvalue() == ""
+    shapecheck.analyze(nn.ReLU(), (2,))
+    assert screen.getvalue().startswith("shapecheck: checking")
+
+
+def test_the_library_needs_no_stderr(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)  # as under pythonw
+    assert shapecheck.analyze(nn.Linear(2, 1), (2,)).params == 3
 
 
 def test_colour_needs_a_terminal_and_no_objection(monkeypatch):
