@@ -30,7 +30,7 @@ def sizing_site_in(model: nn.Module, path: str) -> Site | None:
 
 def assigning_site(owner: nn.Module, attribute: str) -> Site | None:
     """The statement `self.attribute = …` in the user's class."""
-    return _written_site(methods_of(owner), (attribute,), "")
+    return _written_site(users_methods(owner), (attribute,), "")
 
 
 def _sites_of(scope: Scope) -> Sequence[Site]:
@@ -53,7 +53,8 @@ def _written(model: nn.Module, path: str, module: nn.Module) -> list[Site]:
         owners.append(child)
     kind = type(module).__name__
     sites = (
-        _written_site(methods_of(owner), steps[depth:], kind) for depth, owner in enumerate(owners)
+        _written_site(users_methods(owner), steps[depth:], kind)
+        for depth, owner in enumerate(owners)
     )
     return [site for site in sites if site][::-1]
 
@@ -96,8 +97,7 @@ def _written_site(methods: Iterable[CodeType], steps: tuple[str, ...], kind: str
     return source.site_for(*found[0]) if found else None
 
 
-def methods_of(owner: nn.Module) -> Iterator[CodeType]:
-    """Those that the user wrote."""
+def users_methods(owner: nn.Module) -> Iterator[CodeType]:
     for base in type(owner).__mro__:
         for item in vars(base).values():
             if isinstance(item, FunctionType) and OWNERS[item.__code__.co_filename] is USER:

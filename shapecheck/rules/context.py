@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -11,16 +11,25 @@ from typing import Any
 from torch.optim import Optimizer
 
 from shapecheck import catalog
-from shapecheck.trace import Plan
+from shapecheck.errors import CannotCheckError
+from shapecheck.trace import Plan, follow
 from shapecheck.trace.graph import Trace
 
 
 @dataclass(frozen=True)
 class Context:
     trace: Trace
-    plan: Plan  # `follow(replace(plan, …))` runs the model again, another way
+    plan: Plan
     file: str | None = None  # the model's own
     optimizer: Optimizer | None = None  # the user's live one
+
+
+def prediction_run(plan: Plan) -> Trace | None:
+    """Run a plan again, in eval mode and with no loss; None if that cannot be followed."""
+    try:
+        return follow(replace(plan, mode="eval", loss=None, target=None))[0]
+    except CannotCheckError:
+        return None
 
 
 @cache

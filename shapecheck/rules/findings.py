@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from torch import nn
 
@@ -14,7 +15,8 @@ from shapecheck.rules.building import building_site
 from shapecheck.trace.graph import Call, Scope, Trace
 from shapecheck.trace.sites import Site
 
-__all__ = ["best_site", "building_site", "finding", "scope_of", "site_of"]
+T = TypeVar("T")
+Place = Call | Scope
 
 
 def best_site(sites: Iterable[Site | None]) -> Site | None:
@@ -27,22 +29,31 @@ def best_site(sites: Iterable[Site | None]) -> Site | None:
     return first
 
 
-def scope_of(place: Call | Scope) -> Scope:
+def scope_of(place: Place) -> Scope:
     return place.scope if isinstance(place, Call) else place
 
 
-def site_of(place: Call | Scope) -> Site | None:
+def is_in_loss(place: Place) -> bool:
+    return scope_of(place).name == "(loss)"
+
+
+def is_layer(call: Call) -> bool:
+    """Whether one of torch's own modules, within the model, makes this call."""
+    return call.site is None and call.scope.name != "" and not is_in_loss(call)
+
+
+def site_of(place: Place) -> Site | None:
     """The statement that runs a call or a module."""
     return best_site(_sites_around(place))
 
 
-def _sites_around(place: Call | Scope) -> Iterator[Site | None]:
+def _sites_around(place: Place) -> Iterator[Site | None]:
     yield place.site
     for scope in scope_of(place).lineage():
         yield scope.site
         if _is_listed_by_user(scope):
             yield building_site(scope)  # no line runs just this layer, but one lists it
-    if scope.name != "(loss)":
+    if not is_in_loss(place):
         yield building_site(scope_of(place))
     elif place.inputs and place.inputs[0].call:  # the line that makes the model's output
         yield from _sites_around(place.inputs[0].call)
@@ -55,13 +66,37 @@ def _is_listed_by_user(scope: Scope) -> bool:
     return not sites or sites[0].is_users
 
 
+def running_site(call: Call) -> Site | None:
+    """The statement that runs a call, even if it is one layer of a Sequential."""
+    return best_site([call.site, *(scope.site for scope in call.scope.lineage())])
+
+
+def layer_site(call: Call) -> Site | None:
+    """The statement that builds the layer behind a call, if that is another than runs it."""
+    site = building_site(call.scope) if is_layer(call) else None
+    runs_at = site_of(call)
+    return None if site and runs_at and str(site) == str(runs_at) else site
+
+
+def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    groups: dict[object, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def one_per_line(calls: Iterable[Call]) -> list[Call]:
+    """A line that runs for each of many blocks or steps holds one mistake."""
+    return [group[0] for group in grouped(calls, site_of)]
+
+
 def finding(
     trace: Trace,
     rule: str,
     message: str,
     help: str,
     *,
-    at: Call | Scope | None,
+    at: Place | None,
     fix: Site | None = None,
     label: str = "",
     severity: Severity | None = None,

@@ -92,3 +92,8 @@ def _instructions(code: CodeType, line: int) -> Iterator[Site]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant, line)
+
+
+def code_lines(file: str | None) -> list[str]:
+    """A file's lines, without their comments."""
+    return [line.partition("#")[0] for line in linecache.getlines(file or "")]

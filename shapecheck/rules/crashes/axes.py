@@ -6,9 +6,11 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shapecheck.rules.crashes import frames, origins, phrases
+from shapecheck.rules.crashes import frames, phrases
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.crashes.intake import map_axes
+from shapecheck.rules.families import is_pooling, spatial_axes
+from shapecheck.rules.paths import trail
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
@@ -36,7 +38,7 @@ def problems(crash: Crash) -> Iterator[Problem]:
 
 def _where_from(x: Value) -> str:
     """The latest call that changed the number of axes is the likely cause."""
-    for call in origins.trail(x):
+    for call in trail(x):
         before = call.inputs if call.site else call.scope.inputs
         if before and before[0].ndim != x.ndim:
             return f"{phrases.located(call)} turned {before[0].shape} into {call.outputs[0].shape}"
@@ -46,7 +48,7 @@ def _where_from(x: Value) -> str:
 def _in_call(call: Call) -> Iterator[Problem]:
     x, name = call.inputs[0], phrases.name_of(call)
     settings = [*call.args[1:], *call.kwargs.values()]
-    if spatial := _spatial_axes(call):
+    if spatial := _axes_of_map(call):
         if x.ndim != spatial + 2 and (x.ndim != spatial + 1 or call.name == "interpolate"):
             help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else _where_from(x)
             help += ", or add a channel axis with `unsqueeze(1)`" * (x.ndim == spatial + 1)
@@ -84,9 +86,9 @@ def _counting(x: Value) -> str:
     return f"axes count from 0, so the last is {x.ndim - 1}, or -1; {_where_from(x)}"
 
 
-def _spatial_axes(call: Call) -> int | None:
-    if match := origins.POOLING.fullmatch(call.name):
-        return int(match[1])
+def _axes_of_map(call: Call) -> int | None:
+    if is_pooling(call.name):
+        return spatial_axes(call.name)
     if call.name != "interpolate":
         return None
     size = call.arg(1, "size")

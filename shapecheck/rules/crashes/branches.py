@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from shapecheck.rules.crashes import origins, phrases, probing
 from shapecheck.rules.crashes.crash import Crash
+from shapecheck.rules.paths import calls_behind, trail
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
@@ -42,9 +43,9 @@ def evening_out(crash: Crash, right: Value, wrong: Value) -> tuple[str, Site | N
 
 def _resizing_convolutions(own: Value, other: Value) -> Iterator[Call]:
     """Those on one branch alone whose padding causes the difference, latest first."""
-    shared = set(origins.calls_behind([other]))
+    shared = set(calls_behind([other]))
     excess = own.shape[-1] - other.shape[-1]
-    for call in takewhile(lambda call: call not in shared, origins.trail(own)):
+    for call in takewhile(lambda call: call not in shared, trail(own)):
         is_plain = call.name in ("conv1d", "conv2d", "conv3d") and _last(call, 3, "stride", 1) == 1
         if is_plain and _growth(call) * excess > 0 and _growth(call) % 2 == 0:
             yield call

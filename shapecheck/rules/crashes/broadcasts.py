@@ -8,8 +8,11 @@ from itertools import combinations
 from typing import NamedTuple
 
 from shapecheck.ops.spec import Shape, expands_to
+from shapecheck.rules.arguments import writes_in_place
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.rules.families import REGROUPS
+from shapecheck.rules.paths import calls_behind
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
@@ -48,7 +51,7 @@ def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
             return
     x, *others = call.inputs
     for other in others:
-        if origins.writes_in_place(call) and not expands_to(other.shape, x.shape):
+        if writes_in_place(call) and not expands_to(other.shape, x.shape):
             yield crash.diagnosis(
                 rule,
                 f"{phrases.name_of(call)} writes in place to {x.shape}, which {other.shape} "
@@ -66,7 +69,7 @@ def _clash(first: Shape, second: Shape) -> tuple[int, int] | None:
 
 def _authority(value: Value) -> tuple[bool, bool, int, int]:
     """The operand that the rest of the model was most likely written for sorts last."""
-    depth = sum(bool(call.macs) for call in origins.calls_behind([value]))
+    depth = sum(bool(call.macs) for call in calls_behind([value]))
     return value.dtype.is_floating_point, not origins.is_held(value), value.ndim, depth
 
 
@@ -86,7 +89,7 @@ def _fitting(call: Call, kept: Value, changed: Value) -> Repair:
 
 def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
     if index := phrases.aligning_index(other.shape, main.shape):
-        adds_axes = origins.made_by(other) in {"getitem", "unsqueeze", *origins.RESHAPES}
+        adds_axes = origins.made_by(other) in {"getitem", "unsqueeze", *REGROUPS}
         help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
         yield Advice(help, main, origins.shaped_at(other) if adds_axes else None)
     elif origins.is_held(other):

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from shapecheck.report import Finding
 from shapecheck.rules.crashes import phrases
 from shapecheck.rules.crashes.intake import ATTENTION_LAYERS, Intake, intake_at
-from shapecheck.rules.crashes.origins import Place
-from shapecheck.rules.findings import best_site, finding
+from shapecheck.rules.findings import Place, best_site, finding
 from shapecheck.trace import Input, Plan
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Call, Failure, Trace, Value

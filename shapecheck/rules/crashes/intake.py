@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from shapecheck.rules.crashes import origins, phrases
-from shapecheck.rules.crashes.origins import Place
+from shapecheck.rules.families import CONVOLUTIONS, spatial_axes
+from shapecheck.rules.findings import Place
 from shapecheck.trace.graph import Call, Scope, Value, Weight
 
 _SPATIAL_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
@@ -84,8 +85,6 @@ def intake_at(place: Place) -> Intake | None:
         return None
     if isinstance(place, Scope):
         return _of_module(place)
-    if match := origins.CONVOLUTION.fullmatch(place.name):
-        return _convolution(place, transposed=bool(match[1]), spatial=int(match[2]))
     reader = _READERS.get(place.name)
     return reader(place) if reader else None
 
@@ -114,7 +113,8 @@ def _product(call: Call) -> Intake | None:
     return intake if call.name == "matmul" else intake._replace(ranks=[2])
 
 
-def _convolution(call: Call, transposed: bool, spatial: int) -> Intake | None:
+def _convolution(call: Call) -> Intake | None:
+    transposed, spatial = "transpose" in call.name, spatial_axes(call.name)
     x, weight, groups = call.arg(0, "input"), call.arg(1, "weight"), call.arg(6, "groups", 1)
     if not (isinstance(x, Value) and isinstance(weight, Value) and weight.ndim == spatial + 2):
         return None
@@ -154,6 +154,7 @@ def _layer_norm(call: Call) -> Intake | None:
 
 _READERS = {
     "linear": _linear,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     **dict.fromkeys(["matmul", "mm", "addmm"], _product),
     **dict.fromkeys(["batch_norm", "instance_norm", "group_norm"], _channel_norm),
     **dict.fromkeys(["layer_norm", "rms_norm"], _layer_norm),

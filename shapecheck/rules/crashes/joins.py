@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 
+from shapecheck.rules.arguments import dim_of
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.trace.graph import Call, Value
@@ -14,7 +15,7 @@ _Explain = Callable[..., Diagnosis]  # takes the help, and the keywords of `Cras
 
 
 def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
-    first, axis = call.inputs[0], origins.joined_axis(call)
+    first, axis = call.inputs[0], dim_of(call, default=0)
     if not (isinstance(axis, int) and first.ndim):
         return
     joined = None if call.name == "stack" else axis % first.ndim

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 from shapecheck.rules.building import assigning_site, building_site, sizing_site
-from shapecheck.rules.findings import scope_of
-from shapecheck.trace.graph import Call, Scope, Value, Weight, ancestors
+from shapecheck.rules.families import (
+    CONCATS,
+    CONVOLUTIONS,
+    RECURRENT,
+    TRANSPOSES,
+    is_pooling,
+    spatial_axes,
+)
+from shapecheck.rules.findings import Place, is_in_loss, scope_of
+from shapecheck.rules.paths import trail
+from shapecheck.trace.graph import Call, Value, Weight, ancestors
 from shapecheck.trace.sites import Site
 
-Place = Call | Scope
-
-RESHAPES = frozenset(["view", "reshape", "flatten", "unflatten", "view_as", "reshape_as", "ravel"])
-TRANSPOSES = frozenset(["permute", "transpose", "t", "T", "mT", "movedim", "swapaxes", "swapdims"])
-JOINS = frozenset(["cat", "concat", "concatenate"])
-RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
-LOSSES = frozenset(
-    """cross_entropy nll_loss multi_margin_loss binary_cross_entropy
-    binary_cross_entropy_with_logits mse_loss l1_loss smooth_l1_loss huber_loss kl_div
-    poisson_nll_loss soft_margin_loss multilabel_soft_margin_loss hinge_embedding_loss""".split()
-)
-CONVOLUTION = re.compile(r"conv(_transpose)?(\d)d")
-POOLING = re.compile(r"\w*pool(\d)d\w*")
-
-_KEEPS_CHANNELS = JOINS | {"interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"}
+_KEEPS_CHANNELS = CONCATS | {"interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"}
 
 
 def _earliest(value: Value, passes_on: Callable[[Call, Value], bool]) -> Value:
@@ -62,35 +57,20 @@ def made_by(value: Value) -> str:
     return call.name if call else ""
 
 
-def trail(value: Value) -> Iterator[Call]:
-    """The calls that led to a value along their first operands, latest first."""
-    while call := value.call:
-        yield call
-        if not call.inputs:
-            return
-        value = call.inputs[0]
-
-
-def calls_behind(values: Sequence[Value]) -> list[Call]:
-    """Every call that these values depend on, latest first."""
-    calls = {value.call for value in ancestors(values) if value.call}
-    return sorted(calls, key=lambda call: -call.index)
-
-
 def is_feature_map(value: Value) -> bool:
     """Whether a convolution made it, so that its channels are known to come first."""
     call = shaper(value).call
     if call is None:
         return False
-    if call.name in _KEEPS_CHANNELS or POOLING.fullmatch(call.name):
+    if call.name in _KEEPS_CHANNELS or is_pooling(call.name):
         return is_feature_map(call.inputs[0])
-    return bool(CONVOLUTION.fullmatch(call.name))
+    return call.name in CONVOLUTIONS
 
 
 def is_unbatched(value: Value) -> bool:
     """Whether a convolution made it from one sample with no batch axis."""
-    match = CONVOLUTION.fullmatch(made_by(value))
-    return match is not None and value.ndim == int(match[2]) + 1
+    name = made_by(value)
+    return name in CONVOLUTIONS and value.ndim == spatial_axes(name) + 1
 
 
 def has_features_last(value: Value) -> bool:
@@ -108,18 +88,6 @@ def weight_behind(value: Value) -> Weight | None:
         return value.weight
     operands = (operand for call in trail(value) for operand in call.inputs)
     return next((operand.weight for operand in operands if operand.weight), None)
-
-
-def joined_axis(join: Call) -> object:
-    return join.arg(1, "dim", join.kwargs.get("axis", 0))
-
-
-def writes_in_place(call: Call) -> bool:
-    """For a call that failed, and so wrote nothing."""
-    name = getattr(call.func, "__name__", "")
-    is_marked = name.endswith("_") and not name.endswith("__")
-    is_operator = name.startswith("__i") and name != "__invert__"
-    return is_marked or is_operator or call.name == "setitem" or bool(call.kwargs.get("inplace"))
 
 
 def written_at(call: Call) -> Site | None:
@@ -149,7 +117,7 @@ def role(place: Place) -> object:
         return place.site
     scope = scope_of(place)
     # Other scopes get their names only after the run.
-    name = scope.name if scope.registered and scope.name != "(loss)" else ""
+    name = scope.name if scope.registered and not is_in_loss(scope) else ""
     return type(scope.module), sizing_site(scope) or re.sub(r"\d+(?=\.)", "", name)
 
 

@@ -13,21 +13,24 @@ from torch import nn
 from shapecheck.ops.spec import Shape
 from shapecheck.rules import source
 from shapecheck.rules.crashes import origins
-from shapecheck.rules.crashes.origins import Place
-from shapecheck.rules.findings import scope_of, site_of
+from shapecheck.rules.families import CONCATS, RECURRENT, REGROUPS
+from shapecheck.rules.findings import Place, scope_of, site_of
+from shapecheck.rules.paths import trail
+from shapecheck.rules.wording import called, is_function
 from shapecheck.trace.graph import Call, Value
 
-_OPERATORS = {
-    "invert": "~",
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "truediv": "/",
-    "matmul": "@",
+_AS_WRITTEN = {
+    "invert": "`~`",
+    "add": "`+`",
+    "sub": "`-`",
+    "mul": "`*`",
+    "div": "`/`",
+    "truediv": "`/`",
+    "matmul": "`@`",
+    "getitem": "indexing",
+    "setitem": "the assignment",
 }
 _CASTS = {torch.float32: "float", torch.float64: "double", torch.int64: "long", torch.bool: "bool"}
-_INDEXING = {"getitem": "indexing", "setitem": "the assignment"}
 
 
 def is_a_layers_own(place: Place) -> bool:
@@ -36,14 +39,10 @@ def is_a_layers_own(place: Place) -> bool:
 
 
 def name_of(place: Place) -> str:
-    scope = scope_of(place)
-    if isinstance(place, Call) and (place.site or scope.module is None):
-        return _INDEXING.get(place.name) or f"`{_OPERATORS.get(place.name, place.name)}`"
-    kind = type(scope.module).__name__
-    if scope.name in ("", "(loss)"):
-        return f"`{kind}`"
-    is_numbered = scope.name.rpartition(".")[2].isdigit()
-    return f"`{scope.name}` ({kind})" if is_numbered else f"`{scope.name}`"
+    """Like `called`, but an operator is named as it is written."""
+    if isinstance(place, Call) and is_function(place) and place.name in _AS_WRITTEN:
+        return _AS_WRITTEN[place.name]
+    return called(place)
 
 
 def located(place: Place) -> str:
@@ -116,11 +115,6 @@ def numbers(sizes: Iterable[object]) -> str:
     return ", ".join(map(str, sizes))
 
 
-def listed(items: Iterable[object]) -> str:
-    *first, last = map(str, items)
-    return f"{', '.join(first)} and {last}" if first else last
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun.replace('axis', 'axe')}s"
 
@@ -156,7 +150,7 @@ def size_story(value: Value, axis: int) -> str:
     """Why an axis has its size, with the arithmetic."""
     value = origins.shaper(value)
     call, size = value.call, value.shape[axis]
-    if call and call.name in origins.JOINS and call.inputs[0].shape[axis] != size:
+    if call and call.name in CONCATS and call.inputs[0].shape[axis] != size:
         parts = " + ".join(str(part.shape[axis]) for part in call.inputs)
         return f"{located(call)} joins {parts} = {size}"
     if call and (factors := flattened_sizes(value)):
@@ -169,7 +163,7 @@ def size_story(value: Value, axis: int) -> str:
 
 def flattened_sizes(value: Value) -> Sequence[int]:
     """The axes that a reshape merged into the last one, if it did."""
-    if value.call and value.call.name in origins.RESHAPES and value.ndim:
+    if value.call and value.call.name in REGROUPS and value.ndim:
         shape = value.call.inputs[0].shape[value.ndim - 1 :]
         if len(shape) > 1 and prod(shape) == value.shape[-1]:
             return shape
@@ -177,7 +171,7 @@ def flattened_sizes(value: Value) -> Sequence[int]:
 
 
 def _is_bidirectional(value: Value, size: int) -> bool:
-    layer = next((call for call in origins.trail(value) if call.macs), None)
-    if layer is None or layer.name not in origins.RECURRENT:
+    layer = next((call for call in trail(value) if call.macs), None)
+    if layer is None or layer.name not in RECURRENT:
         return False
     return size == layer.outputs[0].shape[-1] == 2 * layer.outputs[1].shape[-1]

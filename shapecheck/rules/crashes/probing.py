@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
-from shapecheck.errors import CannotCheckError
 from shapecheck.ops.spec import Shape
+from shapecheck.rules.context import prediction_run
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.crashes.repairs import with_input
-from shapecheck.trace import follow
 from shapecheck.trace.graph import Trace, Value, ancestors
 
 USUAL_SIDES = (16, 28, 32, 48, 64, 84, 96, 112, 128, 224, 227, 256, 299, 384, 512)
@@ -28,13 +26,7 @@ def resized(shape: Shape, axes: Collection[int], size: int) -> Shape:
 
 def forward_with(crash: Crash, fed: Value, shape: Shape) -> Trace | None:
     given = crash.given(fed)
-    if given is None:
-        return None
-    plan = replace(with_input(given, shape=shape)(crash.plan), loss=None, target=None, mode="eval")
-    try:
-        return follow(plan)[0]
-    except CannotCheckError:
-        return None
+    return prediction_run(with_input(given, shape=shape)(crash.plan)) if given else None
 
 
 def first_that_works(crash: Crash, fed: Value, shapes: Iterable[Shape]) -> Shape | None:

@@ -12,9 +12,10 @@ from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.building import sizing_site_in
 from shapecheck.rules.context import rule_functions
-from shapecheck.rules.crashes import origins, phrases
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.paths import calls_behind, trail
+from shapecheck.rules.wording import listed
 from shapecheck.trace import Plan, follow
 from shapecheck.trace.graph import Trace
 from shapecheck.trace.sites import Site
@@ -120,13 +121,13 @@ def _rests_on_repair(after: Run) -> bool:
         return False
     if failure.call is None:
         return True
-    behind = origins.calls_behind(failure.call.inputs)
+    behind = calls_behind(failure.call.inputs)
     return any(call.repaired or any(s.repaired for s in call.scope.lineage()) for call in behind)
 
 
 def _is_sized_by_a_layer(intake: Intake) -> bool:
     """A layer that ran as written gives its own number of features, whatever came before it."""
-    call = next((call for call in origins.trail(intake.x) if call.macs), None)
+    call = next((call for call in trail(intake.x) if call.macs), None)
     earlier = intake_at(call) if call and not call.repaired else None
     if call is None or earlier is None or call.outputs[0].ndim != intake.x.ndim:
         return False
@@ -146,7 +147,7 @@ def _with_other_layers(finding: Finding, before: Trace, after: Trace) -> Finding
         return finding
     named, unnamed = list(changes.values())[:_MOST_NAMED], len(changes) - _MOST_NAMED
     named += [f"change {unnamed} more like them"] * (unnamed > 0)
-    finding = replace(finding, help=f"{finding.help}\nalso make {phrases.listed(named)}")
+    finding = replace(finding, help=f"{finding.help}\nalso make {listed(named)}")
     first = next(iter(changes))
     if finding.fix_line or isinstance(first, str):
         return finding

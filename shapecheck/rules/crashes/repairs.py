@@ -15,7 +15,8 @@ from shapecheck.ops.spec import Shape
 from shapecheck.rules.crashes import origins
 from shapecheck.rules.crashes.crash import Repair
 from shapecheck.rules.crashes.intake import Intake, intake_at
-from shapecheck.rules.crashes.origins import Place
+from shapecheck.rules.families import TRANSPOSES
+from shapecheck.rules.findings import Place
 from shapecheck.trace import Input, Plan
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.plan import CallRepair, ModuleRepair
@@ -178,7 +179,7 @@ def resize(held: Held, value: Value, sizes: dict[int, int]) -> None:
     view = value.call.name if value.call else None
     if weight and view is None:
         held.change(value, lambda _: resize_weight(weight, shape))
-    elif weight and view in origins.TRANSPOSES and value.ndim == 2:
+    elif weight and view in TRANSPOSES and value.ndim == 2:
         held.change(value, lambda _: resize_weight(weight, shape[::-1]).t())
     else:
         held.change(value, partial(stand_in, shape=shape))

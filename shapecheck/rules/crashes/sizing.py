@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from shapecheck.rules.building import methods_of, sizing_site
+from shapecheck.rules.arguments import dim_of
+from shapecheck.rules.building import sizing_site, users_methods
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.intake import ATTENTION_LAYERS, Intake, intake_at
+from shapecheck.rules.families import CONCATS
 from shapecheck.rules.findings import scope_of, site_of
 from shapecheck.rules.source import text_at
 from shapecheck.trace.graph import Call
@@ -57,7 +59,7 @@ def _spare_layers(intake: Intake) -> dict[str, int]:
     owner = scope.parent.module
     if owner is None or any(name.isdigit() for name, _ in owner.named_children()):
         return {}
-    methods = (code for code in methods_of(owner) if code.co_name != "__init__")
+    methods = (code for code in users_methods(owner) if code.co_name != "__init__")
     named = {name for code in methods for name in code.co_names}
     return {
         name: getattr(layer, intake.argument.replace("in_", "out_"))
@@ -145,12 +147,12 @@ def _uses_alike(call: Call, intake: Intake) -> bool:
 def joined_along_the_wrong_axis(crash: Crash, intake: Intake, rule: str) -> Iterator[Diagnosis]:
     """The layer was built for the parts side by side, but they were joined some other way."""
     join = origins.shaper(intake.x).call
-    if join is None or join.name not in origins.JOINS:
+    if join is None or join.name not in CONCATS:
         return
     axis = intake.axis % intake.x.ndim
     sizes = [part.shape[axis] for part in join.inputs if part.ndim == intake.x.ndim]
     if sum(sizes) == intake.takes:
-        used = origins.joined_axis(join)
+        used = dim_of(join, default=0)
         yield crash.diagnosis(
             rule,
             f"{intake.complaint} but got {intake.got}, as {phrases.located(join)} joins along "

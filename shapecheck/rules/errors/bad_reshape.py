@@ -52,6 +52,8 @@ from shapecheck.ops.spec import Shape
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.intake import intake_at
+from shapecheck.rules.families import RECURRENT, REGROUPS, TRANSPOSES
+from shapecheck.rules.paths import calls_behind, trail
 from shapecheck.trace.graph import Call, Value
 
 RULE = "bad-reshape"
@@ -65,7 +67,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         yield _refused(crash, call, shape)
     elif call and call.name in ("pixel_shuffle", "pixel_unshuffle") and call.inputs[0].ndim > 2:
         yield _uneven_shuffle(crash, call)
-    behind = origins.calls_behind(crash.place.inputs)
+    behind = calls_behind(crash.place.inputs)
     suspects = [earlier for earlier in behind if _changes_batch(crash, earlier)]
     yield from (_changed_batch(crash, suspect) for suspect in suspects[:_MOST_SUSPECTS])
 
@@ -124,7 +126,7 @@ def _is_map(x: Value) -> bool:
 
 def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Diagnosis:
     x = call.inputs[0]
-    causes = (c for c in origins.trail(x) if c.name in origins.TRANSPOSES | origins.RECURRENT)
+    causes = (c for c in trail(x) if c.name in TRANSPOSES | RECURRENT)
     cause = next(causes, None)
     since = f" after {phrases.located(cause)}" if cause else ""
     return crash.diagnosis(
@@ -202,12 +204,12 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
 def _is_final_state(x: Value) -> bool:
     """A recurrent layer's is (layers, batch, hidden), whatever its `batch_first`."""
     x = origins.shaper(x)
-    return bool(x.call and x.call.name in origins.RECURRENT and x in x.call.outputs[1:])
+    return bool(x.call and x.call.name in RECURRENT and x in x.call.outputs[1:])
 
 
 def _changes_batch(crash: Crash, call: Call) -> bool:
     """Folding steps or frames into the batch keeps the last axes, and is no suspect."""
-    if call.name not in origins.RESHAPES or call.repaired:
+    if call.name not in REGROUPS or call.repaired:
         return False
     x, result = call.inputs[0], call.outputs[0]
     if _is_final_state(x):

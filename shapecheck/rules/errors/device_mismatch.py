@@ -52,6 +52,7 @@ from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.rules.findings import site_of
+from shapecheck.rules.wording import listed
 from shapecheck.trace.devices import CPU, DeviceMismatchError, is_accelerator
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
@@ -102,7 +103,7 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
     help, fix = _advice(call, origin, device)
     made = dict.fromkeys(phrases.maker(origins.placer(value)) for value in strays(call))
     if origin.call and len(made) > 1:
-        help += f", and likewise for {phrases.listed(list(made)[1:])}"
+        help += f", and likewise for {listed(list(made)[1:])}"
     return crash.diagnosis(
         RULE,
         f"{phrases.name_of(call)} got one tensor on {stray.block.device} and another on {device}",

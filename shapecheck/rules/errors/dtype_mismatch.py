@@ -45,10 +45,11 @@ from typing import NamedTuple
 import torch
 
 from shapecheck.ops.spec import dtype_name
+from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.rules.crashes.origins import Place
-from shapecheck.rules.findings import building_site, site_of
+from shapecheck.rules.families import TARGET_LOSSES
+from shapecheck.rules.findings import Place, site_of
 from shapecheck.trace.autocast import UnsafeToAutocastError
 from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
@@ -98,7 +99,7 @@ def _needs(crash: Crash) -> Iterator[Need]:
             yield Need(intake.x, intake.dtype, is_certain=intake.x.dtype not in _HALVES)
     elif call and (special := list(_indices_and_masks(call))):
         yield from special
-    elif call.name not in origins.LOSSES if call else intake:
+    elif call.name not in TARGET_LOSSES if call else intake:
         yield from _odd_ones_out(crash)
 
 

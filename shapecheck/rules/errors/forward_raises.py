@@ -50,9 +50,11 @@ from difflib import get_close_matches
 from torch import nn
 
 from shapecheck.ops.spec import RefusalError
+from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.findings import building_site, site_of
+from shapecheck.rules.findings import site_of
+from shapecheck.rules.wording import listed
 from shapecheck.trace.graph import Call, Scope
 from shapecheck.trace.sites import Site
 
@@ -69,9 +71,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         _exception(crash),
         _hint(crash),
         rank=Rank.LAST,
-        label=f"got {phrases.listed(v.spec for v in call.inputs[:4])}"
-        if call and call.inputs
-        else "",
+        label=f"got {listed(v.spec for v in call.inputs[:4])}" if call and call.inputs else "",
         site=None if call else _own_statement(crash),
         fix=building_site(scope) if _lacks_forward(scope) else None,
     )
@@ -106,7 +106,7 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
     steps = scope.parent.steps[:-1] if is_layer and scope.parent else scope.steps
     if not (steps and len((maker := steps[-1]).outputs) > 1):
         return
-    parts = phrases.listed(value.shape for value in maker.outputs[:3])
+    parts = listed(value.shape for value in maker.outputs[:3])
     if phrases.is_in_sequential(maker):
         help = (
             "`nn.Sequential` passes the whole tuple on: write a `forward` that keeps its first item"

@@ -49,6 +49,7 @@ from dataclasses import replace
 
 from shapecheck.report import Finding
 from shapecheck.rules import source
+from shapecheck.rules.arguments import writes_in_place
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.findings import finding
@@ -64,7 +65,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         overwrites = sorted(first_of_each.values(), key=lambda each: each.write.index)
         findings = [_overwritten(trace, overwrite) for overwrite in overwrites]
         yield Diagnosis(findings, Rank.CLEAR, lambda plan: replace(plan, tolerate_overwrites=True))
-    elif call and origins.writes_in_place(call) and call.grad_enabled:
+    elif call and writes_in_place(call) and call.grad_enabled:
         yield from _refused_write(crash, call)
 
 

@@ -43,6 +43,7 @@ from typing import Any
 
 from shapecheck.rules.crashes import origins, phrases, probing, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
+from shapecheck.rules.families import CONVOLUTIONS, is_pooling, spatial_axes
 from shapecheck.trace.graph import Call, Value
 
 RULE = "input-too-small"
@@ -97,15 +98,15 @@ def _shortfall(call: Call) -> Sequence[int]:
 
 
 def _least_sizes(call: Call) -> Sequence[int]:
-    x = call.inputs[0]
-    if (match := origins.CONVOLUTION.fullmatch(call.name)) and not match[1]:
+    x, axes = call.inputs[0], spatial_axes(call.name)
+    if call.name in CONVOLUTIONS and "transpose" not in call.name:
         kernel = call.inputs[1].shape[2:]
         return _window(len(kernel), kernel, call.arg(4, "padding", 0), call.arg(5, "dilation", 1))
-    if (match := origins.POOLING.fullmatch(call.name)) and not call.name.startswith("adaptive"):
+    if is_pooling(call.name) and not call.name.startswith("adaptive"):
         dilation = call.arg(4, "dilation", 1) if call.name.startswith("max") else 1
         padding = call.arg(3, "padding", 0) if call.name.startswith(("max", "avg")) else 0
-        fits = x.ndim - int(match[1]) in (1, 2)
-        return _window(int(match[1]), call.arg(1, "kernel_size"), padding, dilation) if fits else ()
+        fits = x.ndim - axes in (1, 2)
+        return _window(axes, call.arg(1, "kernel_size"), padding, dilation) if fits else ()
     if call.name == "pad" and call.arg(2, "mode") == "reflect":
         pads = call.arg(1, "pad")
         return [max(pair) + 1 for pair in zip(pads[::2], pads[1::2], strict=True)][::-1]

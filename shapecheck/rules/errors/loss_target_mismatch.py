@@ -50,13 +50,14 @@ from shapecheck.ops.spec import Shape, dtype_name
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.rules.families import CLASS_LOSSES, RECURRENT, TARGET_LOSSES
 from shapecheck.rules.findings import site_of
+from shapecheck.rules.paths import trail
+from shapecheck.rules.wording import listed
 from shapecheck.trace.graph import Call, Value, ancestors
 from shapecheck.trace.sites import Site
 
 RULE = "loss-target-mismatch"
-
-_BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss")
 
 
 class Advice(NamedTuple):
@@ -68,10 +69,10 @@ class Advice(NamedTuple):
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     call = crash.call
     if crash.failure.phase == "backward":  # some losses take two dtypes, but their gradients do not
-        losses = [call for call in crash.trace.calls if call.name in origins.LOSSES]
+        losses = [call for call in crash.trace.calls if call.name in TARGET_LOSSES]
         mixed = [loss for loss in losses if _dtype_for(loss) != loss.inputs[1].dtype]
         yield from (_wrong_dtype(crash, loss, is_hunch=True) for loss in mixed)
-    elif call and call.name in origins.LOSSES and len(call.inputs) > 1:
+    elif call and call.name in TARGET_LOSSES and len(call.inputs) > 1:
         if not call.inputs[0].dtype.is_floating_point:
             yield _not_scores(crash, call)
         elif call.inputs[1].shape not in _shapes_for(call):
@@ -89,7 +90,7 @@ def _index_shape(scores: Shape) -> Shape:
 
 def _shapes_for(loss: Call) -> list[Shape]:
     output, target = loss.inputs[:2]
-    if loss.name not in _BY_CLASS:
+    if loss.name not in CLASS_LOSSES:
         return [output.shape]
     takes_probabilities = loss.name == "cross_entropy" and target.dtype.is_floating_point
     return [_index_shape(output.shape), *[output.shape] * takes_probabilities]
@@ -97,7 +98,7 @@ def _shapes_for(loss: Call) -> list[Shape]:
 
 def _dtype_for(loss: Call) -> torch.dtype:
     output, target = loss.inputs[:2]
-    is_indices = loss.name in _BY_CLASS and target.shape == _index_shape(output.shape)
+    is_indices = loss.name in CLASS_LOSSES and target.shape == _index_shape(output.shape)
     return torch.int64 if is_indices else output.dtype
 
 
@@ -107,7 +108,7 @@ def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Rep
     def instead(held: repairs.Held) -> object:
         scores, target = held.place.inputs[:2]
         given = held.change(scores, output or (lambda same: same)).argument(0, "input")
-        by_class = loss.name in _BY_CLASS
+        by_class = loss.name in CLASS_LOSSES
         shape = _index_shape(tuple(given.shape)) if by_class else given.shape
         dtype = torch.int64 if by_class else given.dtype
         return held.change(target, lambda old: repairs.stand_in(old, shape).to(dtype)).run()
@@ -147,7 +148,7 @@ def _wrong_dtype(crash: Crash, loss: Call, is_hunch: bool) -> Diagnosis:
 
 def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
     output, target = loss.inputs[:2]
-    by_class = loss.name in _BY_CLASS
+    by_class = loss.name in CLASS_LOSSES
     advice = _for_classes(output, target) if by_class else _for_values(output, target)
     advice = advice or _for_any(output, target, _shapes_for(loss)[0])
     if by_class and output.ndim > 1 and output.shape[:1] == target.shape[:1]:
@@ -250,10 +251,10 @@ def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
 
 def _changed_batch(output: Value, batch: int) -> Advice:
     rows = f"the output has {output.shape[0]} rows for {batch} targets"
-    calls = list(origins.trail(output))
+    calls = list(trail(output))
     for call in calls:
         layer = call.scope.module
-        steps_first = call.name in origins.RECURRENT and not getattr(layer, "batch_first", True)
+        steps_first = call.name in RECURRENT and not getattr(layer, "batch_first", True)
         if steps_first and call.inputs[0].shape[0] == batch:
             return Advice(
                 f"{rows}: {phrases.name_of(call)} reads its input as (steps, batch, features); "
@@ -265,7 +266,7 @@ def _changed_batch(output: Value, batch: int) -> Advice:
             step = f"{call.inputs[0].shape} into {call.outputs[-1].shape}"
             last = "; its final state is (layers, batch, hidden), so take `[-1]`"
             help = f"{rows}: {phrases.located(call)} turns {step}"
-            if call.name in origins.RECURRENT:
+            if call.name in RECURRENT:
                 return Advice(help + last)
             return Advice(f"{help}; keep the batch axis first", fix=site_of(call))
     return Advice(f"{rows}: they must come from the same batch, sliced and flattened alike")
@@ -277,7 +278,7 @@ def _without_ones(shape: Shape) -> Shape:
 
 def _wrong_weight(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
     output, _, *weights = loss.inputs
-    if not (weights and loss.name in _BY_CLASS and output.ndim > 1):
+    if not (weights and loss.name in CLASS_LOSSES and output.ndim > 1):
         return
     weight, classes = weights[0], output.shape[1]
     if (weight.shape, weight.dtype) != ((classes,), output.dtype):
@@ -293,12 +294,12 @@ def _wrong_weight(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
 
 
 def _in_own_loss(crash: Crash, call: Call) -> Diagnosis:
-    outputs = phrases.listed(value.spec for value in crash.trace.outputs)
-    targets = phrases.listed(value.spec for value in crash.trace.targets)
+    outputs = listed(value.spec for value in crash.trace.outputs)
+    targets = listed(value.spec for value in crash.trace.targets)
     return crash.diagnosis(
         RULE,
         f"{phrases.name_of(call)} in the loss cannot take "
-        f"{phrases.listed(value.spec for value in call.inputs)}",
+        f"{listed(value.spec for value in call.inputs)}",
         f"the output is {outputs}, and the target is {targets}",
         rank=Rank.LIKELY,
     )

@@ -49,14 +49,16 @@ from math import prod
 from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.families import REGROUPS, TARGET_LOSSES, is_pooling
 from shapecheck.rules.findings import site_of
+from shapecheck.rules.paths import trail
 from shapecheck.trace.graph import Call, Value
 
 RULE = "missing-flatten"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    if crash.call and crash.call.inputs and crash.call.name in origins.LOSSES:
+    if crash.call and crash.call.inputs and crash.call.name in TARGET_LOSSES:
         yield from _ran_on_rows(crash, crash.call)
     intake = crash.intake
     if not (intake and intake.family == "dense" and intake.is_misfit and not intake.axes):
@@ -73,7 +75,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 def _is_a_map(x: Value) -> bool:
     source = origins.shaper(x)
-    is_image = x.ndim > 3 and (source.name or origins.POOLING.fullmatch(origins.made_by(x)))
+    is_image = x.ndim > 3 and (source.name or is_pooling(origins.made_by(x)))
     return origins.is_feature_map(x) or bool(is_image)
 
 
@@ -85,7 +87,7 @@ def _message(intake: Intake) -> str:
 def _flattening(crash: Crash, intake: Intake, start: int) -> str:
     arithmetic = phrases.product(intake.x.shape[start:])
     for call in crash.trace.users.get(intake.x, ()):
-        if call.name in origins.RESHAPES and call.outputs[0] not in crash.trace.users:
+        if call.name in REGROUPS and call.outputs[0] not in crash.trace.users:
             x = phrases.variable(call) or "x"
             return (
                 f"{phrases.located(call)} returns a new tensor, which is never used; "
@@ -130,7 +132,7 @@ def _flat_and_resized(held: repairs.Held, intake: Intake) -> object:
 
 def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
     """A layer that takes a map's width runs on each row, and only the loss objects."""
-    for call in origins.trail(loss.inputs[0]):
+    for call in trail(loss.inputs[0]):
         intake = intake_at(call)
         if intake and intake.family == "dense" and intake.x.ndim > 3 and _is_a_map(intake.x):
             resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))

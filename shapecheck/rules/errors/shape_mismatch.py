@@ -44,17 +44,12 @@ from functools import partial
 
 import torch
 
-from shapecheck.rules.crashes import (
-    broadcasts,
-    joins,
-    origins,
-    phrases,
-    repairs,
-    sequences,
-)
+from shapecheck.rules.crashes import broadcasts, joins, phrases, repairs, sequences
 from shapecheck.rules.crashes.axes import FIXED_RANKS
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.families import JOINS
 from shapecheck.rules.findings import site_of
+from shapecheck.rules.wording import listed
 from shapecheck.trace.graph import Call
 
 RULE = "shape-mismatch"
@@ -76,7 +71,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     yield from sequences.mismatches(crash, RULE)
     if call is None or not call.inputs:
         return
-    if call.name in origins.JOINS or call.name == "stack":
+    if call.name in JOINS:
         yield from joins.mismatches(crash, RULE, call)
     elif call.name in broadcasts.CALLS:
         yield from broadcasts.mismatches(crash, RULE, call)
@@ -88,7 +83,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 
 def _in_torchs_words(crash: Crash, call: Call) -> Diagnosis:
-    shapes = phrases.listed(value.shape for value in call.inputs[:4])
+    shapes = listed(value.shape for value in call.inputs[:4])
     reason = str(crash.failure.error).partition("\n")[0]
     message = f"{phrases.name_of(call)} cannot take {shapes}"
     return crash.diagnosis(RULE, message, reason, rank=Rank.GENERAL, about=call.inputs[-1])

@@ -51,6 +51,7 @@ from functools import partial
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake
+from shapecheck.rules.families import TRANSPOSES
 from shapecheck.rules.findings import site_of
 
 RULE = "wrong-layout"
@@ -63,7 +64,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     x, wanted = intake.x, intake.axis % intake.x.ndim
     found = _features_axis(intake) if intake.axis == -1 else _channels_axis(intake)
     move = origins.shaper(x).call
-    if move and move.name in origins.TRANSPOSES and intake.takes in x.shape[1:]:
+    if move and move.name in TRANSPOSES and intake.takes in x.shape[1:]:
         found = x.shape.index(intake.takes, 1)  # the sizes are no accident: it was moved there
     if found is None:
         return
@@ -82,7 +83,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
         )
-    if move and move.name in origins.TRANSPOSES and move.inputs[0].shape == shape:
+    if move and move.name in TRANSPOSES and move.inputs[0].shape == shape:
         yield diagnosis(
             f"remove {phrases.located(move)}: the tensor is already {shape} before it",
             fix=site_of(move),

@@ -49,7 +49,9 @@ from shapecheck.ops.spec import Shape
 from shapecheck.rules.crashes import axes, origins, phrases, probing, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.families import RECURRENT
 from shapecheck.rules.findings import scope_of, site_of
+from shapecheck.rules.paths import calls_behind
 from shapecheck.trace.graph import Call, Value
 
 RULE = "wrong-rank"
@@ -58,7 +60,7 @@ _IMAGE_CHANNELS = (1, 3, 4)
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    for call in origins.calls_behind(crash.place.inputs):
+    for call in calls_behind(crash.place.inputs):
         if call.name == "squeeze" and _drops_the_batch(call):
             yield _squeezed_batch(crash, call)
     yield from _no_batch_axis(crash)
@@ -119,8 +121,8 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
 
 def _taken_as_one_sample(crash: Crash) -> Value | None:
     """Layers take one sample without a batch axis, and the code after them does not."""
-    for call in reversed(origins.calls_behind(crash.place.inputs)):
-        intake = intake_at(call.scope if call.name in origins.RECURRENT else call)
+    for call in reversed(calls_behind(crash.place.inputs)):
+        intake = intake_at(call.scope if call.name in RECURRENT else call)
         if intake and intake.x.ndim == intake.ranks[0] and not call.repaired:
             fed = probing.input_behind(crash, intake.x)
             return fed if fed and fed.ndim == intake.x.ndim else None

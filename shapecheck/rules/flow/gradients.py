@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from torch import nn
-
 from shapecheck.rules.context import Context
+from shapecheck.rules.families import ELEMENTWISE, LOSSES
 from shapecheck.rules.flow.authors import makes_parameter
-from shapecheck.rules.flow.families import ELEMENTWISE, LOSSES
-from shapecheck.rules.flow.parts import Part
-from shapecheck.rules.flow.paths import calls_in, maker, upstream
+from shapecheck.rules.paths import calls_in, maker, upstream
 from shapecheck.trace.graph import Call, Trace, Value, Weight, ancestors
 
 # The gradient of these is zero.
@@ -22,10 +18,6 @@ STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn", "bernoulli"
 _SCALARS = frozenset(["item", "float"])
 _EXITS = _SCALARS | {"numpy", "array", "tolist"}
 _ENTRIES = frozenset(["lift_fresh", "tensor", "as_tensor", "asarray", "new_tensor"])
-_TEACHER = re.compile(
-    r"(?<![a-z])(teacher|target|targ|tgt|ema|momentum|shadow|old|ref|reference|frozen|fixed)"
-    r"(?![a-z])|_[km]$"
-)
 
 
 @dataclass
@@ -206,19 +198,3 @@ def _dead_ends(trace: Trace) -> dict[Value, Call]:
         for value in _operands(call, call.inputs):
             ends.setdefault(value, end)
     return ends
-
-
-def is_teacher(trace: Trace, part: Part) -> bool:
-    """Whether a part is updated by hand, or is named as the slow copy of one that learns."""
-    if any(weight.block.version for weight in part.weights):
-        return True
-    name = part.path.lower()
-    if not (part.module is not None and list(part.module.children()) and _TEACHER.search(name)):
-        return False
-    shapes = _shapes(part.module)
-    others = (m for m in trace.modules if m is not part.module and type(m) is type(part.module))
-    return "teacher" in name or any(_shapes(other) == shapes for other in others)
-
-
-def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(parameter.shape) for parameter in module.parameters()]

@@ -6,14 +6,21 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 
 from shapecheck.report import Finding
-from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import called, grouped, layer_site
-from shapecheck.rules.flow.families import JOINS, LOG_SOFTMAXES, POOLS, SOFTMAXES, SPLITS
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, maker, operand, upstream
+from shapecheck.rules.arguments import operand
+from shapecheck.rules.families import (
+    BINARY_LOSSES,
+    JOINS,
+    LOG_LOSSES,
+    LOG_SOFTMAXES,
+    PASSIVE,
+    POOLS,
+    SOFTMAXES,
+    SPLITS,
+)
+from shapecheck.rules.findings import finding, grouped, layer_site, site_of
+from shapecheck.rules.paths import among, calls_in, maker, upstream
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value
-
-LOG_LOSSES = ("nll_loss", "kl_div", "ctc_loss")
-BINARY_LOSSES = frozenset(["binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"])
 
 _PICKS = SPLITS | {"getitem", "select", "narrow", "unbind", "gather", "index_select"}
 # Clamped, masked, resized or averaged probabilities are still probabilities.
@@ -31,7 +38,7 @@ def class_losses(trace: Trace) -> list[Call]:
     if not halves:
         return found
     given = map(operand, calls_in(trace, LOG_LOSSES))
-    in_loss = {value.call for value in upstream(given, lambda call: call.name in PASSIVE)}
+    in_loss = {value.call for value in upstream(given, among(PASSIVE))}
     if trace.has_loss:  # it may be written by hand
         last = upstream(trace.objectives, lambda call: not call.macs and "exp" not in call.name)
         in_loss.update(value.call for value in last)

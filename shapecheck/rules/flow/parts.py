@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from shapecheck.rules.building import assigning_site
-from shapecheck.rules.findings import building_site
+from shapecheck.report import units
+from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.trace.graph import Scope, Trace, Weight
 from shapecheck.trace.sites import Site
 
-CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_TEACHER = re.compile(
+    r"(?<![a-z])(teacher|target|targ|tgt|ema|momentum|shadow|old|ref|reference|frozen|fixed)"
+    r"(?![a-z])|_[km]$"
+)
 
 
 class Part(NamedTuple):
@@ -28,7 +33,7 @@ class Part(NamedTuple):
 
     @property
     def is_in_container(self) -> bool:
-        return isinstance(self.parent, CONTAINERS)
+        return isinstance(self.parent, _CONTAINERS)
 
     def scope(self) -> Scope:
         """A place for a finding about a part that may never have run."""
@@ -62,11 +67,27 @@ def _prefixes(name: str) -> Iterator[str]:
 def _part(path: str, weights: list[Weight], modules: dict[str, nn.Module]) -> Part:
     outer, _, attribute = path.rpartition(".")
     parent = modules[outer]
-    while outer and isinstance(modules[outer], CONTAINERS):
+    while outer and isinstance(modules[outer], _CONTAINERS):
         outer, _, attribute = outer.rpartition(".")
     return Part(path, weights, modules.get(path), parent, modules[outer], attribute)
 
 
 def size_of(parts: Sequence[Part]) -> str:
     count = sum(weight.numel for part in parts for weight in part.weights)
-    return f"{count:,} parameter{'s' * (count != 1)}"
+    return units.plural(count, "parameter")
+
+
+def is_teacher(trace: Trace, part: Part) -> bool:
+    """Whether a part is updated by hand, or is named as the slow copy of one that learns."""
+    if any(weight.block.version for weight in part.weights):
+        return True
+    name = part.path.lower()
+    if not (part.module is not None and list(part.module.children()) and _TEACHER.search(name)):
+        return False
+    shapes = _shapes(part.module)
+    others = (m for m in trace.modules if m is not part.module and type(m) is type(part.module))
+    return "teacher" in name or any(_shapes(other) == shapes for other in others)
+
+
+def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(parameter.shape) for parameter in module.parameters()]

@@ -31,11 +31,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import building_site, finding
-from shapecheck.rules.flow.authors import is_layer, is_users_choice, listed
-from shapecheck.rules.flow.families import LAYERS
-from shapecheck.rules.flow.paths import is_only_reader
+from shapecheck.rules.families import LAYERS
+from shapecheck.rules.findings import finding, is_layer
+from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.paths import is_only_reader
+from shapecheck.rules.wording import quoted
 from shapecheck.trace.graph import Call, Trace
 
 RULE = "bias-before-batchnorm"
@@ -50,7 +52,7 @@ def check(context: Context) -> Iterator[Finding]:
         yield finding(
             trace,
             RULE,
-            f"the bias of {listed(names)} is cancelled by the BatchNorm that follows",
+            f"the bias of {quoted(names)} is cancelled by the BatchNorm that follows",
             "pass `bias=False`",
             at=layers[0],
             site=building_site(layers[0].scope),

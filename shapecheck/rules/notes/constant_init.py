@@ -37,11 +37,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules.arguments import learned_weight
+from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import building_site, finding
-from shapecheck.rules.flow.authors import is_users_choice, listed
-from shapecheck.rules.flow.families import ACTIVATIONS, LAYERS, NORMS, POOLS
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, learned_weight, maker
+from shapecheck.rules.families import ACTIVATIONS, LAYERS, NORMS, PASSIVE, POOLS
+from shapecheck.rules.findings import finding
+from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.paths import calls_in, maker
+from shapecheck.rules.wording import quoted
 from shapecheck.trace.contents import is_constant
 from shapecheck.trace.graph import Call
 
@@ -60,7 +63,7 @@ def check(context: Context) -> Iterator[Finding]:
         yield finding(
             trace,
             RULE,
-            f"all the values of {listed(list(equal))} start equal, so the units cannot differ",
+            f"all the values of {quoted(list(equal))} start equal, so the units cannot differ",
             "keep the default initialisation, or use a random one such as `kaiming_normal_`",
             at=first,
             site=building_site(first.scope),

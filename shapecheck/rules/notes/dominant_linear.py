@@ -36,11 +36,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules.arguments import learned_weight
+from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import building_site, finding
-from shapecheck.rules.flow.authors import called, is_users_choice
-from shapecheck.rules.flow.families import COPIES, DROPOUTS, RESHAPES
-from shapecheck.rules.flow.paths import learned_weight, maker
+from shapecheck.rules.families import COPIES, DROPOUTS, RESHAPES
+from shapecheck.rules.findings import finding
+from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.paths import maker
+from shapecheck.rules.wording import called
 
 RULE = "dominant-linear"
 

@@ -32,11 +32,11 @@ from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding
-from shapecheck.rules.flow.authors import called, is_users_choice, layer_site
-from shapecheck.rules.flow.families import LAYERS, LOG_SOFTMAXES, RECTIFIERS
-from shapecheck.rules.flow.logits import BINARY_LOSSES
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, maker
+from shapecheck.rules.families import BINARY_LOSSES, LAYERS, LOG_SOFTMAXES, PASSIVE, RECTIFIERS
+from shapecheck.rules.findings import finding, layer_site
+from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.paths import calls_in, maker
+from shapecheck.rules.wording import called
 
 RULE = "relu-on-output"
 

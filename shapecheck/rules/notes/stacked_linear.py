@@ -33,11 +33,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding
-from shapecheck.rules.flow.authors import called, is_users_choice, one_per_line
-from shapecheck.rules.flow.families import COPIES, DROPOUTS
-from shapecheck.rules.flow.paths import is_only_reader, learned_weight, maker
+from shapecheck.rules.families import COPIES, DROPOUTS
+from shapecheck.rules.findings import finding, one_per_line
+from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.paths import is_only_reader, maker
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace
 
 RULE = "stacked-linear"

@@ -56,13 +56,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shapecheck.report import Finding
+from shapecheck.rules import families
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow import families
-from shapecheck.rules.flow.authors import called, grouped, is_users_choice, layer_site
+from shapecheck.rules.findings import finding, grouped, layer_site, site_of
+from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.batch.judge import Mixing, is_unbatched
 from shapecheck.rules.flow.batch.verdict import mixings_in
-from shapecheck.rules.flow.paths import maker
+from shapecheck.rules.paths import maker
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call
 from shapecheck.trace.sites import Site
 
@@ -119,7 +120,7 @@ def _reshape(mixing: Mixing) -> Words:
         before = track.states[old]
         folded = getattr(before, "fold", None)
         joined = maker(old)
-        if joined and joined.name in families.JOINS and joined.name != "stack":
+        if joined and joined.name in families.CONCATS:
             join = "stack" if new.ndim > old.ndim else "cat"
             help = f"join the parts with `torch.{join}(…, dim=1)`, and drop the reshape"
         elif folded and folded.name in _TILINGS:

@@ -47,19 +47,14 @@ from collections.abc import Iterator
 from math import prod
 
 from shapecheck.report import Finding
+from shapecheck.rules import families
+from shapecheck.rules.arguments import axis_order, reduced_axes, softmax_axis
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding
-from shapecheck.rules.flow import families
-from shapecheck.rules.flow.authors import called, is_users_choice, layer_site, one_per_line
-from shapecheck.rules.flow.paths import (
-    PASSIVE,
-    axis_order,
-    calls_in,
-    downstream,
-    maker,
-    reduced_axes,
-    softmax_axis,
-)
+from shapecheck.rules.families import PASSIVE
+from shapecheck.rules.findings import finding, layer_site, one_per_line
+from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.paths import among, calls_in, downstream, maker
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value
 
 RULE = "degenerate-softmax"
@@ -138,7 +133,7 @@ def _has_one_key(trace: Trace, softmax: Call) -> bool:
     source = maker(softmax.inputs[0], families.ELEMENTWISE)
     if source is None or source.name not in _MATRIX_PRODUCTS:
         return False
-    readers = downstream(trace, softmax.outputs, lambda call: call.name in PASSIVE)
+    readers = downstream(trace, softmax.outputs, among(PASSIVE))
     return any(c.name in _MATRIX_PRODUCTS and c.inputs[0].shape[-1] == 1 for c in readers)
 
 

@@ -50,17 +50,17 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
-from shapecheck.errors import CannotCheckError
 from shapecheck.report import Finding
-from shapecheck.rules.context import Context
-from shapecheck.rules.findings import building_site, finding, site_of
-from shapecheck.rules.flow.authors import arguments_of, called, one_per_line
-from shapecheck.rules.flow.families import COPIES, DROPOUTS
-from shapecheck.rules.flow.paths import calls_in, downstream
-from shapecheck.trace import follow
+from shapecheck.rules import source
+from shapecheck.rules.building import building_site
+from shapecheck.rules.context import Context, prediction_run
+from shapecheck.rules.families import COPIES, DROPOUTS
+from shapecheck.rules.findings import finding, one_per_line, site_of
+from shapecheck.rules.paths import calls_in, downstream
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Scope, Trace
+from shapecheck.trace.sites import Site
 
 RULE = "dropout-in-eval"
 
@@ -135,7 +135,7 @@ def _follows_mode(call: Call) -> bool:
     if call.site is None:
         return False
     if call.site.is_users:
-        written = (ast.unparse(node) for node in arguments_of(call))
+        written = (ast.unparse(node) for node in _written_arguments(call))
         return _switch(call) == "self.training" or any(
             " if self.training else 0" in text for text in written
         )
@@ -147,7 +147,7 @@ def _switch(call: Call) -> str | None:
     """What the code passes to a dropout function as `training`, as it is written."""
     if call.name not in DROPOUTS:
         return None
-    for position, node in enumerate(arguments_of(call)):
+    for position, node in enumerate(_written_arguments(call)):
         if isinstance(node, ast.keyword):
             if node.arg in ("training", "train"):
                 return ast.unparse(node.value)
@@ -156,12 +156,16 @@ def _switch(call: Call) -> str | None:
     return None
 
 
-def _sites_active_in_eval(context: Context) -> set[object]:
-    try:
-        trace, _ = follow(replace(context.plan, mode="eval", loss=None, target=None))
-    except CannotCheckError:
-        return set()
-    return {site_of(call) for call in _active(trace)}
+def _written_arguments(call: Call) -> list[ast.expr | ast.keyword]:
+    nodes = source.nodes_at(call.site) if call.site else []
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    node = next((node for node in calls if ast.unparse(node.func).endswith(call.name)), None)
+    return [*node.args, *node.keywords] if node else []
+
+
+def _sites_active_in_eval(context: Context) -> set[Site | None]:
+    trace = prediction_run(context.plan)
+    return set(map(site_of, _active(trace))) if trace else set()
 
 
 def _stays_on(trace: Trace, call: Call) -> Finding:

@@ -54,29 +54,18 @@ from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules import source
+from shapecheck.rules.arguments import operand
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import (
-    author_of,
-    code_lines,
-    grouped,
-    is_users_choice,
-    listed,
-    makes_parameter,
-    running_site,
-)
-from shapecheck.rules.flow.families import ELEMENTWISE_LOSSES, LOSSES
-from shapecheck.rules.flow.gradients import (
-    STEPS,
-    becomes_parameter,
-    is_exit,
-    is_teacher,
-    starved_in,
-)
+from shapecheck.rules.families import ELEMENTWISE_LOSSES, LOSSES
+from shapecheck.rules.findings import Place, finding, grouped, running_site, site_of
+from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
+from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, starved_in
 from shapecheck.rules.flow.methods import methods_of, names_in
-from shapecheck.rules.flow.parts import Part, parts_of, size_of
-from shapecheck.rules.flow.paths import downstream, operand
-from shapecheck.trace.graph import Call, Scope, Trace, Value
+from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
+from shapecheck.rules.paths import downstream
+from shapecheck.rules.source import code_lines
+from shapecheck.rules.wording import quoted
+from shapecheck.trace.graph import Call, Trace, Value
 from shapecheck.trace.sites import LIBRARY, Site
 
 RULE = "gradient-blocked"
@@ -128,7 +117,7 @@ def _makes_target(trace: Trace, cut: Call) -> bool:
 def _compares(trace: Trace, call: Call, frozen: set[Value]) -> bool:
     if call.name in LOSSES:
         return call.name in ELEMENTWISE_LOSSES or operand(call) not in frozen
-    later = [call, *downstream(trace, call.outputs, lambda call: True)]
+    later = [call, *downstream(trace, call.outputs)]
     is_distance = call.name == "sub" and any(c.name in ("pow", "square", "abs") for c in later)
     if not (trace.has_loss or is_distance) or call.name in ("add", "cat", "stack"):
         return False
@@ -143,7 +132,7 @@ def _blocked(
     return finding(
         trace,
         RULE,
-        f"{cause} keeps the gradient from {listed([part.path for part in parts])}, "
+        f"{cause} keeps the gradient from {quoted([part.path for part in parts])}, "
         f"so {size_of(parts)} will never learn",
         f"{help}; or, if that is meant, freeze them with `requires_grad_(False)`",
         at=cut,
@@ -200,7 +189,7 @@ def _may_be_meant(
 
 def _is_trained_elsewhere(trace: Trace, part: Part) -> bool:
     """Whether a method such as `generator_loss`, which this step did not run, uses the part."""
-    places: list[Call | Scope] = [*trace.calls, *trace.root.walk()]
+    places: list[Place] = [*trace.calls, *trace.root.walk()]
     ran = {place.site.code for place in places if place.site}
     return any(
         _TRAINS.search(name) and code not in ran and part.attribute in names_in(code)
@@ -209,7 +198,7 @@ def _is_trained_elsewhere(trace: Trace, part: Part) -> bool:
 
 
 def _ends_model(trace: Trace, cut: Call) -> bool:
-    later = downstream(trace, cut.outputs, lambda call: True)
+    later = downstream(trace, cut.outputs)
     return bool(cut.outputs) and not any(v.requires_grad for call in later for v in call.outputs)
 
 

@@ -37,13 +37,13 @@ from math import prod
 from shapecheck.ops.spec import Shape
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES, PASSIVE
+from shapecheck.rules.findings import finding, is_in_loss, layer_site, one_per_line, site_of
 from shapecheck.rules.flow.batch.rows import Rows, Vague
 from shapecheck.rules.flow.batch.track import follow_axis
 from shapecheck.rules.flow.batch.verdict import mixings_in
-from shapecheck.rules.flow.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES
-from shapecheck.rules.flow.paths import PASSIVE, calls_in, downstream, maker, upstream
+from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
 RULE = "loss-broadcast"
@@ -59,7 +59,7 @@ def check(context: Context) -> Iterator[Finding]:
     slips = _slips(trace, tables) if tables and not trace.failure else []
     for call in slips:
         yield _in_arithmetic(trace, call)
-    explained = set(downstream(trace, [call.outputs[0] for call in slips], lambda call: True))
+    explained = set(downstream(trace, [call.outputs[0] for call in slips]))
     for loss in one_per_line(calls_in(trace, ELEMENTWISE_LOSSES)):
         if loss in explained or loss.repaired or not _is_mismatched(loss):
             continue
@@ -96,13 +96,13 @@ def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
     """The tables that nothing shows to be wanted; of those that feed one another, the first."""
     suspects = _between_samples(trace, [call for call in tables if not _is_asked_for(call)])
     starts = [call.outputs[0] for call in suspects]
-    later = list(downstream(trace, starts, lambda call: call.name in _FOLLOWED))
+    later = list(downstream(trace, starts, among(_FOLLOWED)))
     spread = {*starts, *(value for call in later for value in call.outputs)}
     needed = ancestors([*trace.objectives, *trace.outputs])
     slips: list[Call] = []
     covered: set[Call] = set()
     for call in one_per_line(suspects):
-        readers = set(downstream(trace, call.outputs, lambda call: call.name in _FOLLOWED))
+        readers = set(downstream(trace, call.outputs, among(_FOLLOWED)))
         is_slip = all(_ignores_pairs(reader, call.outputs[0].shape, spread) for reader in readers)
         if is_slip and call.outputs[0] in needed and covered.isdisjoint(readers | {call}):
             slips.append(call)
@@ -168,7 +168,7 @@ def _is_mismatched(loss: Call) -> bool:
 
 def _is_given(loss: Call) -> bool:
     """Whether this is the step's own loss, whose target is the data as it comes."""
-    return loss.site is None and loss.scope.name == "(loss)"
+    return loss.site is None and is_in_loss(loss)
 
 
 def _joint(left: Shape, right: Shape) -> Shape:
@@ -229,7 +229,7 @@ def _first_stretch(loss: Call) -> Call | None:
     prediction, target = loss.inputs[:2]
     if target.spec.numel <= prediction.spec.numel:
         return None
-    behind = (value.call for value in upstream([target], lambda call: call.name in _FOLLOWED))
+    behind = (value.call for value in upstream([target], among(_FOLLOWED)))
     stretches = [
         call
         for call in behind

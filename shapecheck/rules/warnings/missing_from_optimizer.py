@@ -40,9 +40,9 @@ from collections.abc import Iterator
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding
-from shapecheck.rules.flow.authors import listed
 from shapecheck.rules.flow.gradients import optimized_ids
 from shapecheck.rules.flow.parts import parts_of, size_of
+from shapecheck.rules.wording import quoted
 
 RULE = "missing-from-optimizer"
 
@@ -73,7 +73,7 @@ def check(context: Context) -> Iterator[Finding]:
     yield finding(
         trace,
         RULE,
-        f"the optimizer lacks {listed([part.path for part in parts])}, "
+        f"the optimizer lacks {quoted([part.path for part in parts])}, "
         f"so {size_of(parts)} will never change",
         help,
         at=parts[0].scope(),

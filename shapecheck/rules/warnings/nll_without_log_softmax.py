@@ -37,21 +37,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapecheck.report import Finding
+from shapecheck.rules import families
+from shapecheck.rules.arguments import operand, softmax_axis
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding
-from shapecheck.rules.flow import families
-from shapecheck.rules.flow.authors import called, layer_site, one_per_line
+from shapecheck.rules.families import LOG_LOSSES, PASSIVE
+from shapecheck.rules.findings import finding, layer_site, one_per_line
 from shapecheck.rules.flow.batch.verdict import mixings_in
-from shapecheck.rules.flow.logits import LOG_LOSSES, activation_behind, activation_called
-from shapecheck.rules.flow.paths import (
-    PASSIVE,
-    calls_in,
-    downstream,
-    maker,
-    operand,
-    softmax_axis,
-    upstream,
-)
+from shapecheck.rules.flow.logits import activation_behind, activation_called
+from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
+from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value
 
 RULE = "nll-without-log-softmax"
@@ -95,7 +89,7 @@ def _lacks_logarithm(trace: Trace, scores: Value) -> bool:
     if activation_behind(scores, families.SOFTMAXES):
         return True
     behind = [v.call for v in upstream([scores], lambda call: not _is_learned(call)) if v.call]
-    beside = downstream(trace, [scores], lambda call: call.name in PASSIVE)
+    beside = downstream(trace, [scores], among(PASSIVE))
     names = {call.name for call in behind} | {c.name for c in beside if c.name == "logsumexp"}
     return any(map(_is_learned, behind)) and not any(
         "log" in name or name in ("softplus", "lift_fresh") for name in names

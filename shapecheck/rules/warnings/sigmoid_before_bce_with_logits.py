@@ -34,7 +34,7 @@ from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.flow.families import SIGMOIDS
+from shapecheck.rules.families import SIGMOIDS
 from shapecheck.rules.flow.logits import activations_before, binary_losses, misplaced
 
 RULE = "sigmoid-before-bce-with-logits"

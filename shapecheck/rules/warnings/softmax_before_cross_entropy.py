@@ -38,10 +38,11 @@ from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules import source
+from shapecheck.rules.arguments import softmax_axis
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import code_lines, is_users_choice, layer_site
-from shapecheck.rules.flow.families import LOSSES, SOFTMAXES
+from shapecheck.rules.families import LOSSES, SOFTMAXES
+from shapecheck.rules.findings import finding, layer_site, site_of
+from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.logits import (
     activation_behind,
     activation_called,
@@ -49,7 +50,8 @@ from shapecheck.rules.flow.logits import (
     class_losses,
     misplaced,
 )
-from shapecheck.rules.flow.paths import calls_in, maker, softmax_axis
+from shapecheck.rules.paths import calls_in, maker
+from shapecheck.rules.source import code_lines
 from shapecheck.trace.graph import Call, Trace
 from shapecheck.trace.sites import Site
 

@@ -36,8 +36,8 @@ from collections.abc import Iterator
 
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
+from shapecheck.rules.families import RECTIFIERS, SIGMOIDS, SOFTMAXES
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.flow.families import RECTIFIERS, SIGMOIDS, SOFTMAXES
 from shapecheck.rules.flow.logits import activations_before, binary_losses, class_losses, misplaced
 
 RULE = "squashed-logits"

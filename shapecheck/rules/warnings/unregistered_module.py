@@ -53,11 +53,12 @@ from torch import Tensor, nn
 
 from shapecheck.report import Finding
 from shapecheck.rules import source
-from shapecheck.rules.building import assigning_site
+from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import building_site, finding
-from shapecheck.rules.flow.authors import grouped, listed, makes_parameter, one_per_line
-from shapecheck.rules.flow.paths import calls_in
+from shapecheck.rules.findings import finding, grouped, is_in_loss, one_per_line
+from shapecheck.rules.flow.authors import makes_parameter
+from shapecheck.rules.paths import calls_in
+from shapecheck.rules.wording import quoted
 from shapecheck.trace.graph import Call, Scope, Trace, Value
 from shapecheck.trace.storage import block_of
 
@@ -99,7 +100,7 @@ def _strays(trace: Trace, has_late_layers: bool) -> list[tuple[Call, Value]]:
         and value.name is None
         and (call.grad_enabled or not trace.training)
         and not call.repaired
-        and call.scope.name != "(loss)"
+        and not is_in_loss(call)
     ]
 
 
@@ -150,7 +151,7 @@ def _held_apart(trace: Trace, scopes: list[Scope]) -> Finding:
     return finding(
         trace,
         RULE,
-        f"`{holder['path']}` is a plain {plain}, so {listed([scope.name for scope in scopes])} "
+        f"`{holder['path']}` is a plain {plain}, so {quoted([scope.name for scope in scopes])} "
         "will not be trained, saved or moved with the model",
         f"make `{attribute}` an `nn.Module{plain.title()}`",
         at=first,

@@ -54,18 +54,13 @@ from torch import nn
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, site_of
-from shapecheck.rules.flow.authors import (
-    author_of,
-    code_lines,
-    grouped,
-    is_users_choice,
-    listed,
-    running_site,
-)
-from shapecheck.rules.flow.gradients import is_teacher, starved_in
+from shapecheck.rules.findings import finding, grouped, running_site, site_of
+from shapecheck.rules.flow.authors import author_of, is_users_choice
+from shapecheck.rules.flow.gradients import starved_in
 from shapecheck.rules.flow.methods import always_picks_alike, methods_of, names_in
-from shapecheck.rules.flow.parts import Part, parts_of, size_of
+from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
+from shapecheck.rules.source import code_lines
+from shapecheck.rules.wording import quoted
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
 from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
 
@@ -106,7 +101,7 @@ def _discarded(trace: Trace, ends: dict[Weight, Call]) -> Iterator[Finding]:
         yield finding(
             trace,
             RULE,
-            f"the result of {listed([part.path for part in parts])} never reaches the "
+            f"the result of {quoted([part.path for part in parts])} never reaches the "
             f"{'loss' if trace.has_loss else 'output'}, so {size_of(parts)} will never learn",
             "pass this result on (does a later line read the wrong variable?), or remove it",
             at=end,
@@ -138,7 +133,7 @@ def _idle(context: Context, parts: list[Part]) -> Iterator[Finding]:
         yield finding(
             trace,
             RULE,
-            f"this step does not use {listed([part.path for part in doubtful])} "
+            f"this step does not use {quoted([part.path for part in doubtful])} "
             f"({size_of(doubtful)})",
             "that is fine if other inputs or methods do; if none does, remove or freeze them",
             at=doubtful[0].scope(),
@@ -218,7 +213,7 @@ def _is_used_by_others(trace: Trace, part: Part) -> bool:
 
 
 def _never_used(trace: Trace, alike: list[Part]) -> Finding:
-    part, names = alike[0], listed([part.path for part in alike])
+    part, names = alike[0], quoted([part.path for part in alike])
     verb = "used" if part.module is None else "called"
     message = f"{names} {'is' if len(alike) == 1 else 'are'} never {verb}"
     message += f", so {size_of(alike)} will never learn"
@@ -232,7 +227,7 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
     elif author_of(part.owner) is LIBRARY:
         own = [name for name, _ in part.owner.named_children() if name != part.attribute]
         help = (
-            f"{type(part.owner).__name__} has no such layer to replace: it has {listed(own[::-1])}"
+            f"{type(part.owner).__name__} has no such layer to replace: it has {quoted(own[::-1])}"
         )
     else:
         help = f"use `self.{part.attribute}` in `forward`, or remove it"

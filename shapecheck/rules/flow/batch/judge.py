@@ -5,10 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from shapecheck.rules.flow import families
+from shapecheck.rules import families
+from shapecheck.rules.families import PASSIVE
 from shapecheck.rules.flow.batch.rows import PAIRS, Crossing, Pooled, Rows, Track
 from shapecheck.rules.flow.batch.statistics import EXTREMES
-from shapecheck.rules.flow.paths import PASSIVE, downstream, maker
+from shapecheck.rules.paths import among, downstream, maker
 from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
 _SCALING = PASSIVE | {"mul"}
@@ -143,7 +144,7 @@ class Judge:
         """With one score for each row, the rows may be candidates to choose among."""
         if crossing.value.spec.numel > self.track.size or self.is_named:
             return True
-        later = downstream(self.trace, crossing.call.outputs, lambda call: True)
+        later = downstream(self.trace, crossing.call.outputs)
         return any(call.name in ("binary_cross_entropy", "nll_loss") for call in later)
 
     def _statistic(self, crossing: Crossing, reached: set[Value]) -> bool | None:
@@ -171,13 +172,13 @@ class Judge:
         return not is_cloud and not self._is_batch_norm(crossing, statistic)
 
     def _cancels_in_softmax(self, crossing: Crossing, statistic: Call) -> bool:
-        readers = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
+        readers = downstream(self.trace, crossing.call.outputs, among(_SCALING))
         is_shift = statistic.outputs[0].spec.numel == 1
         return is_shift and any(call.name in _EXPONENTIALS for call in readers)
 
     def _is_quantised(self, crossing: Crossing) -> bool:
         """Whether the statistic only sets the grid that values are rounded to."""
-        later = downstream(self.trace, crossing.call.outputs, lambda c: c.name in _UNLEARNED)
+        later = downstream(self.trace, crossing.call.outputs, among(_UNLEARNED))
         return any(call.name in ("round", "floor") for call in later)
 
     def _updates_running_value(self, statistic: Call) -> bool:
@@ -193,6 +194,6 @@ class Judge:
         """Whether each feature is centred over the batch, and then scaled by its spread."""
         if crossing.kind != "centre" or statistic.outputs[0].spec.numel == 1:
             return False
-        later = downstream(self.trace, crossing.call.outputs, lambda call: call.name in _SCALING)
+        later = downstream(self.trace, crossing.call.outputs, among(_SCALING))
         scales = [value for call in later if call.name in ("div", "mul") for value in call.inputs]
         return any(type(self.track.states.get(value)) is Pooled for value in scales)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
-from shapecheck.rules.flow import families
+from shapecheck.rules import families
 from shapecheck.rules.flow.batch.moves import moves, moves_rows
 from shapecheck.rules.flow.batch.rows import (
     LOST,
@@ -66,7 +66,7 @@ def _convolution(track: Track, call: Call, states: Sequence[State]) -> State:
 def _channel_norm(track: Track, call: Call, rows: Rows) -> State | list[State]:
     if rows.axes == (0,) or (call.name == "batch_norm" and 1 not in rows.axes):
         return [rows]  # any other outputs are running statistics
-    return LOST if rows.fold else track.refute()
+    return track.runs_along(rows)
 
 
 @moves_rows("layer_norm", "rms_norm")
@@ -81,11 +81,11 @@ def _layer_norm(track: Track, call: Call, rows: Rows) -> State:
 
 @moves_rows(*families.POOLS, "interpolate", "pixel_shuffle", "pixel_unshuffle", "grid_sample")
 def _resample(track: Track, call: Call, rows: Rows) -> State:
-    ndim = call.inputs[0].ndim
-    digit = next(filter(str.isdigit, call.name), None)
-    if max(rows.axes) < (ndim - int(digit) if digit else 1 + (call.name == "interpolate")):
-        return rows
-    return LOST if rows.fold else track.refute()
+    if call.name in families.POOLS:
+        first = call.inputs[0].ndim - families.spatial_axes(call.name)
+    else:
+        first = 2 if call.name == "interpolate" else 1
+    return rows if max(rows.axes) < first else track.runs_along(rows)
 
 
 @moves_rows("unfold", "fold")
@@ -95,7 +95,7 @@ def _windows(track: Track, call: Call, rows: Rows) -> State:
         return rows if rows.axes == (0,) and call.inputs[0].ndim > 2 else LOST
     if axis % call.inputs[0].ndim not in rows.axes:
         return rows
-    return LOST if rows.fold else track.refute()
+    return track.runs_along(rows)
 
 
 @moves("embedding", "embedding_bag")

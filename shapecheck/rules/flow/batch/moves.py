@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from shapecheck.rules.flow import families
+from shapecheck.rules import families
+from shapecheck.rules.arguments import axis_order, dim_of, reduced_axes, softmax_axis
+from shapecheck.rules.families import PASSIVE
 from shapecheck.rules.flow.batch.rows import (
     LOST,
     Pooled,
@@ -17,13 +19,7 @@ from shapecheck.rules.flow.batch.rows import (
     reshaped,
 )
 from shapecheck.rules.flow.batch.statistics import note_statistic
-from shapecheck.rules.flow.paths import (
-    PASSIVE,
-    axis_order,
-    maker,
-    reduced_axes,
-    softmax_axis,
-)
+from shapecheck.rules.paths import maker
 from shapecheck.trace.contents import is_constant
 from shapecheck.trace.graph import Call, Value, Weight
 
@@ -205,7 +201,7 @@ def _pick(track: Track, call: Call, rows: Rows) -> State:
 
 @moves(*families.JOINS)
 def _join(track: Track, call: Call, states: Sequence[State]) -> State:
-    axis = call.arg(1, "dim", call.kwargs.get("axis", 0)) % call.outputs[0].ndim
+    axis = dim_of(call, default=0) % call.outputs[0].ndim
     picks = [s for s in states if type(s) is Pooled and s.call.name not in families.REDUCTIONS]
     if len(picks) >= track.size:
         track.summarised = False  # a loop has dealt with the samples one at a time
@@ -219,7 +215,7 @@ def _join(track: Track, call: Call, states: Sequence[State]) -> State:
         return joined
     if all(type(state) is Rows for state in states):
         return joined if keeps_whole_batches(track, joined, call.inputs) else LOST
-    return LOST if joined.fold else track.refute()  # such as a class token
+    return track.runs_along(joined)  # such as a class token
 
 
 @moves_rows("repeat", "tile")
@@ -246,7 +242,7 @@ def _resize_others(track: Track, call: Call, rows: Rows) -> State:
     old, new = call.inputs[0].shape, call.outputs[0].shape
     if all(axis < len(new) and old[axis] == new[axis] for axis in rows.axes):
         return rows
-    return LOST if rows.fold else track.refute()
+    return track.runs_along(rows)
 
 
 @moves("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")

@@ -80,6 +80,10 @@ class Track:
         self.refuted = True
         return LOST
 
+    def runs_along(self, rows: Rows) -> State:
+        """For a call that no batch axis would go through, unless it is folded into another."""
+        return LOST if rows.fold else self.refute()
+
     def blames_reshape(self, call: Call, value: Value, rows: Rows) -> bool:
         """For a call that runs along the samples: whether a reshape has put them in its way."""
         if rows.scrambled:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from shapecheck.rules.flow import families
+from shapecheck.rules import families
+from shapecheck.rules.families import PASSIVE
 from shapecheck.rules.flow.batch.rows import Rows, Track
-from shapecheck.rules.flow.paths import PASSIVE, maker, upstream
+from shapecheck.rules.paths import among, maker, upstream
 from shapecheck.trace.graph import Call, Value
 
 EXTREMES = frozenset(["max", "amax", "min", "amin"])
@@ -13,7 +14,7 @@ _CENTRES = EXTREMES | {"mean"}
 _SCALES = EXTREMES | {"sum", "mean", "std", "var", "norm", "linalg_norm", "linalg_vector_norm"}
 _SPREADS = PASSIVE | {"expand", "expand_as", "repeat"}
 _ADJUSTMENTS = _SPREADS | {"add", "clamp", "clamp_min", "sqrt"}
-_MAGNITUDES = ("pow", "square", "abs")
+_MAGNITUDES = PASSIVE | {"pow", "square", "abs"}
 
 
 def note_statistic(track: Track, call: Call, value: Value, pooled: Value) -> None:
@@ -50,12 +51,12 @@ def _scale_of(track: Track, value: Value, pooled: Value) -> Call | None:
     if statistic is None or statistic.name not in _SCALES:
         return None
     if (summed := maker(value)) and summed.name == statistic.name == "sum":
-        own = set(upstream([value, *summed.inputs], lambda call: call.name in _SPREADS | {"mul"}))
+        own = set(upstream([value, *summed.inputs], among(_SPREADS | {"mul"})))
     else:
         own = set(upstream([value], _shifts_or_gains))
     if any(c.kind == "centre" and c.call.outputs[0] in own for c in track.crossings):
         return None  # the second half of a standardisation, which is judged by its first
-    measured = upstream(statistic.inputs, lambda call: call.name in (*PASSIVE, *_MAGNITUDES))
+    measured = upstream(statistic.inputs, among(_MAGNITUDES))
     return None if own.isdisjoint(measured) else statistic
 
 

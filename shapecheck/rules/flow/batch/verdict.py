@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from shapecheck.rules.flow import families
+from shapecheck.rules import families
 from shapecheck.rules.flow.batch.judge import (
     SEQUENCE_LAYERS,
     Judge,
@@ -15,7 +15,7 @@ from shapecheck.rules.flow.batch.judge import (
 )
 from shapecheck.rules.flow.batch.rows import LOST, Crossing, Rows, Track
 from shapecheck.rules.flow.batch.track import follow_axis
-from shapecheck.rules.flow.paths import downstream, maker
+from shapecheck.rules.paths import among, downstream, maker
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Call, Trace, Value
 from shapecheck.trace.plan import Plan
@@ -109,7 +109,7 @@ def _at_outputs(trace: Trace, track: Track) -> Iterator[Crossing]:
 def _cuts_feature_map(trace: Trace, fold: Call) -> bool:
     """Whether a `view(-1, n)` before a Linear takes an `n` that is not one whole feature map."""
     old, new = fold.inputs[0].shape, fold.outputs[0].shape
-    readers = downstream(trace, fold.outputs, lambda call: call.name in families.DROPOUTS)
+    readers = downstream(trace, fold.outputs, among(families.DROPOUTS))
     if len(new) != 2 or len(old) < 3 or not any(call.name == "linear" for call in readers):
         return False
     layer = maker(fold.inputs[0], families.ELEMENTWISE | families.POOLS | families.NORMS)

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import re
+
+_POOLING = re.compile(r"\w*pool\dd\w*")
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-RESHAPES = _names("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+REGROUPS = _names("view view_as reshape reshape_as flatten unflatten ravel")  # merge or split axes
+RESHAPES = REGROUPS | {"squeeze", "unsqueeze"}
 TRANSPOSES = _names("transpose swapaxes swapdims permute movedim moveaxis t T mT")
 COPIES = _names("contiguous clone to float double half bfloat16")
 DROPOUTS = _names(
     """dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout
     feature_alpha_dropout"""
 )
-JOINS = _names("cat concat concatenate stack")
+CONCATS = _names("cat concat concatenate")
+JOINS = CONCATS | {"stack"}
 SPLITS = _names("chunk split tensor_split split_with_sizes")
+
+# Calls that move, pick or drop numbers, but make no new ones.
+PASSIVE = RESHAPES | TRANSPOSES | COPIES | DROPOUTS | {"getitem", "select", "chunk", "unbind"}
 
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 LAYERS = CONVOLUTIONS | {"linear"}
@@ -68,8 +77,26 @@ ELEMENTWISE_LOSSES = _names(
     """mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss kl_div
     hinge_embedding_loss"""
 )
-LOSSES = ELEMENTWISE_LOSSES | _names(
-    """cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits ctc_loss
-    soft_margin_loss multi_margin_loss multilabel_soft_margin_loss cosine_embedding_loss
-    margin_ranking_loss triplet_margin_loss"""
+LOG_LOSSES = _names("nll_loss kl_div ctc_loss")  # these want log-probabilities
+BINARY_LOSSES = _names("binary_cross_entropy_with_logits multilabel_soft_margin_loss")  # on logits
+CLASS_LOSSES = _names("cross_entropy nll_loss multi_margin_loss")  # against class indices
+# Losses that need only an output and a target.
+TARGET_LOSSES = (
+    (ELEMENTWISE_LOSSES - {"gaussian_nll_loss"})
+    | BINARY_LOSSES
+    | CLASS_LOSSES
+    | {"binary_cross_entropy", "soft_margin_loss"}
 )
+LOSSES = TARGET_LOSSES | _names(
+    "gaussian_nll_loss ctc_loss cosine_embedding_loss margin_ranking_loss triplet_margin_loss"
+)
+
+
+def is_pooling(name: str) -> bool:
+    """One of `POOLS`, or a rarer kind, such as fractional pooling or unpooling."""
+    return bool(_POOLING.fullmatch(name))
+
+
+def spatial_axes(name: str) -> int:
+    """2 for "conv2d" or "max_pool2d", and 0 for a name that does not say."""
+    return int(next(filter(str.isdigit, name), 0))
