@@ -20,6 +20,11 @@ def learned_weight(layer: Call) -> Weight | None:
     return weight if weight and weight.trainable else None
 
 
+def settings_of(call: Call) -> list[Any]:
+    """What a method is given besides its tensor."""
+    return [*call.args[1:], *call.kwargs.values()]
+
+
 def dim_of(call: Call, default: int | None = None, position: int = 1) -> Any:
     """Torch also takes numpy's name for it."""
     return call.arg(position, "dim", call.kwargs.get("axis", default))

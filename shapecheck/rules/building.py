@@ -12,6 +12,8 @@ from shapecheck.rules import source
 from shapecheck.trace.graph import BUILT_AT, Scope
 from shapecheck.trace.sites import OWNERS, USER, Site
 
+_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "OrderedDict", "dict")
+
 
 def building_site(scope: Scope) -> Site | None:
     """The statement that builds a module."""
@@ -60,10 +62,10 @@ def _written(model: nn.Module, path: str, module: nn.Module) -> list[Site]:
 
 
 def _chooser(sites: Sequence[Site]) -> Site | None:
+    """Follow the constructor's first argument outwards, while a helper only passes it on."""
     if not sites:
         return None
-    site, call = sites[0], source.call_at(sites[0])
-    given = call and next(iter([*call.args, *(keyword.value for keyword in call.keywords)]), None)
+    site, given = sites[0], _first_argument(source.call_at(sites[0]))
     for outer in sites[1:]:
         given = _argument_behind(given, site, outer)
         if given is None:
@@ -72,12 +74,17 @@ def _chooser(sites: Sequence[Site]) -> Site | None:
     return site
 
 
+def _first_argument(call: ast.Call | None) -> ast.expr | None:
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
+    return arguments[0] if arguments else None
+
+
 def _argument_behind(given: ast.expr | None, site: Site, outer: Site) -> ast.expr | None:
     """What the caller passes for a parameter, if this is the parameter's first use."""
     function, call = source.function_of(site.code), source.call_at(outer)
-    if not (
-        isinstance(given, ast.Name) and function and call and source.is_call_of(call, site.code)
-    ):
+    if not (function and call and source.is_call_of(call, site.code)):
+        return None
+    if not isinstance(given, ast.Name):
         return None
     uses = (n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == given.id)
     if given is not min(uses, key=lambda use: (use.lineno, use.col_offset), default=None):
@@ -139,20 +146,17 @@ def _items(node: ast.expr) -> dict[str, ast.expr]:
             return {str(key.value): item for key, item in named if isinstance(key, ast.Constant)}
         case ast.Call(func, args, keywords) if ast.unparse(func).endswith(_CONTAINERS):
             within = _items(args[0]) if len(args) == 1 and not _is_sequential(args[0]) else {}
-            return within or _listed(args) | {str(word.arg): word.value for word in keywords}
+            return within or _by_position(args) | {str(word.arg): word.value for word in keywords}
         case ast.List(items) | ast.Tuple(items):
-            return _listed(items)
+            return _by_position(items)
     return {}
-
-
-_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "OrderedDict", "dict")
 
 
 def _is_sequential(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Sequential")
 
 
-def _listed(items: Sequence[ast.expr]) -> dict[str, ast.expr]:
+def _by_position(items: Sequence[ast.expr]) -> dict[str, ast.expr]:
     found = {}
     for position, item in enumerate(items):
         match item:

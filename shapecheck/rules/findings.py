@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -15,7 +14,6 @@ from shapecheck.rules.building import building_site
 from shapecheck.trace.graph import Call, Scope, Trace
 from shapecheck.trace.sites import Site
 
-T = TypeVar("T")
 Place = Call | Scope
 
 
@@ -66,9 +64,15 @@ def _is_listed_by_user(scope: Scope) -> bool:
     return not sites or sites[0].is_users
 
 
+def calling_sites(call: Call) -> list[Site]:
+    """A call's own statement, then the one that calls each module around it."""
+    sites = [call.site, *(scope.site for scope in call.scope.lineage())]
+    return [site for site in sites if site]
+
+
 def running_site(call: Call) -> Site | None:
     """The statement that runs a call, even if it is one layer of a Sequential."""
-    return best_site([call.site, *(scope.site for scope in call.scope.lineage())])
+    return best_site(calling_sites(call))
 
 
 def layer_site(call: Call) -> Site | None:
@@ -76,18 +80,6 @@ def layer_site(call: Call) -> Site | None:
     site = building_site(call.scope) if is_layer(call) else None
     runs_at = site_of(call)
     return None if site and runs_at and str(site) == str(runs_at) else site
-
-
-def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
-    groups: dict[object, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
-
-
-def one_per_line(calls: Iterable[Call]) -> list[Call]:
-    """A line that runs for each of many blocks or steps holds one mistake."""
-    return [group[0] for group in grouped(calls, site_of)]
 
 
 def finding(

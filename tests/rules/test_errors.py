@@ -3,7 +3,6 @@
 # ruff: noqa: E501
 import re
 import runpy
-from pathlib import Path
 from textwrap import indent
 
 import pytest
@@ -271,6 +270,6 @@ def test_every_crash_rule_has_its_advice_tested():
     crash_rules = {
         name
         for name, rule in catalog.rules().items()
-        if "def diagnose(" in Path(rule.path).read_text(encoding="utf-8")
+        if "def diagnose(" in rule.path.read_text(encoding="utf-8")
     }
     assert crash_rules == {*CASES, "device-mismatch"}

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sketches import sketch
 from torch import nn
 
 import shapecheck
@@ -113,6 +114,21 @@ def test_a_helper_that_passes_a_size_on_is_not_the_line_to_change():
     assert finding.fix_line == line_of("unit(16", model)
 
 
+@pytest.mark.parametrize("move", ["movedim", "moveaxis", "swapaxes"])
+def test_a_refused_view_names_the_last_move_before_it(move):
+    def forward(self, x):
+        x = x.transpose(1, 2).contiguous()
+        return getattr(x, move)(1, 2).view(2, -1)
+
+    (finding,) = shapecheck.analyze(sketch(forward), (2, 3, 4)).problems
+    assert f"after `{move}` on line {line_of('getattr', forward)}" in finding.message
+
+
+def test_a_repaired_view_that_leaves_a_layer_too_few_axes():
+    model = sketch(lambda self, x: self.conv(x.view(-1, 4)), conv=nn.Conv2d(4, 2, 1))
+    assert rules(shapecheck.analyze(model, (1, 3, 3, 3))) == ["bad-reshape", "wrong-rank"]
+
+
 class Excused(nn.Module):
     def __init__(self):
         super().__init__()
@@ -124,9 +140,8 @@ class Excused(nn.Module):
 
 
 def test_a_comment_silences_its_rules_on_its_line_alone():
-    assert [finding.module for finding in shapecheck.analyze(Excused, (2, 3)).problems] == [
-        "second"
-    ]
+    (finding,) = shapecheck.analyze(Excused, (2, 3)).problems
+    assert finding.module == "second"
     assert not shapecheck.analyze(Excused, (2, 3), ignore="wrong-in-features").problems
 
 

@@ -102,9 +102,8 @@ def test_one_finding_for_a_slip_in_every_block():
     model = nn.Sequential(*(two_layers(slip) for _ in range(5)))
     (found,) = findings(model, SHAPE)
     assert (found.rule, found.source.strip()) == ("unused-parameter", "self.first(x)")
-    assert f"{sum(model.get_parameter(name).numel() for name in starved(model, BATCH))}" in (
-        found.message
-    )
+    count = sum(model.get_parameter(name).numel() for name in starved(model, BATCH))
+    assert f"so {count} parameters" in found.message
 
 
 def test_a_layer_that_is_never_called():

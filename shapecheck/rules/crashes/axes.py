@@ -6,7 +6,9 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shapecheck.rules.crashes import frames, phrases
+from shapecheck.rules import source
+from shapecheck.rules.arguments import settings_of
+from shapecheck.rules.crashes import phrases
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.crashes.intake import map_axes
 from shapecheck.rules.families import is_pooling, spatial_axes
@@ -47,39 +49,53 @@ def _where_from(x: Value) -> str:
 
 def _in_call(call: Call) -> Iterator[Problem]:
     x, name = call.inputs[0], phrases.name_of(call)
-    settings = [*call.args[1:], *call.kwargs.values()]
+    got = phrases.with_rank(x)
     if spatial := _axes_of_map(call):
-        if x.ndim != spatial + 2 and (x.ndim != spatial + 1 or call.name == "interpolate"):
-            help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else _where_from(x)
-            help += ", or add a channel axis with `unsqueeze(1)`" * (x.ndim == spatial + 1)
-            takes = ", ".join(map_axes(spatial))
-            yield Problem(x, f"{name} takes ({takes}) but got {phrases.with_rank(x)}", help)
+        yield from _not_a_map(call, spatial)
     elif rank := FIXED_RANKS.get(call.name):
-        for operand in (value for value in call.inputs if value.ndim != rank):
-            takes = f"tensors of {phrases.counted(rank, 'axis')}"
-            message = f"{name} takes {takes} but got {phrases.with_rank(operand)}"
-            yield Problem(operand, message, "use `@`, which takes any number, or `unsqueeze` it")
+        yield from _not_of_rank(call, rank)
     elif call.name == "t" and x.ndim > 2:
-        yield Problem(
-            x, f"{name} takes a matrix but got {phrases.with_rank(x)}", "use `transpose(-2, -1)`"
-        )
-    elif call.name == "permute" and len(order := _integers(settings)) != x.ndim:
-        message = (
-            f"{name} lists {phrases.counted(len(order), 'axis')} but got {phrases.with_rank(x)}"
-        )
+        yield Problem(x, f"{name} takes a matrix but got {got}", "use `transpose(-2, -1)`")
+    elif call.name == "permute" and (count := len(_integers(settings_of(call)))) != x.ndim:
+        message = f"{name} lists {phrases.counted(count, 'axis')} but got {got}"
         yield Problem(x, message, f"list each axis once; {_where_from(x)}")
     elif call.name in ("getitem", "setitem"):
-        if (count := _indexed_axes(settings[0])) > x.ndim:
-            yield Problem(
-                x,
-                f"this indexes {phrases.counted(count, 'axis')} of {phrases.with_rank(x)}",
-                _where_from(x),
-            )
-    elif call.name in _TAKE_AXES or "dim" in call.kwargs:
-        rank = x.ndim + (call.name in ("unsqueeze", "stack"))
-        named = [call.kwargs["dim"]] if "dim" in call.kwargs else settings
-        for axis in [axis for axis in _integers(named) if not -rank <= axis < rank][:1]:
-            yield Problem(x, f"{name} uses axis {axis} of {phrases.with_rank(x)}", _counting(x))
+        if (count := _indexed_axes(call.args[1])) > x.ndim:
+            message = f"this indexes {phrases.counted(count, 'axis')} of {got}"
+            yield Problem(x, message, _where_from(x))
+    elif (axis := _missing_axis(call)) is not None:
+        yield Problem(x, f"{name} uses axis {axis} of {got}", _counting(x))
+
+
+def _not_a_map(call: Call, spatial: int) -> Iterator[Problem]:
+    x = call.inputs[0]
+    lacks_one = x.ndim == spatial + 1  # pooling takes that for a single sample
+    if x.ndim == spatial + 2 or (lacks_one and call.name != "interpolate"):
+        return
+    help = f"use the form for {x.ndim - 2}-D maps" if 3 <= x.ndim <= 5 else _where_from(x)
+    if lacks_one:
+        help += ", or add a channel axis with `unsqueeze(1)`"
+    takes = ", ".join(map_axes(spatial))
+    message = f"{phrases.name_of(call)} takes ({takes}) but got {phrases.with_rank(x)}"
+    yield Problem(x, message, help)
+
+
+def _not_of_rank(call: Call, rank: int) -> Iterator[Problem]:
+    takes = f"{phrases.name_of(call)} takes tensors of {phrases.counted(rank, 'axis')}"
+    help = "use `@`, which takes any number, or `unsqueeze` it"
+    for x in call.inputs:
+        if x.ndim != rank:
+            yield Problem(x, f"{takes} but got {phrases.with_rank(x)}", help)
+
+
+def _missing_axis(call: Call) -> int | None:
+    """The first axis that a call names, and that its tensor does not have."""
+    if "dim" in call.kwargs:
+        named = [call.kwargs["dim"]]
+    else:
+        named = settings_of(call) if call.name in _TAKE_AXES else []
+    rank = call.inputs[0].ndim + (call.name in ("unsqueeze", "stack"))
+    return next((axis for axis in _integers(named) if not -rank <= axis < rank), None)
 
 
 def _counting(x: Value) -> str:
@@ -110,27 +126,23 @@ def _indexed_axes(index: Any) -> int:
 def _in_python(crash: Crash) -> Iterator[Problem]:
     """`b, t, d = x.shape`, `x.shape[3]` and `x.size(3)`."""
     error, site = crash.failure.error, crash.raising_site
-    for node in frames.raising_nodes(crash):
+    for node in source.nodes_at(site) if site else ():
         match node:
-            case ast.Assign([ast.Tuple(names) | ast.List(names)], shape) if (
-                type(error) is ValueError
-            ):
+            case ast.Assign([ast.Tuple(names) | ast.List(names)], shape):
                 x = _measured(crash, shape)
-                if x and x.ndim != len(names):
+                if type(error) is ValueError and x and x.ndim != len(names):
                     message = f"this unpacks {len(names)} sizes from {phrases.with_rank(x)}"
                     yield Problem(x, message, _where_from(x), site)
-            case ast.Subscript(shape, ast.Constant(int(axis))) | ast.Call(
-                shape, [ast.Constant(int(axis))]
-            ) if type(error) is IndexError:
+            case ast.Subscript(shape, ast.Constant(axis)) | ast.Call(shape, [ast.Constant(axis)]):
                 x = _measured(crash, shape)
-                if x and axis >= x.ndim:
-                    yield Problem(
-                        x, f"this reads axis {axis} of {phrases.with_rank(x)}", _counting(x), site
-                    )
+                if type(error) is IndexError and x and isinstance(axis, int) and axis >= x.ndim:
+                    message = f"this reads axis {axis} of {phrases.with_rank(x)}"
+                    yield Problem(x, message, _counting(x), site)
 
 
 def _measured(crash: Crash, node: ast.expr) -> Value | None:
+    """The `x` of `x.shape` or `x.size()`."""
     match node:
         case ast.Attribute(tensor, "shape" | "size") | ast.Call(ast.Attribute(tensor, "size"), []):
-            return frames.value_of(frames.local(crash, tensor))
+            return crash.variable(tensor.id) if isinstance(tensor, ast.Name) else None
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import takewhile
 
+from shapecheck.ops.spec import Shape
 from shapecheck.rules.crashes import origins, phrases, probing
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.paths import calls_behind, trail
@@ -58,14 +59,12 @@ def _growth(conv: Call) -> int:
 def _last(conv: Call, position: int, keyword: str, default: int) -> int:
     """A convolution's setting for its last axis."""
     setting = conv.arg(position, keyword, default)
-    return (
-        default
-        if isinstance(setting, str)
-        else int(setting if isinstance(setting, int) else setting[-1])
-    )
+    if isinstance(setting, str):  # "same" or "valid"
+        return default
+    return int(setting if isinstance(setting, int) else setting[-1])
 
 
-def _rounder_input(crash: Crash, value: Value) -> tuple[int, ...] | None:
+def _rounder_input(crash: Crash, value: Value) -> Shape | None:
     fed = probing.input_behind(crash, value)
     if fed is None:
         return None

@@ -33,28 +33,28 @@ class Advice(NamedTuple):
 def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
     for first, second in combinations(call.inputs, 2):
         if sizes := _clash(first.shape, second.shape):
-            other, main = sorted((first, second), key=_authority)
             message = (
                 f"{phrases.name_of(call)} cannot combine {first.shape} and {second.shape}: "
                 f"counting from the last axis, {sizes[0]} meets {sizes[1]}"
             )
-            for advice in _advice(crash, main, other):
-                yield crash.diagnosis(
-                    rule,
-                    message,
-                    advice.help,
-                    label=phrases.provenance(first, second),
-                    fix=advice.fix,
-                    repair=_fitting(call, advice.kept, other if advice.kept is main else main),
-                    is_doubtful=advice.is_doubtful,
-                )
+            label = phrases.provenance(first, second)
+            explain = partial(crash.diagnosis, rule, message, label=label)
+            other, main = sorted((first, second), key=_authority)
+            for help, kept, fix, is_doubtful in _advice(crash, main, other):
+                repair = _fitting(call, kept, other if kept is main else main)
+                yield explain(help, fix=fix, repair=repair, is_doubtful=is_doubtful)
             return
-    x, *others = call.inputs
+    if writes_in_place(call):
+        yield from _enlargements(crash, rule, call)
+
+
+def _enlargements(crash: Crash, rule: str, write: Call) -> Iterator[Diagnosis]:
+    x, *others = write.inputs
     for other in others:
-        if writes_in_place(call) and not expands_to(other.shape, x.shape):
+        if not expands_to(other.shape, x.shape):
             yield crash.diagnosis(
                 rule,
-                f"{phrases.name_of(call)} writes in place to {x.shape}, which {other.shape} "
+                f"{phrases.name_of(write)} writes in place to {x.shape}, which {other.shape} "
                 "would enlarge",
                 "make a new tensor, as in `x = x + y`, or correct the larger shape",
                 label=phrases.provenance(x, other),
@@ -64,7 +64,7 @@ def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
 
 def _clash(first: Shape, second: Shape) -> tuple[int, int] | None:
     pairs = zip(reversed(first), reversed(second), strict=False)
-    return next(((left, right) for left, right in pairs if 1 != left != right != 1), None)
+    return next((pair for pair in pairs if pair[0] != pair[1] and 1 not in pair), None)
 
 
 def _authority(value: Value) -> tuple[bool, bool, int, int]:
@@ -93,7 +93,7 @@ def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
         help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
         yield Advice(help, main, origins.shaped_at(other) if adds_axes else None)
     elif origins.is_held(other):
-        name = phrases.maker(origins.shaper(other))
+        name = phrases.origin_of(origins.shaper(other))
         help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
         yield Advice(help, main, origins.shaped_at(other))
     elif main.ndim == other.ndim > 2 and origins.is_feature_map(main):
@@ -111,7 +111,7 @@ def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
 def _giving_the_same(main: Value, other: Value, size: str) -> Iterator[Advice]:
     maker = origins.shaper(main)
     if maker.call and maker.call.macs:
-        yield Advice(f"make {phrases.maker(maker)} give {size}", other, origins.shaped_at(main))
+        yield Advice(f"make {phrases.origin_of(maker)} give {size}", other, origins.shaped_at(main))
 
 
 def _for_shortcut(crash: Crash, main: Value, shortcut: Value) -> Iterator[Advice]:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from traceback import walk_tb
 from typing import NamedTuple
+
+from torch import Tensor
 
 from shapecheck.report import Finding
 from shapecheck.rules.crashes import phrases
@@ -16,6 +19,7 @@ from shapecheck.trace import Input, Plan
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Call, Failure, Trace, Value
 from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
+from shapecheck.trace.values import VALUE
 
 Repair = Callable[[Plan], Plan]
 
@@ -70,6 +74,15 @@ class Crash:
     def raising_site(self) -> Site | None:
         """The model's statement that was running, for a failure that is not in a torch call."""
         return best_site(s for s in self.failure.stack if OWNERS[s.file] in (USER, LIBRARY))
+
+    def variable(self, name: str) -> Value | None:
+        """The tensor that a local name held when that statement raised."""
+        site = self.raising_site
+        for frame, _ in reversed(list(walk_tb(self.failure.error.__traceback__))):
+            if site and frame.f_code is site.code:
+                item = frame.f_locals.get(name)
+                return getattr(item, VALUE, None) if isinstance(item, Tensor) else None
+        return None
 
     def given(self, value: Value) -> Input | None:
         """The plan's input that a value is, if it is one."""

@@ -120,7 +120,12 @@ def _convolution(call: Call) -> Intake | None:
         return None
     takes = weight.shape[0] if transposed else weight.shape[1] * groups
     return Intake(
-        *(call, "conv", x, -spatial - 1, takes, "in_channels"),
+        call,
+        "conv",
+        x,
+        axis=-spatial - 1,
+        takes=takes,
+        argument="in_channels",
         weights=[(weight, 0 if transposed else 1)],
         dtype=weight.dtype,
         axes=map_axes(spatial),
@@ -134,12 +139,8 @@ def _channel_norm(call: Call) -> Intake | None:
     if not weights or weights[0].ndim != 1:
         return None
     argument = "num_channels" if call.name == "group_norm" else "num_features"
-    return Intake(
-        *(call, "norm", x, 1, weights[0].shape[0], argument),
-        weights=[(weight, 0) for weight in weights],
-        dtype=weights[0].dtype,
-        ranks=range(2, 65),
-    )
+    sized, takes = [(weight, 0) for weight in weights], weights[0].shape[0]
+    return Intake(call, "norm", x, 1, takes, argument, sized, weights[0].dtype, ranks=range(2, 65))
 
 
 def _layer_norm(call: Call) -> Intake | None:
@@ -171,6 +172,11 @@ def _of_module(scope: Scope) -> Intake | None:
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.padding_mode != "zeros":
         intake = _on_maps(scope, "conv", len(module.kernel_size), "in_channels")
         return intake._replace(held=[("weight", 1)], groups=module.groups)
+    return _map_norm(scope)
+
+
+def _map_norm(scope: Scope) -> Intake | None:
+    module = scope.module
     for spatial, (batch_norm, instance_norm) in _MAP_NORMS.items():
         if isinstance(module, instance_norm):
             intake = _on_maps(scope, "norm", spatial, "num_features")
@@ -190,9 +196,14 @@ def _on_maps(scope: Scope, family: str, spatial: int, argument: str) -> Intake:
 
 
 def _recurrent(scope: Scope, layer: nn.RNNBase | nn.RNNCellBase) -> Intake:
-    axes = ("batch", "features") if isinstance(layer, nn.RNNCellBase) else sequence_axes(layer)
+    axes = ("batch", "features") if isinstance(layer, nn.RNNCellBase) else _sequence_axes(layer)
     return Intake(
-        *(scope, "dense", scope.inputs[0], -1, layer.input_size, "input_size"),
+        scope,
+        "dense",
+        scope.inputs[0],
+        axis=-1,
+        takes=layer.input_size,
+        argument="input_size",
         dtype=next(layer.parameters()).dtype,
         axes=axes,
         ranks=(len(axes) - 1, len(axes)),
@@ -204,16 +215,18 @@ def _attention(scope: Scope, module: nn.Module) -> Intake | None:
     heads = next((m for m in module.modules() if isinstance(m, nn.MultiheadAttention)), None)
     if heads is None:
         return None
-    sizes = {"embed_dim": heads.embed_dim, "kdim": heads.kdim, "vdim": heads.vdim}
-    takes_two = not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
-    wanted = sizes.items() if module is heads else [("d_model", heads.embed_dim)] * (1 + takes_two)
-    dtype, axes = heads.out_proj.weight.dtype, sequence_axes(heads)
+    if module is heads:
+        wanted = [("embed_dim", heads.embed_dim), ("kdim", heads.kdim), ("vdim", heads.vdim)]
+    else:
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        wanted = [("d_model", heads.embed_dim)] * (1 if is_encoder else 2)
+    dtype, axes = heads.out_proj.weight.dtype, _sequence_axes(heads)
     intakes = [
-        Intake(scope, "dense", x, -1, size, argument, (), dtype, axes, (2, 3))
+        Intake(scope, "dense", x, -1, size, argument, dtype=dtype, axes=axes, ranks=(2, 3))
         for x, (argument, size) in zip(scope.inputs, wanted, strict=False)
     ]
     return next((intake for intake in intakes if intake.is_misfit), intakes[0])
 
 
-def sequence_axes(module: nn.Module) -> tuple[str, ...]:
+def _sequence_axes(module: nn.Module) -> tuple[str, ...]:
     return ("batch", "steps", "features") if module.batch_first else ("steps", "batch", "features")

@@ -33,12 +33,11 @@ def _earliest(value: Value, passes_on: Callable[[Call, Value], bool]) -> Value:
 
 def shaper(value: Value) -> Value:
     """The value that first had this shape, before any activations, norms and dropout."""
-    return _earliest(
-        value,
-        lambda call, earlier: (
-            earlier.shape == value.shape and not call.macs and call.name not in TRANSPOSES
-        ),
-    )
+
+    def keeps_shape(call: Call, earlier: Value) -> bool:
+        return earlier.shape == value.shape and not call.macs and call.name not in TRANSPOSES
+
+    return _earliest(value, keeps_shape)
 
 
 def typer(value: Value) -> Value:
@@ -107,7 +106,12 @@ def shaped_at(value: Value) -> Site | None:
     return defined_at(value.weight) if value.weight else None
 
 
-def kind_of(place: Place) -> object:
+def is_same_kind(first: Place, second: Place) -> bool:
+    """Whether both call one function, or both are modules of one class."""
+    return _kind(first) == _kind(second)
+
+
+def _kind(place: Place) -> object:
     return place.name if isinstance(place, Call) else type(place.module)
 
 

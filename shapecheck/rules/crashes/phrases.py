@@ -16,6 +16,7 @@ from shapecheck.rules.crashes import origins
 from shapecheck.rules.families import CONCATS, RECURRENT, REGROUPS
 from shapecheck.rules.findings import Place, scope_of, site_of
 from shapecheck.rules.paths import trail
+from shapecheck.rules.shapes import without_ones
 from shapecheck.rules.wording import called, is_function
 from shapecheck.trace.graph import Call, Value
 
@@ -55,20 +56,18 @@ def on_line(place: Place) -> str:
     return f" on line {site.line}" if site and site.is_users else ""
 
 
-def maker(value: Value) -> str:
+def origin_of(value: Value) -> str:
+    if value.name in ("input", "target"):
+        return f"the {value.name}"
     if value.name:
-        return (
-            f"the {value.name}"
-            if value.name in ("input", "target")
-            else f"the input `{value.name}`"
-        )
+        return f"the input `{value.name}`"
     if value.call:
         return located(value.call)
     return f"`{value.weight.name}`" if value.weight else "a tensor that the model holds"
 
 
 def provenance(*values: Value) -> str:
-    return "; ".join(f"{value.shape}, from {maker(origins.shaper(value))}" for value in values)
+    return "; ".join(f"{value.shape}, from {origin_of(origins.shaper(value))}" for value in values)
 
 
 def variable(place: Place) -> str:
@@ -101,14 +100,15 @@ def insertion(place: Place, step: str, layer: str = "") -> str:
 
 def is_in_sequential(place: Place) -> bool:
     parent = scope_of(place).parent
-    return (
-        is_a_layers_own(place) and parent is not None and isinstance(parent.module, nn.Sequential)
-    )
+    return is_a_layers_own(place) and bool(parent and isinstance(parent.module, nn.Sequential))
+
+
+def sides(sizes: Sequence[int]) -> str:
+    return " × ".join(map(str, sizes))
 
 
 def product(sizes: Sequence[int]) -> str:
-    factors = " × ".join(map(str, sizes))
-    return f"{factors} = {prod(sizes)}" if len(sizes) > 1 else factors
+    return f"{sides(sizes)} = {prod(sizes)}" if len(sizes) > 1 else sides(sizes)
 
 
 def numbers(sizes: Iterable[object]) -> str:
@@ -116,7 +116,8 @@ def numbers(sizes: Iterable[object]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun.replace('axis', 'axe')}s"
+    plural = "axes" if noun == "axis" else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"
 
 
 def with_rank(x: Value) -> str:
@@ -125,8 +126,7 @@ def with_rank(x: Value) -> str:
 
 def aligning_index(small: Shape, large: Shape) -> str:
     """Such as ":, None, None, :", which puts each of the smaller tensor's axes under its like."""
-    sizes = [size for size in small if size != 1]
-    if len(small) >= len(large) or not sizes:
+    if len(small) >= len(large) or not without_ones(small):
         return ""
     fits = [
         axes
@@ -155,10 +155,10 @@ def size_story(value: Value, axis: int) -> str:
         return f"{located(call)} joins {parts} = {size}"
     if call and (factors := flattened_sizes(value)):
         before = call.inputs[0]
-        return f"{maker(origins.shaper(before))} gives {before.shape}, and {product(factors)}"
+        return f"{origin_of(origins.shaper(before))} gives {before.shape}, and {product(factors)}"
     if _is_bidirectional(value, size):
         return f"a bidirectional layer gives both directions: 2 × {size // 2} = {size}"
-    return f"{maker(value)} {'gives' if call else 'is'} {value.shape}"
+    return f"{origin_of(value)} {'gives' if call else 'is'} {value.shape}"
 
 
 def flattened_sizes(value: Value) -> Sequence[int]:

@@ -17,12 +17,11 @@ from shapecheck.rules.crashes.intake import Intake, intake_at
 from shapecheck.rules.paths import calls_behind, trail
 from shapecheck.rules.wording import listed
 from shapecheck.trace import Plan, follow
-from shapecheck.trace.graph import Trace
+from shapecheck.trace.graph import PHASES, Trace
 from shapecheck.trace.sites import Site
 
 MAX_REPAIRS = 20
 
-_PHASES = ("forward", "loss", "backward")
 _MOST_NAMED = 3
 
 
@@ -30,14 +29,18 @@ class Run(NamedTuple):
     trace: Trace
     plan: Plan
 
+    def crash(self) -> Crash:
+        assert self.trace.failure is not None
+        return Crash(self.trace, self.plan, self.trace.failure)
+
     @property
     def progress(self) -> tuple[int, int]:
         """However many calls a repair makes, they stand for one: that of their line."""
         if (failure := self.trace.failure) is None:
-            return len(_PHASES), 0
+            return len(PHASES), 0
         places = [(call.scope, call.site) for call in self.trace.calls]
         places.append((failure.scope, failure.call.site if failure.call else None))
-        return _PHASES.index(failure.phase), sum(1 for _ in groupby(places))
+        return PHASES.index(failure.phase), sum(1 for _ in groupby(places))
 
 
 class Recovery(NamedTuple):
@@ -53,7 +56,7 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
     for _ in range(MAX_REPAIRS):
         if after is None:
             break
-        found = [_with_other_layers(found, run.trace, after.trace) for found in diagnosis.findings]
+        found = [_with_other_layers(each, run.trace, after.trace) for each in diagnosis.findings]
         if after.trace.failure is None:
             return Recovery(after, findings + found, True)
         following, beyond = _diagnosed(after)
@@ -86,8 +89,7 @@ def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:
 
 
 def _diagnoses(run: Run) -> Iterator[Diagnosis]:
-    assert run.trace.failure is not None
-    crash = Crash(*run, run.trace.failure)
+    crash = run.crash()
     for diagnose in rule_functions("diagnose", "error"):
         yield from diagnose(crash)
 
@@ -106,22 +108,19 @@ def _is_cascade(diagnosis: Diagnosis, before: Run, after: Run, following: Diagno
     if after.progress <= before.progress:  # one call may have two faults, each with its rule
         is_another = following.findings[0].rule != diagnosis.findings[0].rule
         return not (after.progress == before.progress and is_another and following.rank < Rank.LAST)
-    return diagnosis.is_doubtful and _rests_on_repair(after)
+    return diagnosis.is_doubtful and _rests_on_repair(after.crash())
 
 
 def _place(finding: Finding) -> tuple[object, ...]:
     return finding.rule, finding.module, finding.line, finding.column, finding.message
 
 
-def _rests_on_repair(after: Run) -> bool:
-    failure = after.trace.failure
-    assert failure is not None
-    crash = Crash(*after, failure)
+def _rests_on_repair(crash: Crash) -> bool:
     if crash.intake and crash.intake.has_wrong_size and _is_sized_by_a_layer(crash.intake):
         return False
-    if failure.call is None:
+    if crash.call is None:
         return True
-    behind = calls_behind(failure.call.inputs)
+    behind = calls_behind(crash.call.inputs)
     return any(call.repaired or any(s.repaired for s in call.scope.lineage()) for call in behind)
 
 
@@ -146,7 +145,8 @@ def _with_other_layers(finding: Finding, before: Trace, after: Trace) -> Finding
     if not changes:
         return finding
     named, unnamed = list(changes.values())[:_MOST_NAMED], len(changes) - _MOST_NAMED
-    named += [f"change {unnamed} more like them"] * (unnamed > 0)
+    if unnamed > 0:
+        named.append(f"change {unnamed} more like them")
     finding = replace(finding, help=f"{finding.help}\nalso make {listed(named)}")
     first = next(iter(changes))
     if finding.fix_line or isinstance(first, str):
@@ -159,5 +159,6 @@ def _resized_layers(before: Trace, after: Trace) -> Iterator[tuple[str, int]]:
     shapes = {weight.name: weight.tensor.shape for weight in before.weights}
     for weight in after.weights:
         old, new = shapes.get(weight.name, ()), weight.tensor.shape
-        for size in (size for was, size in zip(old, new, strict=False) if was != size):
-            yield weight.name.rpartition(".")[0], size
+        for was, size in zip(old, new, strict=False):
+            if was != size:
+                yield weight.name.rpartition(".")[0], size

@@ -91,20 +91,23 @@ def wherever(
 ) -> Repair:
     """Intercept this place and its copies in other blocks; by default, when shapes are the same."""
     role, shapes = origins.role(place), _shapes(place)
-    applies = when or (lambda other: _shapes(other) == shapes)
-    return intercept(
-        place,
-        lambda other: (
-            origins.kind_of(other) == origins.kind_of(place)
-            and applies(other)
-            and origins.role(other) == role
-        ),
-        instead,
-    )
+
+    def is_copy(other: Place) -> bool:
+        if not origins.is_same_kind(other, place):
+            return False
+        is_alike = when(other) if when else _shapes(other) == shapes
+        return bool(is_alike) and origins.role(other) == role
+
+    return intercept(place, is_copy, instead)
 
 
 def _shapes(place: Place) -> list[Shape]:
     return [value.shape for value in place.inputs]
+
+
+def replacing(call: Call, change: Change) -> Repair:
+    """Do something else to a method's tensor."""
+    return wherever(call, lambda held: change(held.args[0]))
 
 
 def with_operand(place: Place, value: Value, change: Change) -> Repair:
@@ -122,9 +125,7 @@ def at_misfits(intake: Intake, instead: Callable[[Held, Intake], Any]) -> Repair
     role, source = origins.role(intake.place), origins.source_of(intake.x)
 
     def misfit(place: Place) -> Intake | None:
-        other = (
-            intake_at(place) if origins.kind_of(place) == origins.kind_of(intake.place) else None
-        )
+        other = intake_at(place) if origins.is_same_kind(place, intake.place) else None
         if other is None or not other.is_misfit or other.x.ndim != intake.x.ndim:
             return None
         shares_input = other.takes == intake.takes and origins.source_of(other.x) == source

@@ -61,11 +61,8 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         rows = f"{layer.num_layers} × 2" if layer.bidirectional else layer.num_layers
         first = "layers × directions" if layer.bidirectional else "layers"
         help = f"make it ({first}, batch, hidden) = ({rows}, {phrases.numbers(shape[1:])})"
-        if (
-            x.ndim == 3
-            and not layer.batch_first
-            and state.shape == (shape[0], x.shape[0], shape[2])
-        ):
+        reads_steps_first = x.ndim == 3 and not layer.batch_first
+        if reads_steps_first and state.shape == (shape[0], x.shape[0], shape[2]):
             yield from _batch_first(crash, rule, scope, message, state)
     yield crash.diagnosis(
         rule,
@@ -138,10 +135,9 @@ def _fused_attention(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]
     mask, (query, key) = call.arg(3, "attn_mask"), call.inputs[:2]
     scores = (*query.shape[:-1], *key.shape[-2:-1])
     if mask is not None and not expands_to(mask.shape, scores):
-        index = phrases.aligning_index(mask.shape, scores)
-        help = (
-            f"line it up with the scores, as `mask[{index}]`" if index else "size it from the input"
-        )
+        help = "size it from the input"
+        if index := phrases.aligning_index(mask.shape, scores):
+            help = f"line it up with the scores, as `mask[{index}]`"
         message = f"`{call.name}` cannot fit a {mask.shape} mask to {scores} scores"
         yield _wrong_mask(crash, rule, call, mask, scores[-2:], message, help)
 

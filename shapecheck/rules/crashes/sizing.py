@@ -26,12 +26,12 @@ def wrong_size(crash: Crash, intake: Intake, rule: str, otherwise: str = "") -> 
     spare = _spare_layers(intake)
     if earlier := _earlier_use(crash, intake):
         reason = f"this layer has already run{phrases.on_line(earlier)}, with {intake.takes}"
-        for name in spare:
+        if name := next(iter(spare), None):
             repair = _calling(intake, name, then_own=False)
             return diagnosis(f"{reason}: did you mean `self.{name}`?", repair=repair)
         help = f"{reason}: call another one here, built for {intake.got}"
         return diagnosis(help, repair=repairs.feeding(intake, stand_in), is_doubtful=True)
-    for name in (name for name, gives in spare.items() if gives == intake.takes):
+    if name := next((name for name, gives in spare.items() if gives == intake.takes), None):
         help = f"`self.{name}` turns {intake.got} into {intake.takes}, but is never called"
         return diagnosis(f"{help}: call it first", repair=_calling(intake, name, then_own=True))
     help = f"{resizing(intake, intake.got)}: {phrases.size_story(intake.x, intake.axis)}"
@@ -94,7 +94,7 @@ def swapped(crash: Crash, intake: Intake, rule: str) -> Iterator[Diagnosis]:
     message = f"{intake.complaint} but got {intake.got}"
     if phrases.is_a_layers_own(intake.place):
         kind = type(scope_of(intake.place).module).__name__
-        sizes = phrases.numbers([intake.got, intake.takes, *["…"] * (len(shape) > 2)])
+        sizes = f"{intake.got}, {intake.takes}" + (", …" if len(shape) > 2 else "")
         message += f": its `in_{intake.unit}s` and `out_{intake.unit}s` are swapped"
         help = f"write `nn.{kind}({sizes})`: the input's size comes first"
     else:

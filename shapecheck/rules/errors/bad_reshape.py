@@ -49,6 +49,7 @@ from collections.abc import Iterator
 from math import prod
 
 from shapecheck.ops.spec import Shape
+from shapecheck.rules.arguments import settings_of
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.intake import intake_at
@@ -76,7 +77,7 @@ def _requested(call: Call) -> Shape:
     """The shape as it is written, with any -1."""
     if call.name in ("view_as", "reshape_as"):
         return call.inputs[-1].shape
-    sizes = [*call.args[1:], *call.kwargs.values()]
+    sizes = settings_of(call)
     if call.name == "unflatten" and len(sizes) == 2 and isinstance(sizes[1], list | tuple):
         shape, axis = call.inputs[0].shape, sizes[0]
         if not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
@@ -107,7 +108,7 @@ def _refused(crash: Crash, call: Call, shape: Shape) -> Diagnosis:
             f"{message}: the batch has {x.shape[0]} samples, not {shape[0]}",
             f"write `{phrases.variable(call) or 'x'}.size(0)` in place of {shape[0]}",
             about=x,
-            repair=repairs.wherever(call, lambda h: h.args[0].reshape(x.shape[0], *shape[1:])),
+            repair=repairs.replacing(call, lambda tensor: tensor.reshape(x.shape[0], *shape[1:])),
         )
     if len(shape) == 2 and x.ndim > 2 and (shape[0] == x.shape[0] or _is_map(x)):
         message += f": each sample has {prod(x.shape[1:])} values, not {shape[1]}"
@@ -134,7 +135,7 @@ def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Dia
         f"{message}: the sizes fit, but the tensor is not contiguous in memory{since}",
         "use `reshape` in place of `view`, or call `.contiguous()` first",
         about=x,
-        repair=repairs.wherever(call, lambda held: held.args[0].reshape(shape)),
+        repair=repairs.replacing(call, lambda tensor: tensor.reshape(shape)),
     )
 
 
@@ -154,27 +155,18 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
     if maker and maker.name == "linear" and x.ndim == 2 and -1 not in shape:
         help += f", or make {phrases.located(maker)} give {prod(wants)} features"
         fix = origins.written_at(maker)
-    return crash.diagnosis(
-        RULE,
-        message,
-        help,
-        about=x,
-        fix=fix,
-        repair=None if -1 in shape else _giving(call, shape),
-    )
+    repair = None if -1 in shape else _giving(call, shape)
+    return crash.diagnosis(RULE, message, help, about=x, fix=fix, repair=repair)
 
 
 def _giving(call: Call, shape: Shape) -> Repair:
-    return repairs.wherever(call, lambda held: repairs.stand_in(held.args[0], shape))
+    return repairs.replacing(call, lambda tensor: repairs.stand_in(tensor, shape))
 
 
 def _to_flatten(call: Call) -> str:
     sizes = call.inputs[0].shape[1:]
-    step = (
-        "nn.Flatten()"
-        if phrases.is_a_layers_own(call)
-        else f"{phrases.variable(call) or 'x'}.flatten(1)"
-    )
+    name = phrases.variable(call) or "x"
+    step = "nn.Flatten()" if phrases.is_a_layers_own(call) else f"{name}.flatten(1)"
     return f"use `{step}`, which keeps the batch and gives {phrases.product(sizes)} features"
 
 
@@ -188,16 +180,16 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
 
     def is_built_for_it(other: Call) -> bool:
         intake = intake_at(other)
-        return bool(
-            intake and intake.x.ndim == 2 and intake.takes == assumed != intake.got == features
-        )
+        if not (intake and intake.has_wrong_size and intake.x.ndim == 2):
+            return False
+        return (intake.takes, intake.got) == (assumed, features)
 
     def refit(held: repairs.Held) -> object:
         intake = intake_at(held.place)
         assert intake is not None
         return repairs.refit(held, intake, features).run()
 
-    reshape = repairs.wherever(call, lambda held: held.args[0].reshape(shape))
+    reshape = repairs.replacing(call, lambda tensor: tensor.reshape(shape))
     return repairs.together(reshape, repairs.intercept(call, is_built_for_it, refit))
 
 
@@ -219,14 +211,14 @@ def _changes_batch(crash: Crash, call: Call) -> bool:
     if result.ndim == 1:
         return x.ndim > 2 and _is_map(x) and not origins.is_held(x)
     is_fold = x.shape[1 - result.ndim :] == result.shape[1:] and not origins.is_feature_map(x)
-    splits_evenly = result.shape[0] in (x.shape[0] * size for size in x.shape[1:2])
+    splits_evenly = result.shape[0] == x.shape[0] * x.shape[1]
     is_guessed = _requested(call)[:1] == (-1,) or (result.ndim == 2 and not splits_evenly)
     return is_guessed and not is_fold and not origins.is_held(x)
 
 
 def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
     x, result = call.inputs[0], call.outputs[0]
-    batch, rows = x.shape[_is_final_state(x)], result.shape[0]
+    batch, rows = x.shape[1 if _is_final_state(x) else 0], result.shape[0]
     victim = "the loss" if crash.failure.phase == "loss" else phrases.located(crash.place)
     if result.ndim == 1:
         change = f"merges all {batch} samples into one row of {rows}"
@@ -251,7 +243,7 @@ def _keeping_the_batch(call: Call) -> tuple[str, Repair]:
     x, result = call.inputs[0], call.outputs[0]
     if _is_final_state(x):
         help = f"the state is (layers, batch, hidden) = {x.shape}: take the last layer's, `[-1]`"
-        return help, repairs.wherever(call, lambda held: held.args[0][-1])
+        return help, repairs.replacing(call, lambda tensor: tensor[-1])
     if result.ndim > 2:
         has, wants = phrases.product(x.shape[1:]), phrases.product(result.shape[1:])
         help = f"each sample has {has} values, not {wants}: change the sizes, or the layer before"
@@ -267,10 +259,10 @@ def _uneven_shuffle(crash: Crash, call: Call) -> Diagnosis:
     x, factor = call.inputs[0], [*call.args, *call.kwargs.values()][1]
     if call.name == "pixel_shuffle":
         need = f"channels that are a multiple of {factor} × {factor} = {factor * factor}"
-        got, help = str(x.shape[-3]), f"make {phrases.maker(origins.shaper(x))} give such a number"
+        got = str(x.shape[-3])
+        help = f"make {phrases.origin_of(origins.shaper(x))} give such a number"
     else:
         need = f"a height and width that are multiples of {factor}"
-        got, help = f"{x.shape[-2]} × {x.shape[-1]}", "pad or crop the map first"
-    return crash.diagnosis(
-        RULE, f"{phrases.name_of(call)} needs {need} but got {got}", help, about=x
-    )
+        got, help = phrases.sides(x.shape[-2:]), "pad or crop the map first"
+    message = f"{phrases.name_of(call)} needs {need} but got {got}"
+    return crash.diagnosis(RULE, message, help, about=x)

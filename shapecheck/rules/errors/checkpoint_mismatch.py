@@ -45,7 +45,7 @@ RULE = "checkpoint-mismatch"
 
 
 def mismatches(model: nn.Module, path: Path) -> list[Finding]:
-    # Every rule's file is imported on every run, and few runs have a checkpoint.
+    # This file is imported on every run, and few runs have a checkpoint.
     from shapecheck.checkpoint.causes import find_causes
     from shapecheck.checkpoint.reader import read
 

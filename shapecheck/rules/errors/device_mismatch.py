@@ -80,7 +80,8 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 def _mixed(crash: Crash, call: Call) -> Diagnosis:
     placed = [value for value in call.inputs if _is_placed(value)]
-    home = next(value for value in _by_authority(placed) if is_accelerator(value.block.device))
+    weights_first = sorted(placed, key=lambda value: value.weight is None)
+    home = next(value for value in weights_first if is_accelerator(value.block.device))
     stray = next(value for value in placed if value.block.device != home.block.device)
     device, origin = home.block.device, origins.placer(stray)
     source, role = origins.source_of(origin), origins.role(call)
@@ -101,14 +102,14 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
         return held.run()
 
     help, fix = _advice(call, origin, device)
-    made = dict.fromkeys(phrases.maker(origins.placer(value)) for value in strays(call))
+    made = dict.fromkeys(phrases.origin_of(origins.placer(value)) for value in strays(call))
     if origin.call and len(made) > 1:
         help += f", and likewise for {listed(list(made)[1:])}"
     return crash.diagnosis(
         RULE,
         f"{phrases.name_of(call)} got one tensor on {stray.block.device} and another on {device}",
         help,
-        label=f"{stray.shape} on {stray.block.device}, from {phrases.maker(origin)}",
+        label=f"{stray.shape} on {stray.block.device}, from {phrases.origin_of(origin)}",
         fix=fix,
         repair=repairs.intercept(call, strays, move),
     )
@@ -119,25 +120,20 @@ def _is_placed(value: Value) -> bool:
     return value.block.device is not None and (value.block.device is not CPU or value.ndim > 0)
 
 
-def _by_authority(values: list[Value]) -> list[Value]:
-    return sorted(values, key=lambda value: value.weight is None)
-
-
 def _advice(call: Call, origin: Value, device: torch.device | None) -> tuple[str, Site | None]:
     if origin.name:
         return f'move it to the model: `{origin.name} = {origin.name}.to("{device}")`', None
     if origin.weight:
         return f'`{origin.weight.name}` has not been moved: call `model.to("{device}")`', None
-    if origin.call and origin.call.inputs:
-        move = phrases.located(origin.call)
-        return f'{move} moves it away: remove that, or add `.to("{device}")`', site_of(origin.call)
-    if origin.call:
-        if origin.call.func in torch_private.factories():
-            return f"pass `device=x.device` to {phrases.located(origin.call)}", site_of(origin.call)
-        return f"add `.to(x.device)` to the tensor made{phrases.on_line(origin.call)}", site_of(
-            origin.call
-        )
-    return _for_held_tensor(call, origin)
+    if (maker := origin.call) is None:
+        return _for_held_tensor(call, origin)
+    if maker.inputs:
+        help = f'{phrases.located(maker)} moves it away: remove that, or add `.to("{device}")`'
+    elif maker.func in torch_private.factories():
+        help = f"pass `device=x.device` to {phrases.located(maker)}"
+    else:
+        help = f"add `.to(x.device)` to the tensor made{phrases.on_line(maker)}"
+    return help, site_of(maker)
 
 
 def _for_held_tensor(call: Call, origin: Value) -> tuple[str, Site | None]:

@@ -40,6 +40,7 @@ class Net(nn.Module):
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,7 +53,6 @@ from shapecheck.rules.families import TARGET_LOSSES
 from shapecheck.rules.findings import Place, site_of
 from shapecheck.trace.autocast import UnsafeToAutocastError
 from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.sites import Site
 
 RULE = "dtype-mismatch"
 
@@ -71,12 +71,13 @@ _MASKS = {
 }
 _LOGICAL = ("invert", "and", "or", "xor", "bitwise_not", "bitwise_and", "bitwise_or")
 _HALVES = (torch.float16, torch.bfloat16)
+_AS_INDICES, _AS_MASK = "int64 indices", "a bool mask"
 
 
 class Need(NamedTuple):
     value: Value
     dtype: torch.dtype
-    what: str = ""  # "indices" or "a mask"; empty for ordinary numbers
+    what: str = ""  # _AS_INDICES or _AS_MASK; empty for ordinary numbers
     is_certain: bool = False
 
 
@@ -99,7 +100,7 @@ def _needs(crash: Crash) -> Iterator[Need]:
             yield Need(intake.x, intake.dtype, is_certain=intake.x.dtype not in _HALVES)
     elif call and (special := list(_indices_and_masks(call))):
         yield from special
-    elif call.name not in TARGET_LOSSES if call else intake:
+    elif (call and call.name not in TARGET_LOSSES) or (intake and not call):
         yield from _odd_ones_out(crash)
 
 
@@ -109,13 +110,13 @@ def _indices_and_masks(call: Call) -> Iterator[Need]:
         allowed = (torch.int64, torch.bool) if call.name.endswith("item") else (torch.int64,)
         for value in given if isinstance(given, tuple) else [given]:
             if isinstance(value, Value) and value.dtype not in allowed:
-                yield Need(value, torch.int64, "indices", value.dtype.is_floating_point)
+                yield Need(value, torch.int64, _AS_INDICES, value.dtype.is_floating_point)
     masks = call.inputs if call.name in _LOGICAL else []
     if call.name in _MASKS:
         masks = [call.arg(*_MASKS[call.name])]
     for mask in masks:
         if isinstance(mask, Value) and mask.dtype != torch.bool:
-            yield Need(mask, torch.bool, "a mask")
+            yield Need(mask, torch.bool, _AS_MASK)
 
 
 def _odd_ones_out(crash: Crash) -> Iterator[Need]:
@@ -127,7 +128,7 @@ def _odd_ones_out(crash: Crash) -> Iterator[Need]:
         if value.dtype == floating or value.dtype.is_complex:
             continue
         if is_attention and not value.dtype.is_floating_point:
-            yield Need(value, torch.bool, "a mask")
+            yield Need(value, torch.bool, _AS_MASK)
         elif not takes_indices or value.dtype.is_floating_point or value is operands[0]:
             yield Need(value, floating)
 
@@ -139,45 +140,48 @@ def _floating(crash: Crash) -> torch.dtype:
 
 
 def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
-    value, dtype = need.value, need.dtype
-    origin, cast = origins.typer(value), phrases.cast_to(dtype)
-    if value.dtype.is_complex:
-        cast = "abs()"  # a cast would drop the imaginary part
-    wanted = {"indices": "int64 indices", "a mask": "a bool mask"}.get(need.what, dtype_name(dtype))
-    message = f"{phrases.name_of(crash.place)} takes {wanted} but got {dtype_name(value.dtype)}"
-    if value.weight:
-        message = f"`{value.weight.name}` is {dtype_name(value.dtype)}, but its input is {wanted}"
-
-    def diagnosis(help: str, repair: Repair, fix: Site | None = None) -> Diagnosis:
-        return crash.diagnosis(
-            RULE,
-            message,
-            help,
-            rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
-            label=f"{value.spec}, from {phrases.maker(origin)}",
-            fix=fix,
-            repair=repair,
-            is_hunch=not need.is_certain,
-        )
-
-    if given := crash.given(origin):
+    """Cast it as it comes in, where it is made, or where it is refused."""
+    value, dtype, origin = need.value, need.dtype, origins.typer(need.value)
+    # A cast would drop the imaginary part.
+    cast = "abs()" if value.dtype.is_complex else phrases.cast_to(dtype)
+    explain = partial(
+        crash.diagnosis,
+        RULE,
+        _message(crash, need),
+        rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
+        label=f"{value.spec}, from {phrases.origin_of(origin)}",
+        is_hunch=not need.is_certain,
+    )
+    if (given := crash.given(origin)) and (not need.what or value is origin):
         help = f"the input is {dtype_name(value.dtype)}: pass `{given.name}.{cast}`"
-        if value.dtype == torch.uint8 and dtype.is_floating_point:
-            help += ", and divide by 255 if it is an image"
-        elif dtype.is_floating_point and not value.dtype.is_floating_point and value.ndim == 2:
-            help += "; if it holds token ids, put an `nn.Embedding` first"
-        if not need.what or value is origin:
-            yield diagnosis(help, repairs.with_input(given, dtype=dtype))
+        yield explain(help + _beyond_the_cast(need), repair=repairs.with_input(given, dtype=dtype))
     if origin.call and not need.what:
         help = f"add `.{cast}` to the result of {phrases.located(origin.call)}"
         repair = repairs.wherever(origin.call, lambda held: held.run().to(dtype))
-        yield diagnosis(help, repair, site_of(origin.call))
-    fix = origins.shaped_at(origin) if origin.weight else None
-    if origin.weight and not fix:
-        fix = building_site(crash.failure.scope)
-    help = f"convert it with `.{cast}` " + ("where it is made" if fix else "before this call")
-    fix = site_of(origin.call) if origin.call and not fix else fix
-    yield diagnosis(help, _casting(crash, need, origin), fix)
+        yield explain(help, repair=repair, fix=site_of(origin.call))
+    built = None
+    if origin.weight:
+        built = origins.shaped_at(origin) or building_site(crash.failure.scope)
+    help = f"convert it with `.{cast}` " + ("where it is made" if built else "before this call")
+    fix = built or (site_of(origin.call) if origin.call else None)
+    yield explain(help, repair=_casting(crash, need, origin), fix=fix)
+
+
+def _message(crash: Crash, need: Need) -> str:
+    got, wanted = dtype_name(need.value.dtype), need.what or dtype_name(need.dtype)
+    if weight := need.value.weight:
+        return f"`{weight.name}` is {got}, but its input is {wanted}"
+    return f"{phrases.name_of(crash.place)} takes {wanted} but got {got}"
+
+
+def _beyond_the_cast(need: Need) -> str:
+    """Integers that are fed to a layer are seldom ready for it."""
+    given = need.value
+    if not need.dtype.is_floating_point or given.dtype.is_floating_point:
+        return ""
+    if given.dtype == torch.uint8:
+        return ", and divide by 255 if it is an image"
+    return "; if it holds token ids, put an `nn.Embedding` first" if given.ndim == 2 else ""
 
 
 def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
@@ -186,7 +190,7 @@ def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
     source, position = origins.source_of(origin), list(place.inputs).index(need.value)
 
     def applies(other: Place) -> bool:
-        if origins.kind_of(other) != origins.kind_of(place) or len(other.inputs) <= position:
+        if not origins.is_same_kind(other, place) or len(other.inputs) <= position:
             return False
         value = other.inputs[position]
         return value.dtype == need.value.dtype and origins.source_of(origins.typer(value)) == source

@@ -66,12 +66,13 @@ _MOST_CHARACTERS = 300
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     yield from _tuple_for_a_tensor(crash)
     scope, call = crash.failure.scope, crash.call
+    operands = [value.spec for value in call.inputs[:4]] if call else []
     yield crash.diagnosis(
         RULE,
         _exception(crash),
         _hint(crash),
         rank=Rank.LAST,
-        label=f"got {listed(v.spec for v in call.inputs[:4])}" if call and call.inputs else "",
+        label=f"got {listed(operands)}" if operands else "",
         site=None if call else _own_statement(crash),
         fix=building_site(scope) if _lacks_forward(scope) else None,
     )

@@ -68,7 +68,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     yield crash.diagnosis(
         RULE,
         f"{phrases.name_of(call)} needs a {'map' if least[1:] else 'length'} of at least "
-        f"{_sides(least)} but got {_sides(sizes)}",
+        f"{phrases.sides(least)} but got {phrases.sides(sizes)}",
         f"{larger}\nor {change}" if larger else change,
         about=x,
         fix=origins.written_at(call),
@@ -81,10 +81,6 @@ def _on_a_larger_map(held: repairs.Held) -> object:
     x, least = held.place.inputs[0], _shortfall(held.place)
     shape = (*x.shape[: -len(least)], *map(max, x.shape[-len(least) :], least))
     return held.change(x, lambda small: repairs.stand_in(small, shape)).run()
-
-
-def _sides(sizes: Sequence[int]) -> str:
-    return " × ".join(map(str, sizes))
 
 
 def _shortfall(call: Call) -> Sequence[int]:

@@ -53,6 +53,7 @@ from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.families import CLASS_LOSSES, RECURRENT, TARGET_LOSSES
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.paths import trail
+from shapecheck.rules.shapes import without_ones
 from shapecheck.rules.wording import listed
 from shapecheck.trace.graph import Call, Value, ancestors
 from shapecheck.trace.sites import Site
@@ -92,8 +93,9 @@ def _shapes_for(loss: Call) -> list[Shape]:
     output, target = loss.inputs[:2]
     if loss.name not in CLASS_LOSSES:
         return [output.shape]
-    takes_probabilities = loss.name == "cross_entropy" and target.dtype.is_floating_point
-    return [_index_shape(output.shape), *[output.shape] * takes_probabilities]
+    if loss.name == "cross_entropy" and target.dtype.is_floating_point:  # it may be probabilities
+        return [_index_shape(output.shape), output.shape]
+    return [_index_shape(output.shape)]
 
 
 def _dtype_for(loss: Call) -> torch.dtype:
@@ -121,7 +123,7 @@ def _not_scores(crash: Crash, loss: Call) -> Diagnosis:
     origin = origins.typer(output)
     cause = "the output and the target may be swapped: the output comes first"
     if origin.call:
-        cause = f"give it the scores from before {phrases.maker(origin)}, which has no gradient"
+        cause = f"give it the scores from before {phrases.origin_of(origin)}, which has no gradient"
     return crash.diagnosis(
         RULE,
         f"{phrases.name_of(loss)} takes a floating output but got {output.spec}",
@@ -133,11 +135,10 @@ def _not_scores(crash: Crash, loss: Call) -> Diagnosis:
 
 def _wrong_dtype(crash: Crash, loss: Call, is_hunch: bool) -> Diagnosis:
     target, wanted = loss.inputs[1], _dtype_for(loss)
-    kind = "class indices" if wanted == torch.int64 else "target"
+    takes = "int64 class indices" if wanted == torch.int64 else f"a {dtype_name(wanted)} target"
     return crash.diagnosis(
         RULE,
-        f"{phrases.name_of(loss)} takes {'a ' * (kind == 'target')}{dtype_name(wanted)} {kind} "
-        f"but got {dtype_name(target.dtype)}",
+        f"{phrases.name_of(loss)} takes {takes} but got {dtype_name(target.dtype)}",
         f"pass `target.{phrases.cast_to(wanted)}`",
         label=f"the output is {loss.inputs[0].spec}",
         at=loss,
@@ -215,13 +216,13 @@ def _one_step(output: Value) -> Advice:
 
 def _for_values(output: Value, target: Value) -> Advice | None:
     values, labels = output.shape, target.shape
-    if _without_ones(values) == _without_ones(labels):
+    if without_ones(values) == without_ones(labels):
         ones = [axis for axis, size in enumerate(values) if size == 1]
         if len(values) == len(labels) + 1 and ones:
             axis = ones[-1]
             return Advice(f"remove the output's axis of size 1: `output.squeeze({axis})`")
         return Advice("they differ only by axes of size 1: pass `target.view_as(output)`")
-    if len(values) == 2 and _without_ones(labels) == values[:1]:
+    if len(values) == 2 and without_ones(labels) == values[:1]:
         return Advice(
             f"the output has {values[1]} values for each sample, and the target 1: make the last "
             "layer give 1, or use `CrossEntropyLoss` if the target holds class indices",
@@ -242,9 +243,9 @@ def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
             f"the output is {output.shape[-2]} × {output.shape[-1]}: adjust the {setting}, or "
             f"resize it with `F.interpolate(output, size={target.shape[2 - output.ndim :]})`"
         )
-    maker = origins.shaper(output)
+    maker = phrases.origin_of(origins.shaper(output))
     return Advice(
-        f"make {phrases.maker(maker)} give what the target has, or pass a {wanted} target",
+        f"make {maker} give what the target has, or pass a {wanted} target",
         fix=origins.shaped_at(output),
     )
 
@@ -264,16 +265,11 @@ def _changed_batch(output: Value, batch: int) -> Advice:
     for call in calls:
         if call.inputs and call.inputs[0].shape[:1] == (batch,):
             step = f"{call.inputs[0].shape} into {call.outputs[-1].shape}"
-            last = "; its final state is (layers, batch, hidden), so take `[-1]`"
             help = f"{rows}: {phrases.located(call)} turns {step}"
             if call.name in RECURRENT:
-                return Advice(help + last)
+                return Advice(f"{help}; its final state is (layers, batch, hidden), so take `[-1]`")
             return Advice(f"{help}; keep the batch axis first", fix=site_of(call))
     return Advice(f"{rows}: they must come from the same batch, sliced and flattened alike")
-
-
-def _without_ones(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def _wrong_weight(crash: Crash, loss: Call) -> Iterator[Diagnosis]:

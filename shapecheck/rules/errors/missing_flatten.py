@@ -97,6 +97,11 @@ def _flattening(crash: Crash, intake: Intake, start: int) -> str:
     return f"{phrases.insertion(intake.place, f'.flatten({start})', layer)}: {arithmetic}"
 
 
+def _flattening_and_resizing(crash: Crash, intake: Intake) -> str:
+    resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))
+    return f"{_flattening(crash, intake, 1)}; then {resizing}"
+
+
 def _fits_once_flat(crash: Crash, intake: Intake, start: int) -> Diagnosis:
     return crash.diagnosis(
         RULE,
@@ -135,12 +140,11 @@ def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
     for call in trail(loss.inputs[0]):
         intake = intake_at(call)
         if intake and intake.family == "dense" and intake.x.ndim > 3 and _is_a_map(intake.x):
-            resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))
             yield crash.diagnosis(
                 RULE,
                 f"{intake.name} runs on each row of a {intake.x.shape} tensor, so the loss gets "
                 f"{loss.inputs[0].shape}",
-                f"{_flattening(crash, intake, 1)}; then {resizing}",
+                _flattening_and_resizing(crash, intake),
                 rank=Rank.CAUSE,
                 about=intake.x,
                 at=call,
@@ -152,11 +156,10 @@ def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
 
 
 def _needs_resizing_too(crash: Crash, intake: Intake) -> Diagnosis:
-    resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))
     return crash.diagnosis(
         RULE,
         _message(intake),
-        f"{_flattening(crash, intake, 1)}; then {resizing}",
+        _flattening_and_resizing(crash, intake),
         rank=Rank.GENERAL,
         about=intake.x,
         fix=sizing.definition(intake),

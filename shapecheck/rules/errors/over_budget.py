@@ -58,9 +58,8 @@ def breaches(report: Report, model: nn.Module) -> Iterator[Finding]:
     """A finding for each of the report's budgets that is exceeded, and one for all in doubt."""
     for budget in report.budgets:
         if budget.verdict == "over":
-            yield Finding(
-                RULE, "error", _excess(budget, report), _weightiest(report, model, budget.figure)
-            )
+            heaviest = _weightiest(report, model, budget.figure)
+            yield Finding(RULE, "error", _excess(budget, report), heaviest)
     if unknown := [budget.figure for budget in report.budgets if budget.verdict == "unknown"]:
         names = " and ".join(FIGURES[figure] for figure in unknown)
         message = f"cannot confirm the budget for {names}: {_doubt(report, unknown[0])}"
@@ -89,9 +88,10 @@ def _excess(budget: Budget, report: Report) -> str:
         used = f"{units.size(budget.used)} ({used} bytes)"
         limit = f"{units.size(budget.limit)} ({limit} bytes)"
         over = units.size(excess)
-    floor = "" if budget.complete else "once repaired, " if report.repaired else "at least "
+    if not budget.complete:
+        used = f"once repaired, {used}" if report.repaired else f"at least {used}"
     share = f" ({units.share(excess, budget.limit)})" if budget.limit else ""
-    return f"{FIGURES[figure]}: {floor}{used} is over the budget of {limit} by {over}{share}"
+    return f"{FIGURES[figure]}: {used} is over the budget of {limit} by {over}{share}"
 
 
 def _weightiest(report: Report, model: nn.Module, figure: str) -> str:
@@ -127,7 +127,7 @@ def _ranking(title: str, weights: Iterable[tuple[str, int]], figure: str, total:
     by_layer: Counter[str] = Counter()
     for name, weight in weights:
         by_layer[name] += weight
-    patterns = {name: _BLOCK_NUMBER.sub("*", name) for name in +by_layer}
+    patterns = {name: _BLOCK_NUMBER.sub("*", name) for name, weight in by_layer.items() if weight}
     repeats = Counter(patterns.values())
     grouped: Counter[str] = Counter()
     for name, pattern in patterns.items():

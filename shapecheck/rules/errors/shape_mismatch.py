@@ -104,15 +104,14 @@ def _product(crash: Crash, call: Call) -> Iterator[Diagnosis]:
             f"{message}: `.T` reverses all {right.ndim} axes",
             "use `.transpose(-2, -1)`, which leaves the batch first",
             fix=site_of(right.call),
-            repair=repairs.wherever(right.call, lambda held: held.args[0].transpose(-2, -1)),
+            repair=repairs.replacing(right.call, lambda tensor: tensor.transpose(-2, -1)),
         )
     elif left.shape[-1] != inner:
         message += f": the inner sizes are {left.shape[-1]} and {inner}"
         for position, which in _transposable(call):
             help = f"swap the {which} tensor's last two axes, with `.transpose(-2, -1)`"
-            yield diagnosis(
-                message, help, repair=repairs.wherever(call, partial(_swapping, position))
-            )
+            repair = repairs.wherever(call, partial(_swapping, position))
+            yield diagnosis(message, help, repair=repair)
         help = "the first tensor's last size must equal the second's last but one"
         yield diagnosis(message, help, rank=Rank.GENERAL)
     elif left.shape[:-2] != right.shape[:-2] and min(left.ndim, right.ndim) > 2:

@@ -53,21 +53,32 @@ from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.intake import Intake
 from shapecheck.rules.families import TRANSPOSES
 from shapecheck.rules.findings import site_of
+from shapecheck.trace.graph import Call, Value
 
 RULE = "wrong-layout"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     intake = crash.intake
-    if not (intake and intake.has_wrong_size and intake.x.ndim > 2):
-        return
+    if intake and intake.has_wrong_size and intake.x.ndim > 2:
+        found = _axis_that_fits(intake)
+        if found is not None:
+            yield from _on_another_axis(crash, intake, found)
+
+
+def _axis_that_fits(intake: Intake) -> int | None:
+    if _transpose_behind(intake.x) and intake.takes in intake.x.shape[1:]:
+        return intake.x.shape.index(intake.takes, 1)  # no accident: it was moved there
+    return _features_axis(intake) if intake.axis == -1 else _channels_axis(intake)
+
+
+def _transpose_behind(x: Value) -> Call | None:
+    call = origins.shaper(x).call
+    return call if call and call.name in TRANSPOSES else None
+
+
+def _on_another_axis(crash: Crash, intake: Intake, found: int) -> Iterator[Diagnosis]:
     x, wanted = intake.x, intake.axis % intake.x.ndim
-    found = _features_axis(intake) if intake.axis == -1 else _channels_axis(intake)
-    move = origins.shaper(x).call
-    if move and move.name in TRANSPOSES and intake.takes in x.shape[1:]:
-        found = x.shape.index(intake.takes, 1)  # the sizes are no accident: it was moved there
-    if found is None:
-        return
     order = [axis for axis in range(x.ndim) if axis != found]
     order.insert(wanted, found)
     back = [order.index(axis) for axis in range(x.ndim)]
@@ -77,17 +88,16 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         f"{intake.got} there, and {intake.takes} on {_axis_name(found, x.ndim)}"
     )
     diagnosis = partial(crash.diagnosis, RULE, message, rank=Rank.LIKELY, about=x)
-    source = origins.shaper(x)
-    if given := crash.given(source):
+    if given := crash.given(origins.shaper(x)):
         yield diagnosis(
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
         )
-    if move and move.name in TRANSPOSES and move.inputs[0].shape == shape:
+    if (move := _transpose_behind(x)) and move.inputs[0].shape == shape:
         yield diagnosis(
             f"remove {phrases.located(move)}: the tensor is already {shape} before it",
             fix=site_of(move),
-            repair=repairs.wherever(move, lambda held: held.args[0]),
+            repair=repairs.replacing(move, lambda tensor: tensor),
         )
     step = f"{phrases.insertion(intake.place, f'.{_moving(order)}')}, to get {shape}"
     one_way = diagnosis(step, repair=repairs.feeding(intake, lambda x: x.permute(order)))

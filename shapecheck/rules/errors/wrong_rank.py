@@ -44,6 +44,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from math import isqrt, prod
+from operator import methodcaller
 
 from shapecheck.ops.spec import Shape
 from shapecheck.rules.crashes import axes, origins, phrases, probing, repairs, sizing
@@ -68,15 +69,8 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if intake and (intake.has_wrong_rank or _lacks_an_axis(intake)):
         yield from _for_layer(crash, intake)
     else:
-        for problem in axes.problems(crash):
-            yield crash.diagnosis(
-                RULE,
-                problem.message,
-                problem.help,
-                rank=Rank.LIKELY,
-                about=problem.x,
-                site=problem.site,
-            )
+        for x, message, help, site in axes.problems(crash):
+            yield crash.diagnosis(RULE, message, help, rank=Rank.LIKELY, about=x, site=site)
 
 
 def _drops_the_batch(call: Call) -> bool:
@@ -96,7 +90,7 @@ def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
         label=f"{x.shape} becomes {call.outputs[0].shape}",
         at=call,
         fix=site_of(crash.place) if call.site is None else None,
-        repair=repairs.wherever(call, lambda held: held.args[0].squeeze(others)),
+        repair=repairs.replacing(call, lambda tensor: tensor.squeeze(others)),
         is_hunch=True,
     )
 
@@ -108,9 +102,10 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
         victim = phrases.name_of(crash.place)
         if crash.intake and crash.intake.has_wrong_size:
             victim = f"{crash.intake.complaint} but"
+        cause = f"{phrases.origin_of(fed)} is {fed.shape}, with no batch axis"
         yield crash.diagnosis(
             RULE,
-            f"{phrases.maker(fed)} is {fed.shape}, with no batch axis, so {victim} got {got.shape}",
+            f"{cause}, so {victim} got {got.shape}",
             f"pass `{fed.name}.unsqueeze(0)`, which is {shape}",
             rank=Rank.CAUSE,
             about=got,
@@ -149,45 +144,41 @@ def _lacks_an_axis(intake: Intake) -> bool:
     if intake.family == "dense":
         return intake.takes == 1
     is_one_image = x.ndim == 3 and (x.shape[0] in _IMAGE_CHANNELS or x.shape[2] == intake.takes)
-    return intake.takes == 1 or not (
-        is_one_image or (origins.is_feature_map(x) and x.shape[1] != intake.takes)
-    )
+    is_one_map = origins.is_feature_map(x) and x.shape[1] != intake.takes
+    return intake.takes == 1 or not (is_one_image or is_one_map)
 
 
 def _for_layer(crash: Crash, intake: Intake) -> Iterator[Diagnosis]:
-    x = intake.x
-    takes = (
-        f"({', '.join(intake.axes)})"
-        if intake.axes
-        else f"{phrases.counted(intake.ranks[0], 'axis')} or more"
-    )
-    if len(intake.ranks) == 1 and not intake.axes:
-        takes = "a matrix"
+    x, takes, twin = intake.x, _axes_taken(intake), _layer_for(intake)
     message = f"{intake.name} takes {takes} but got {phrases.with_rank(x)}"
     if intake.has_wrong_size:
-        message += (
-            f": it reads that as one sample with {intake.got} {intake.unit}s, not {intake.takes}"
-        )
+        got = f"{intake.got} {intake.unit}s"
+        message += f": it reads that as one sample with {got}, not {intake.takes}"
     diagnosis = partial(crash.diagnosis, RULE, message, about=x)
-    if (twin := _layer_for(intake)) and intake.family == "norm":
+    if twin and intake.family == "norm":
         repair = repairs.at_misfits(intake, _as_any_rank)
         yield diagnosis(f"use `{twin}` here", fix=sizing.definition(intake), repair=repair)
         return
     for expression, shape in _reshapes(intake):
-        given = crash.given(origins.shaper(x))
+        if given := crash.given(origins.shaper(x)):
+            help = f"pass `{given.name}{expression}`, which is {shape}"
+            yield diagnosis(help, repair=repairs.with_input(given, shape=shape))
         help = f"{phrases.insertion(intake.place, expression)}, to get {shape}"
-        if given:
-            yield diagnosis(
-                f"pass `{given.name}{expression}`, which is {shape}",
-                repair=repairs.with_input(given, shape=shape),
-            )
-        yield diagnosis(help, repair=repairs.feeding(intake, lambda x, to=shape: x.reshape(to)))  # type: ignore[misc]
+        yield diagnosis(help, repair=repairs.feeding(intake, methodcaller("reshape", shape)))
     help = f"give it {takes}, with {phrases.counted(intake.takes, intake.unit)}"
     if twin:
         help = f"use `{twin}` here, or {help}"
     elif intake.family == "conv" and x.ndim > len(intake.axes):
         help += "; to run it on each frame, fold the frames into the batch with `flatten(0, 1)`"
     yield diagnosis(help, rank=Rank.LIKELY, fix=sizing.definition(intake) if twin else None)
+
+
+def _axes_taken(intake: Intake) -> str:
+    if intake.axes:
+        return f"({', '.join(intake.axes)})"
+    if len(intake.ranks) == 1:
+        return "a matrix"
+    return f"{phrases.counted(intake.ranks[0], 'axis')} or more"
 
 
 def _layer_for(intake: Intake) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -27,19 +27,18 @@ class Starved:
     idle: list[Weight] = field(default_factory=list)
 
 
-_NONE = Starved()
 _found: WeakKeyDictionary[Trace, Starved] = WeakKeyDictionary()
 
 
 def starved_in(context: Context) -> Starved:
     trace = context.trace
     if not trace.training or trace.failure:
-        return _NONE
+        return Starved()
     weights = [w for w in trace.weights if w.trainable and not w.has_gradient]
     if not STEPS.isdisjoint(trace.calls_named):
         weights += _behind_steps(trace)
     if not weights:
-        return _NONE
+        return Starved()
     if trace not in _found:
         _found[trace] = _explain(trace, _meant_to_learn(context, weights))
     return _found[trace]
@@ -108,16 +107,14 @@ def _behind_other_outputs(trace: Trace, needed: Container[Value]) -> set[Weight 
 
 
 def _is_read(trace: Trace, value: Value) -> bool:
-    return any(_operands(call, [value]) for call in trace.users[value])
+    return any(value in _operands(call) for call in trace.users[value])
 
 
-def _operands(call: Call, among: Iterable[Value]) -> list[Value]:
+def _operands(call: Call) -> list[Value]:
     """Those whose numbers the call reads: `zeros_like(x)` takes only the shape of `x`."""
-    if call.name.endswith("_like") or call.name.startswith("new_"):
-        return list(among) if call.name == "new_tensor" else []
-    if call.name.endswith("_as"):
-        return [value for value in among if value is call.inputs[0]]
-    return list(among)
+    if call.name.endswith("_like") or (call.name.startswith("new_") and call.name != "new_tensor"):
+        return []
+    return call.inputs[:1] if call.name.endswith("_as") else call.inputs
 
 
 def _cuts(trace: Trace) -> dict[Value, Call | None]:
@@ -137,18 +134,19 @@ def _cuts(trace: Trace) -> dict[Value, Call | None]:
             cut = call
         else:
             continue
-        for value in _operands(call, call.inputs):
+        for value in _operands(call):
             cuts[value] = cut or cuts.get(value)
     return cuts
 
 
 def becomes_parameter(call: Call) -> bool:
     """Whether a result is later made a layer's own weight, as by `layer.weight.data = result`."""
-    return any(
+    is_weight = any(
         value.weight and value.weight.is_parameter and value.requires_grad
         for value in call.outputs
         if all(value.block is not operand.block for operand in call.inputs)
-    ) and any(value.requires_grad for value in call.inputs)
+    )
+    return is_weight and any(value.requires_grad for value in call.inputs)
 
 
 def is_exit(call: Call) -> bool:
@@ -195,6 +193,6 @@ def _dead_ends(trace: Trace) -> dict[Value, Call]:
     ends: dict[Value, Call] = {}
     for call in reversed(trace.calls):
         end = next((ends[value] for value in call.outputs if value in ends), call)
-        for value in _operands(call, call.inputs):
+        for value in _operands(call):
             ends.setdefault(value, end)
     return ends

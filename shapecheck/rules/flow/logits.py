@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 
 from shapecheck.report import Finding
@@ -17,7 +17,8 @@ from shapecheck.rules.families import (
     SOFTMAXES,
     SPLITS,
 )
-from shapecheck.rules.findings import finding, grouped, layer_site, site_of
+from shapecheck.rules.findings import finding, layer_site, site_of
+from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.paths import among, calls_in, maker, upstream
 from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value
@@ -103,9 +104,10 @@ def _cannot_stretch(call: Call) -> bool:
 
 def _is_softmax(call: Call) -> bool:
     """Whether a call completes a softmax that is written out: `e / e.sum()` or `log_p.exp()`."""
-    first = maker(call.inputs[0]) if call.name in ("exp", "div") else None
-    if first is None or call.name == "exp":
-        return first is not None and first.name in LOG_SOFTMAXES
+    if call.name not in ("exp", "div") or (first := maker(call.inputs[0])) is None:
+        return False
+    if call.name == "exp":
+        return first.name in LOG_SOFTMAXES
     total = maker(call.inputs[-1])
     is_own_total = total is not None and total.name == "sum" and total.inputs[0] is call.inputs[0]
     return first.name == "exp" and is_own_total
@@ -115,11 +117,11 @@ def activation_called(call: Call) -> str:
     return "this written-out softmax" if _is_softmax(call) else called(call)
 
 
-def activations_before(losses: list[Call], names: Collection[str]) -> Iterator[tuple[Call, Call]]:
+def activations_before(losses: list[Call], names: Collection[str]) -> list[tuple[Call, Call]]:
     """Each such activation that feeds one of the losses, with that loss; one pair for each line."""
     pairs = ((activation_behind(operand(loss), names), loss) for loss in losses)
     found = [(activation, loss) for activation, loss in pairs if activation]
-    return (group[0] for group in grouped(found, lambda pair: site_of(pair[0])))
+    return first_of_each(found, lambda pair: site_of(pair[0]))
 
 
 def misplaced(trace: Trace, rule: str, activation: Call, loss: Call, why: str, use: str) -> Finding:

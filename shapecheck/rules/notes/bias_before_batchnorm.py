@@ -64,9 +64,8 @@ def _biased_layer_before(trace: Trace, norm: Call) -> Call | None:
     if layer is None or layer.name not in LAYERS or len(layer.inputs) < 3:
         return None
     is_per_channel = layer.name != "linear" or norm.inputs[0].ndim == 2
-    is_frozen = not layer.inputs[2].requires_grad or (
-        trace.training and not norm.arg(5, "training")
-    )
+    is_norm_frozen = trace.training and not norm.arg(5, "training")
+    is_frozen = is_norm_frozen or not layer.inputs[2].requires_grad
     if is_per_channel and not is_frozen and is_layer(layer) and is_users_choice(layer):
         return layer if is_only_reader(trace, norm, layer) else None
     return None

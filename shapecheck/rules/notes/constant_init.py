@@ -46,7 +46,7 @@ from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.paths import calls_in, maker
 from shapecheck.rules.wording import quoted
 from shapecheck.trace.contents import is_constant
-from shapecheck.trace.graph import Call
+from shapecheck.trace.graph import Call, Weight
 
 RULE = "constant-init"
 
@@ -57,7 +57,7 @@ def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     before = (maker(layer.inputs[0], _BETWEEN_LAYERS) for layer in calls_in(trace, LAYERS))
     hidden = {learned_weight(call): call for call in before if call and call.name in LAYERS}
-    equal = {weight.name: call for weight, call in hidden.items() if weight and _starts_equal(call)}
+    equal = {w.name: layer for w, layer in hidden.items() if w and _starts_equal(layer, w)}
     if equal:  # one initialiser, so one note
         first = next(iter(equal.values()))
         yield finding(
@@ -70,8 +70,7 @@ def check(context: Context) -> Iterator[Finding]:
         )
 
 
-def _starts_equal(layer: Call) -> bool:
-    weight = learned_weight(layer)
-    if weight is None or weight.original is None or not weight.numel:
+def _starts_equal(layer: Call, weight: Weight) -> bool:
+    if weight.original is None or not weight.numel:
         return False
     return layer.inputs[1].shape[0] > 1 and is_users_choice(layer) and is_constant(weight.original)

@@ -44,6 +44,7 @@ from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.paths import maker
 from shapecheck.rules.wording import called
+from shapecheck.trace.graph import Call
 
 RULE = "dominant-linear"
 
@@ -54,20 +55,15 @@ _MIN_FEATURES = 2048
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    wide = (
-        c for c in trace.calls_named.get("linear", ()) if c.inputs[0].shape[-1] >= _MIN_FEATURES
-    )
-    for weight, layer in {learned_weight(call): call for call in wide}.items():
-        flatten = maker(layer.inputs[0], COPIES | DROPOUTS)
-        if not weight or weight.numel < _MIN_PARAMETERS or not is_users_choice(layer):
+    linears = trace.calls_named.get("linear", ())
+    wide = {learned_weight(c): c for c in linears if c.inputs[0].shape[-1] >= _MIN_FEATURES}
+    for weight, layer in wide.items():
+        if not (weight and weight.numel >= _MIN_PARAMETERS and (flatten := _flatten_before(layer))):
             continue
-        if flatten is None or flatten.name not in RESHAPES or layer.repaired:
-            continue
-        others = [
-            w.numel for w in trace.weights if w.is_parameter and w.module is not weight.module
-        ]
-        total = sum(w.numel for w in trace.weights if w.is_parameter)
-        if others and weight.numel >= _SHARE * total:
+        parameters = [other for other in trace.weights if other.is_parameter]
+        total = sum(other.numel for other in parameters)
+        is_alone = all(other.module is weight.module for other in parameters)
+        if weight.numel >= _SHARE * total and not is_alone:
             yield finding(
                 trace,
                 RULE,
@@ -76,3 +72,10 @@ def check(context: Context) -> Iterator[Finding]:
                 at=layer,
                 site=building_site(layer.scope),
             )
+
+
+def _flatten_before(layer: Call) -> Call | None:
+    """The reshape that feeds a layer of the user's own."""
+    call = maker(layer.inputs[0], COPIES | DROPOUTS)
+    is_flatten = call is not None and call.name in RESHAPES
+    return call if is_flatten and is_users_choice(layer) and not layer.repaired else None

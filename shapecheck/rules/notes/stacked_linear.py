@@ -36,8 +36,9 @@ from shapecheck.report import Finding
 from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import COPIES, DROPOUTS
-from shapecheck.rules.findings import finding, one_per_line
+from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import is_only_reader, maker
 from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace
@@ -75,8 +76,5 @@ def _linear_before(trace: Trace, second: Call) -> Call | None:
 
 def _are_siblings(first: Call, second: Call) -> bool:
     """A block that ends in a projection may well feed one that starts with another."""
-    owners = [
-        next((s for s in call.scope.lineage() if s is not call.scope or call.site), None)
-        for call in (first, second)
-    ]
+    owners = [call.scope if call.site else call.scope.parent for call in (first, second)]
     return owners[0] is owners[1]

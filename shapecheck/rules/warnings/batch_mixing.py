@@ -58,13 +58,15 @@ from typing import NamedTuple
 from shapecheck.report import Finding
 from shapecheck.rules import families
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, grouped, layer_site, site_of
+from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.batch.judge import Mixing, is_unbatched
+from shapecheck.rules.flow.batch.rows import Rows, Track
 from shapecheck.rules.flow.batch.verdict import mixings_in
+from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.paths import maker
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call
+from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.sites import Site
 
 RULE = "batch-mixing"
@@ -96,7 +98,7 @@ def check(context: Context) -> Iterator[Finding]:
     if trace.failure or _SUSPECTS.isdisjoint(trace.calls_named):
         return
     found = [(m, _WORDS[m.crossing.kind](m)) for m in mixings_in(trace, context.plan)]
-    for (mixing, words), *_ in grouped(found, lambda pair: site_of(pair[1].at)):
+    for mixing, words in first_of_each(found, lambda pair: site_of(pair[1].at)):
         if mixing.is_sure or is_users_choice(words.at):
             doubt = f"if axis {mixing.track.axis} of `{mixing.track.source.name}` is the batch, "
             yield finding(
@@ -117,20 +119,7 @@ def _reshape(mixing: Mixing) -> Words:
     old, new = fold.inputs[0], fold.outputs[0]
     change = f"{called(fold)} turns {old.shape} into {new.shape}"
     if rows.scrambled:
-        before = track.states[old]
-        folded = getattr(before, "fold", None)
-        joined = maker(old)
-        if joined and joined.name in families.CONCATS:
-            join = "stack" if new.ndim > old.ndim else "cat"
-            help = f"join the parts with `torch.{join}(…, dim=1)`, and drop the reshape"
-        elif folded and folded.name in _TILINGS:
-            help = _USE_INTERLEAVE
-        elif folded:
-            help = f"unfold the axes in the order that {folded.inputs[0].shape} had, then transpose"
-        elif sorted(old.shape) == sorted(new.shape):
-            help = "a reshape does not move axes: use `transpose` or `permute`"
-        else:
-            help = "a reshape does not move axes: `transpose` the batch into place first"
+        help = _unscrambling(track, old, new)
         return Words(f"{change}, which shuffles values between samples", help, fold)
     each = old.spec.numel // track.size
     help = f"keep the batch with `.flatten(1)`, and give the next layer {each:,} features"
@@ -138,6 +127,20 @@ def _reshape(mixing: Mixing) -> Words:
     layer = mixing.crossing.call
     fix = layer_site(layer) if layer is not fold else None
     return Words(f"{change}: {rows_now}, and a row is no longer a sample", help, fold, fix)
+
+
+def _unscrambling(track: Track, old: Value, new: Value) -> str:
+    if (joined := maker(old)) and joined.name in families.CONCATS:
+        join = "stack" if new.ndim > old.ndim else "cat"
+        return f"join the parts with `torch.{join}(…, dim=1)`, and drop the reshape"
+    before = track.states[old]
+    if type(before) is Rows and (fold := before.fold):
+        if fold.name in _TILINGS:
+            return _USE_INTERLEAVE
+        return f"unfold the axes in the order that {fold.inputs[0].shape} had, then transpose"
+    if sorted(old.shape) == sorted(new.shape):
+        return "a reshape does not move axes: use `transpose` or `permute`"
+    return "a reshape does not move axes: `transpose` the batch into place first"
 
 
 def _order(mixing: Mixing) -> Words:
@@ -168,7 +171,8 @@ def _normalised(mixing: Mixing) -> Words:
     call = crossing.other or crossing.call
     shape = call.inputs[0].shape
     message = f"{called(call)} runs over the batch axis of {shape}, so samples affect one another"
-    help = f"use `dim={_other_axis(mixing)}{', keepdim=True' * bool(crossing.other)}`"
+    keepdim = ", keepdim=True" if crossing.other else ""
+    help = f"use `dim={_other_axis(mixing)}{keepdim}`"
     if call.name in ("layer_norm", "rms_norm"):
         help = f"normalise over {shape[1:]}, without the batch"
     elif crossing.kind == "softmax" and _other_axis(mixing) < 0:

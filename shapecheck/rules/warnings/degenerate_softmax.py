@@ -51,8 +51,9 @@ from shapecheck.rules import families
 from shapecheck.rules.arguments import axis_order, reduced_axes, softmax_axis
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import PASSIVE
-from shapecheck.rules.findings import finding, layer_site, one_per_line
+from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import among, calls_in, downstream, maker
 from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value
@@ -84,37 +85,46 @@ def _is_degenerate(trace: Trace, call: Call) -> bool:
 def _is_always_one(value: Value, axis: int) -> bool:
     """Whether the code gives this axis its size of 1, whatever the input."""
     while (call := value.call) and call.inputs:
-        earlier, is_last = call.inputs[0], axis == value.ndim - 1
-        if call.name in families.LAYERS:
-            if is_last if call.name == "linear" else axis == 1:
-                return True
-        elif call.name in families.REDUCTIONS:
-            reduced = reduced_axes(call)
-            if earlier.ndim > value.ndim:
-                axis = [at for at in range(earlier.ndim) if at not in reduced][axis]
-            elif axis in reduced:
-                return True
-        elif call.name in families.RECURRENT:  # a final state has a row for each layer
-            return axis == 0 and value is not call.outputs[0]
-        elif call.name.startswith("adaptive_") and axis > 1:
-            return True
-        elif call.name in _MATRIX_PRODUCTS:
-            earlier = call.inputs[is_last]
-            axis += earlier.ndim - value.ndim
-            if min(operand.ndim for operand in call.inputs) < 2 or axis < 0:
-                return False
-        elif call.name in families.TRANSPOSES:
-            axis = axis_order(call)[axis]
-        elif call.name in families.ELEMENTWISE or call.name in _KEEP_CHANNELS:
-            earlier = next((v for v in call.inputs if v.ndim == value.ndim), earlier)
-        elif call.name in families.RESHAPES or call.name == "getitem":
+        if call.name in families.RESHAPES or call.name == "getitem":
             return _stays_one(call, axis)
-        else:
+        if _sets_size(call, value, axis):
+            return True
+        if (before := _axis_before(call, value, axis)) is None:
             return False
-        if earlier.shape[axis : axis + 1] != (1,):
+        value, axis = before
+        if value.shape[axis : axis + 1] != (1,):
             return False
-        value = earlier
     return value.weight is not None and value.spec.numel > 1
+
+
+def _sets_size(call: Call, result: Value, axis: int) -> bool:
+    if call.name in families.LAYERS:
+        return axis == (result.ndim - 1 if call.name == "linear" else 1)
+    if call.name in families.REDUCTIONS:
+        return call.inputs[0].ndim <= result.ndim and axis in reduced_axes(call)
+    if call.name in families.RECURRENT:  # a final state has a row for each layer
+        return axis == 0 and result is not call.outputs[0]
+    return call.name.startswith("adaptive_") and axis > 1
+
+
+def _axis_before(call: Call, result: Value, axis: int) -> tuple[Value, int] | None:
+    """The operand that hands an axis on to the result, and the axis that it is there."""
+    first = call.inputs[0]
+    if call.name in families.REDUCTIONS and first.ndim > result.ndim:
+        kept = [at for at in range(first.ndim) if at not in reduced_axes(call)]
+        return first, kept[axis]
+    if call.name in families.LAYERS or call.name in families.REDUCTIONS:
+        return first, axis
+    if call.name in _MATRIX_PRODUCTS:
+        factor = call.inputs[1 if axis == result.ndim - 1 else 0]
+        axis += factor.ndim - result.ndim
+        are_matrices = all(value.ndim > 1 for value in call.inputs)
+        return (factor, axis) if are_matrices and axis >= 0 else None
+    if call.name in families.TRANSPOSES:
+        return first, axis_order(call)[axis]
+    if call.name in families.ELEMENTWISE or call.name in _KEEP_CHANNELS:
+        return next((value for value in call.inputs if value.ndim == result.ndim), first), axis
+    return None
 
 
 def _stays_one(reshape: Call, axis: int) -> bool:

@@ -56,7 +56,8 @@ from shapecheck.rules import source
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context, prediction_run
 from shapecheck.rules.families import COPIES, DROPOUTS
-from shapecheck.rules.findings import finding, one_per_line, site_of
+from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import calls_in, downstream
 from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Scope, Trace
@@ -92,9 +93,8 @@ def _active(trace: Trace) -> list[Call]:
         if (call.site or not call.scope.registered) and _rate(call)
     )
     draws = one_per_line(call for call in calls_in(trace, _DRAWS) if call.site)
-    return [call for call in calls if call.site or not _is_among_stray_layers(call)] + [
-        draw for draw in draws if _is_home_made(trace, draw)
-    ]
+    dropouts = [call for call in calls if call.site or not _is_among_stray_layers(call)]
+    return dropouts + [draw for draw in draws if _is_home_made(trace, draw)]
 
 
 def _is_among_stray_layers(call: Call) -> bool:
@@ -135,10 +135,9 @@ def _follows_mode(call: Call) -> bool:
     if call.site is None:
         return False
     if call.site.is_users:
-        written = (ast.unparse(node) for node in _written_arguments(call))
-        return _switch(call) == "self.training" or any(
-            " if self.training else 0" in text for text in written
-        )
+        written = map(ast.unparse, _written_arguments(call))
+        has_rate_by_mode = any(" if self.training else 0" in text for text in written)
+        return has_rate_by_mode or _switch(call) == "self.training"
     forward = getattr(getattr(call.scope.module, "forward", None), "__code__", call.site.code)
     return "training" in call.site.code.co_names or "training" in forward.co_names
 

@@ -57,12 +57,13 @@ from shapecheck.rules import source
 from shapecheck.rules.arguments import operand
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import ELEMENTWISE_LOSSES, LOSSES
-from shapecheck.rules.findings import Place, finding, grouped, running_site, site_of
+from shapecheck.rules.findings import Place, calling_sites, finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
 from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, starved_in
 from shapecheck.rules.flow.methods import methods_of, names_in
 from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
-from shapecheck.rules.paths import downstream
+from shapecheck.rules.grouping import grouped
+from shapecheck.rules.paths import among, downstream
 from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
 from shapecheck.trace.graph import Call, Trace, Value
@@ -92,7 +93,7 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _switch_around(call: Call) -> Site | None:
     """The `with` statement or the decorator that turns gradients off for a call."""
-    for site in filter(None, [call.site, *(scope.site for scope in call.scope.lineage())]):
+    for site in calling_sites(call):
         for line in range(site.line, site.code.co_firstlineno - 1, -1):
             if _SWITCH.match(linecache.getline(site.file, line)):
                 starts = (start for start, _, at in site.code.co_lines() if at == line)
@@ -149,7 +150,7 @@ def _cause(trace: Trace, cut: Call, switch: Site | None) -> tuple[str, str]:
         line = source.text_at(site) if site else ""
         hidden = (words for name, words in _HIDDEN_SWITCHES.items() if f"{name}(" in line)
         return next(hidden, ("`no_grad`", "run these layers outside it"))
-    readers = downstream(trace, cut.outputs, lambda call: call.name == "to")
+    readers = downstream(trace, cut.outputs, among({"to"}))
     if is_exit(cut) or any(map(is_exit, readers)):
         return "leaving torch for plain numbers", "do this step with torch's own functions"
     if cut.name in ("tensor", "new_tensor", "as_tensor"):

@@ -38,11 +38,13 @@ from shapecheck.ops.spec import Shape
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES, PASSIVE
-from shapecheck.rules.findings import finding, is_in_loss, layer_site, one_per_line, site_of
+from shapecheck.rules.findings import finding, is_in_loss, layer_site, site_of
 from shapecheck.rules.flow.batch.rows import Rows, Vague
-from shapecheck.rules.flow.batch.track import follow_axis
+from shapecheck.rules.flow.batch.track import first_input, follow_axis
 from shapecheck.rules.flow.batch.verdict import mixings_in
+from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
+from shapecheck.rules.shapes import broadcast, without_ones
 from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
@@ -75,18 +77,14 @@ def _has_lost_rows(context: Context, loss: Call) -> bool:
     return any(mixing.is_sure and mixing.crossing.kind == "reshape" for mixing in mixings)
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 def _makes_table(call: Call) -> bool:
     """Whether two tensors that differ only by an axis of size 1 broadcast to a larger one."""
     if len(call.inputs) != 2:
         return False
-    left, right = call.inputs[0].spec.shape, call.inputs[1].spec.shape
+    left, right = call.inputs[0].shape, call.inputs[1].shape
     return (
         len(left) != len(right)
-        and _squeezed(left) == _squeezed(right)
+        and without_ones(left) == without_ones(right)
         and left[:1] == right[:1]
         and call.outputs[0].spec.numel > prod(left)
     )
@@ -116,13 +114,14 @@ def _is_asked_for(table: Call) -> bool:
     last = maker(longer, ELEMENTWISE)
     adds_axis = last is not None and last.name in PASSIVE and last.inputs[0].ndim < longer.ndim
     are_peers = table.name == "sub" and longer.requires_grad == shorter.requires_grad
-    is_idiom = adds_axis and (are_peers or (last is not None and last.name == "getitem"))
+    is_indexed = last is not None and last.name == "getitem"
+    is_idiom = adds_axis and (are_peers or is_indexed)
     return is_idiom or _origin(longer) is _origin(shorter)
 
 
 def _between_samples(trace: Trace, tables: list[Call]) -> list[Call]:
     """Those whose operands both have a row for each sample, and not just the same size."""
-    source = next((value for value in trace.inputs if value.ndim), None)
+    source = first_input(trace)
     if source is None or not tables:
         return []
     axes = [axis for axis, size in enumerate(source.shape[:2]) if size > 1]
@@ -158,7 +157,7 @@ def _is_mismatched(loss: Call) -> bool:
         return False
     if loss.kwargs.get("reduction") == "none" and len(prediction) == len(target):
         return False  # the caller goes on to pick from the pairs
-    joint = _joint(prediction, target)
+    joint = broadcast(prediction, target)
     if prod(joint) > prod(prediction):
         return True
     # One target for several predictions is fine, unless each sample has a target of its own.
@@ -169,12 +168,6 @@ def _is_mismatched(loss: Call) -> bool:
 def _is_given(loss: Call) -> bool:
     """Whether this is the step's own loss, whose target is the data as it comes."""
     return loss.site is None and is_in_loss(loss)
-
-
-def _joint(left: Shape, right: Shape) -> Shape:
-    rank = max(len(left), len(right))
-    left, right = ((1,) * (rank - len(shape)) + shape for shape in (left, right))
-    return tuple(map(max, left, right))
 
 
 def _squeeze(longer: Shape, shorter: Shape) -> str:
@@ -198,19 +191,19 @@ def _in_arithmetic(trace: Trace, call: Call) -> Finding:
 
 def _in_loss(trace: Trace, loss: Call) -> Finding:
     prediction, target = (value.shape for value in loss.inputs[:2])
-    joint = _joint(prediction, target)
+    joint = broadcast(prediction, target)
     stretch = _first_stretch(loss)
     if stretch:
         shapes = " and ".join(str(value.shape) for value in stretch.inputs)
         help = f"{shapes} broadcast to {stretch.outputs[0].shape} before it: make those match"
-    elif _squeezed(prediction) != _squeezed(target) or len(prediction) == len(target):
+    elif without_ones(prediction) != without_ones(target) or len(prediction) == len(target):
         help = f"make the prediction and the target the same shape, {target}"
     elif len(prediction) > len(target):
         help = f"apply {_squeeze(prediction, target)} to the prediction"
     else:
         help = f"apply {_squeeze(target, prediction)} to the target"
     last = loss.inputs[0].call if _is_given(loss) else None
-    fix = site_of(stretch) if stretch else layer_site(last) if last else None
+    built = layer_site(last) if last else None
     shares_target = prod(joint) == prod(prediction) and len(prediction) > 2
     return finding(
         trace,
@@ -219,7 +212,7 @@ def _in_loss(trace: Trace, loss: Call) -> Finding:
         f"by broadcasting them to {joint}",
         help,
         at=last or loss,
-        fix=fix,
+        fix=site_of(stretch) if stretch else built,
         severity="note" if shares_target and not _is_given(loss) else None,
     )
 

@@ -41,9 +41,10 @@ from shapecheck.rules import families
 from shapecheck.rules.arguments import operand, softmax_axis
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import LOG_LOSSES, PASSIVE
-from shapecheck.rules.findings import finding, layer_site, one_per_line
+from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.flow.logits import activation_behind, activation_called
+from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
 from shapecheck.rules.wording import called
 from shapecheck.trace.graph import Call, Trace, Value
@@ -91,18 +92,20 @@ def _lacks_logarithm(trace: Trace, scores: Value) -> bool:
     behind = [v.call for v in upstream([scores], lambda call: not _is_learned(call)) if v.call]
     beside = downstream(trace, [scores], among(PASSIVE))
     names = {call.name for call in behind} | {c.name for c in beside if c.name == "logsumexp"}
-    return any(map(_is_learned, behind)) and not any(
-        "log" in name or name in ("softplus", "lift_fresh") for name in names
-    )
+    may_be_logs = any("log" in name or name in ("softplus", "lift_fresh") for name in names)
+    return any(map(_is_learned, behind)) and not may_be_logs
 
 
 def _is_learned(call: Call) -> bool:
     return call.name in _LEARNED or _has_free_weights(call)
 
 
+def _class_axis(loss: Call) -> int:
+    return 1 if loss.name == "nll_loss" and operand(loss).ndim > 1 else -1
+
+
 def _classes(loss: Call) -> int:
-    shape = operand(loss).shape
-    return shape[1 if loss.name == "nll_loss" and shape[1:] else -1]
+    return operand(loss).shape[_class_axis(loss)]
 
 
 def _over_another_axis(loss: Call) -> Call | None:
@@ -133,12 +136,13 @@ def _has_free_weights(call: Call) -> bool:
 
 
 def _not_logs(trace: Trace, last: Call, loss: Call) -> Finding:
-    axis = 1 if loss.name == "nll_loss" and operand(loss).ndim > 1 else -1
+    axis = _class_axis(loss)
     if last.name in _SQUASHES or activation_behind(operand(loss), families.SOFTMAXES) is last:
         got, help = "probabilities", f"use `log_softmax` in place of {activation_called(last)}"
     else:
         got, help = "raw scores", f"apply `log_softmax(dim={axis})` to what the loss is given"
-        help += ", or use `CrossEntropyLoss`, which includes it" * (loss.name == "nll_loss")
+        if loss.name == "nll_loss":
+            help += ", or use `CrossEntropyLoss`, which includes it"
     message = f"{called(loss)} wants log-probabilities, but gets {got} from {called(last)}"
     return _at_scores(trace, last, message, help)
 

@@ -47,7 +47,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -55,12 +55,13 @@ from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, grouped, is_in_loss, one_per_line
+from shapecheck.rules.findings import finding, is_in_loss
 from shapecheck.rules.flow.authors import makes_parameter
+from shapecheck.rules.grouping import first_of_each, grouped, one_per_line
 from shapecheck.rules.paths import calls_in
 from shapecheck.rules.wording import quoted
 from shapecheck.trace.graph import Call, Scope, Trace, Value
-from shapecheck.trace.storage import block_of
+from shapecheck.trace.storage import Block, block_of
 
 RULE = "unregistered-module"
 
@@ -68,22 +69,26 @@ _FACTORIES = frozenset(["randn", "rand", "zeros", "ones", "empty", "full", "eye"
 _HOLDER = re.compile(r"(?P<path>[^\[]*)\[")  # of "heads['size']" or "layers[0]"
 
 
+class Attribute(NamedTuple):
+    module: nn.Module
+    path: str  # the module's
+    name: str
+    use: Call
+
+
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     late = set(trace.made_in_forward)
-    layers: dict[nn.Module | None, Scope] = {}
+    layers: list[Scope] = []
     tensors: dict[Value, Call] = {}
     for call, value in _strays(trace, bool(late)):
         if scope := _outermost_stray(call.scope, late):
-            if any(p.requires_grad and block_of(p) is value.block for p in _parameters(scope)):
-                layers.setdefault(scope.module, scope)
+            if _is_trainable_in(scope, value):
+                layers.append(scope)
         elif value.requires_grad and value.call is None:
             tensors.setdefault(value, call)
     if layers:
-        made = [scope for scope in layers.values() if scope.module in late]
-        held = [scope for scope in layers.values() if scope.module not in late]
-        yield from (_made_late(trace, scopes[0]) for scopes in grouped(made, building_site))
-        yield from (_held_apart(trace, scopes) for scopes in grouped(held, _container))
+        yield from _stray_layers(trace, first_of_each(layers, lambda scope: scope.module), late)
     if tensors:
         yield from _plain_tensors(context, tensors)
     yield from _fresh_parameters(trace)
@@ -112,8 +117,16 @@ def _outermost_stray(scope: Scope, late: set[nn.Module]) -> Scope | None:
     return next(strays, None)
 
 
-def _parameters(scope: Scope) -> Iterator[nn.Parameter]:
-    return scope.module.parameters() if scope.module else iter(())
+def _is_trainable_in(scope: Scope, value: Value) -> bool:
+    parameters = scope.module.parameters() if scope.module else ()
+    return any(p.requires_grad and block_of(p) is value.block for p in parameters)
+
+
+def _stray_layers(trace: Trace, layers: list[Scope], late: set[nn.Module]) -> Iterator[Finding]:
+    made = [scope for scope in layers if scope.module in late]
+    held = [scope for scope in layers if scope.module not in late]
+    yield from (_made_late(trace, scope) for scope in first_of_each(made, building_site))
+    yield from (_held_apart(trace, scopes) for scopes in grouped(held, _container))
 
 
 def _container(scope: Scope) -> object:
@@ -173,41 +186,46 @@ def _fresh_parameters(trace: Trace) -> Iterator[Finding]:
 
 
 def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Finding]:
-    trace = context.trace
-    calls = {value.block: call for value, call in uses.items()}
-    originals = dict(context.plan.model.named_modules())
-    found = [
-        (module, path, attribute, calls[block])
-        for module, path in trace.modules.items()
-        for attribute, item in vars(module).items()
-        if not attribute.startswith("_")
-        for tensor in _tensors_in(item)[:1]
-        if (block := block_of(tensor)) in calls
-        and block is not None
-        and _is_own_leaf(getattr(originals.get(path), attribute, None), context.plan.model)
-    ]
-    for group in grouped(found, lambda entry: (type(entry[0]), entry[2])):
-        module, path, attribute, call = group[0]
-        item, name = vars(module)[attribute], f"{path}.{attribute}".lstrip(".")
-        if isinstance(item, Tensor):
-            what, help = (
-                "tensor",
-                "make it an `nn.Parameter`, with nothing applied to it afterwards",
-            )
-        else:
-            what = "dict" if isinstance(item, dict) else "list"
-            first = next(iter(item.values() if isinstance(item, dict) else item))
-            kind = "Module" if isinstance(first, nn.Module) else "Parameter"
-            help = f"make `{attribute}` an `nn.{kind}{what.title()}`"
-        message = (
-            f"`{name}` gets a gradient, but is a plain {what}, so it is never trained or saved"
+    found = first_of_each(_attributes(context, uses), lambda each: (type(each.module), each.name))
+    for module, path, name, use in found:
+        what, help = _registering(name, vars(module)[name])
+        whole = f"{path}.{name}".lstrip(".")
+        yield finding(
+            context.trace,
+            RULE,
+            f"`{whole}` gets a gradient, but is a plain {what}, so it is never trained or saved",
+            help,
+            at=use,
+            fix=assigning_site(module, name),
         )
-        fix = assigning_site(module, attribute)
-        yield finding(trace, RULE, message, help, at=call, fix=fix)
+
+
+def _attributes(context: Context, uses: dict[Value, Call]) -> Iterator[Attribute]:
+    """The plain attributes that hold these values."""
+    calls: dict[Block | None, Call] = {value.block: call for value, call in uses.items()}
+    model = context.plan.model
+    originals = dict(model.named_modules())
+    for module, path in context.trace.modules.items():
+        for name, item in vars(module).items():
+            tensors = [] if name.startswith("_") else _tensors_in(item)
+            use = calls.get(block_of(tensors[0])) if tensors else None
+            if use and _is_own_leaf(getattr(originals.get(path), name, None), model):
+                yield Attribute(module, path, name, use)
+
+
+def _registering(name: str, item: Any) -> tuple[str, str]:
+    """What an attribute is, and how to register it."""
+    if isinstance(item, Tensor):
+        return "tensor", "make it an `nn.Parameter`, with nothing applied to it afterwards"
+    what, members = ("dict", item.values()) if isinstance(item, dict) else ("list", item)
+    kind = "Module" if isinstance(next(iter(members)), nn.Module) else "Parameter"
+    return what, f"make `{name}` an `nn.{kind}{what.title()}`"
 
 
 def _tensors_in(item: Any) -> list[Tensor]:
-    items = item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
+    if type(item) is dict:
+        item = list(item.values())
+    items = item if type(item) in (list, tuple) else [item]
     parts = (part.parameters() if isinstance(part, nn.Module) else [part] for part in items)
     return [t for tensors in parts for t in tensors if isinstance(t, Tensor) and t.requires_grad]
 

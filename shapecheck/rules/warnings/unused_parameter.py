@@ -54,11 +54,12 @@ from torch import nn
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, grouped, running_site, site_of
+from shapecheck.rules.findings import finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice
 from shapecheck.rules.flow.gradients import starved_in
 from shapecheck.rules.flow.methods import always_picks_alike, methods_of, names_in
 from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
+from shapecheck.rules.grouping import grouped
 from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
 from shapecheck.trace.graph import Call, Scope, Trace, Weight
@@ -176,9 +177,8 @@ def _is_short_loop(trace: Trace, layers: nn.ModuleList, alike: list[Part]) -> bo
     idle = [part.module for part in alike if part.parent is layers]
     members = set(layers)
     sites = (scope.site for scope in trace.root.walk() if scope.module in members)
-    return idle in ([layers[0]], [layers[-1]]) and any(
-        map(_is_in_trimmed_loop, filter(None, sites))
-    )
+    misses_one_end = idle in ([layers[0]], [layers[-1]])
+    return misses_one_end and any(site and _is_in_trimmed_loop(site) for site in sites)
 
 
 def _is_in_trimmed_loop(site: Site) -> bool:
@@ -226,9 +226,8 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
         help = "call it in `forward`; or, if it is only there to be copied, keep it in a local"
     elif author_of(part.owner) is LIBRARY:
         own = [name for name, _ in part.owner.named_children() if name != part.attribute]
-        help = (
-            f"{type(part.owner).__name__} has no such layer to replace: it has {quoted(own[::-1])}"
-        )
+        kind = type(part.owner).__name__
+        help = f"{kind} has no such layer to replace: it has {quoted(own[::-1])}"
     else:
         help = f"use `self.{part.attribute}` in `forward`, or remove it"
     return finding(trace, RULE, message, help, at=part.scope(), site=part.site())

@@ -46,7 +46,8 @@ def _linear(track: Track, call: Call, states: Sequence[State]) -> State:
 
 
 def _linear_terms(call: Call) -> tuple[list[str], str]:
-    rows, columns = _letters(call.inputs[0].ndim - 1), "Z"[: call.inputs[1].ndim - 1]
+    rows = _letters(call.inputs[0].ndim - 1)
+    columns = "Z" if call.inputs[1].ndim > 1 else ""
     return [rows + "Y", columns + "Y"], rows + columns
 
 
@@ -119,7 +120,7 @@ def _recurrent(track: Track, call: Call, states: Sequence[State]) -> State | lis
     rows = _through_weights(track, call, rows or LOST, value.ndim - 1)
     if type(rows) is not Rows:
         return rows
-    if sequence_axis(call) not in rows.axes:
+    if _sequence_axis(call) not in rows.axes:
         track.slots.append(call)
         return [rows, *[rows._replace(axes=(1,))] * finals]
     if track.blames_reshape(call, value, rows):
@@ -128,7 +129,7 @@ def _recurrent(track: Track, call: Call, states: Sequence[State]) -> State | lis
     return [rows, *[Pooled(call)] * finals]
 
 
-def sequence_axis(recurrent: Call) -> int:
+def _sequence_axis(recurrent: Call) -> int:
     return int(bool(recurrent.args[-1]) and recurrent.inputs[0].ndim == 3)
 
 
@@ -150,7 +151,8 @@ def _attention(track: Track, call: Call, states: Sequence[State]) -> State | lis
     is_layer = call.name == "multi_head_attention_forward"
     queries = _through_weights(track, call, queries, call.inputs[0].ndim - 1)
     if type(keys) is not Rows:
-        track.leaks.update([keys.call] if type(keys) is Pooled else [])
+        if type(keys) is Pooled:
+            track.leaks.add(keys.call)
         return [queries or keys, LOST]
     if key.ndim - 1 in keys.axes:
         return _consumed(track, call, key, keys)
@@ -170,7 +172,7 @@ def _note_mask(track: Track, call: Call) -> None:
     mask = call.kwargs.get("attn_mask")
     if call.name == "multi_head_attention_forward" and isinstance(mask, Value):
         rows = track.states.get(mask)
-        if type(rows) is Rows and rows[:2] == ((0,), 1) and mask.shape[0] > track.size:
+        if type(rows) is Rows and rows.layout == ((0,), 1) and mask.shape[0] > track.size:
             track.cross("order", call, mask, rows)
 
 
@@ -182,7 +184,7 @@ def _letters(count: int) -> str:
 @moves("matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "cdist")
 def _product(track: Track, call: Call, states: Sequence[State]) -> State:
     left, right = (value.ndim for value in call.inputs[-2:])
-    rows, columns = "i" * (left > 1), "j" * (right > 1)
+    rows, columns = "i" if left > 1 else "", "j" if right > 1 else ""
     inner = columns + "k" if call.name == "cdist" else "k" + columns
     terms = [_letters(max(left - 2, 0)) + rows + "k", _letters(max(right - 2, 0)) + inner]
     result = _letters(max(left, right, 2) - 2) + rows + columns

@@ -54,7 +54,7 @@ def moves_rows(*names: str) -> Callable[[RowsMove], RowsMove]:
 
 
 @moves(*families.ELEMENTWISE)
-def elementwise(track: Track, call: Call, states: Sequence[State]) -> State:
+def _elementwise(track: Track, call: Call, states: Sequence[State]) -> State:
     ndim, first = len(call.outputs[0].spec.shape), states[0]
     if len(states) == 1 or call.name == "expand_as":
         return first.shifted(ndim - call.inputs[0].ndim) if type(first) is Rows else first
@@ -109,12 +109,12 @@ def _transpose(track: Track, call: Call, rows: Rows) -> State:
 @moves(*families.REDUCTIONS)
 def _reduce(track: Track, call: Call, states: Sequence[State]) -> State:
     if len(states) > 1:  # `max` of two tensors
-        return elementwise(track, call, states)
+        return _elementwise(track, call, states)
     rows = states[0]
-    return across(track, call, rows, reduced_axes(call)) if type(rows) is Rows else rows
+    return _across(track, call, rows, reduced_axes(call)) if type(rows) is Rows else rows
 
 
-def across(track: Track, call: Call, rows: Rows, axes: Sequence[int]) -> State:
+def _across(track: Track, call: Call, rows: Rows, axes: Sequence[int]) -> State:
     """The state after a reduction, which may keep its axes with size 1."""
     value, result = call.inputs[0], call.outputs[0]
     if rows.meets(axes):
@@ -133,7 +133,7 @@ def _compare(track: Track, call: Call, states: Sequence[State]) -> State:
     axis = call.arg(2, "dim", 1) if call.name == "cosine_similarity" else -1
     if type(rows) is not Rows or call.inputs[0].ndim != ndim:
         return LOST if type(rows) is Rows else rows
-    return across(track, call, rows, [axis % ndim])
+    return _across(track, call, rows, [axis % ndim])
 
 
 @moves_rows(*families.SOFTMAXES, *families.LOG_SOFTMAXES, "normalize", "gumbel_softmax")
@@ -161,7 +161,7 @@ _ALONG: dict[str, tuple[int, int]] = {
     **dict.fromkeys(["fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"], (2, -1)),
     **dict.fromkeys(families.SPLITS, (2, 0)),
     "narrow": (1, 0),
-    "multinomial": (9, -1),
+    "multinomial": (9, -1),  # it takes no axis
 }
 _REORDERS = ("index_select", "flip", "roll", "sort", "argsort")
 
@@ -196,7 +196,7 @@ def keeps_whole_batches(track: Track, rows: Rows, pieces: Sequence[Value]) -> bo
 
 @moves_rows("unbind", "select")
 def _pick(track: Track, call: Call, rows: Rows) -> State:
-    return across(track, call, rows, [call.arg(1, "dim", 0) % call.inputs[0].ndim])
+    return _across(track, call, rows, [call.arg(1, "dim", 0) % call.inputs[0].ndim])
 
 
 @moves(*families.JOINS)

@@ -20,8 +20,13 @@ class Rows(NamedTuple):
     fold: Call | None = None  # the call that merged the batch with something else
     scrambled: bool = False  # that call gave another axis the batch's size and place
 
+    @property
+    def layout(self) -> tuple[tuple[int, ...], int]:
+        """Where the samples lie, however they came to."""
+        return self.axes, self.step
+
     def moved(self, place: Callable[[int], int]) -> Rows:
-        return Rows(tuple(map(place, self.axes)), *self[1:])
+        return Rows(tuple(map(place, self.axes)), self.step, self.fold, self.scrambled)
 
     def shifted(self, by: int) -> Rows:
         return self.moved(lambda axis: axis + by) if by else self
@@ -157,7 +162,7 @@ def merged(track: Track, call: Call, parts: Sequence[tuple[Value, State]]) -> St
     track.leaks.update(state.call for state in states if type(state) is Pooled)
     value, rows = held[0]
     for other_value, other in held[1:]:
-        if other[:2] != rows[:2]:
+        if other.layout != rows.layout:
             return _conflict(track, call, (value, rows), (other_value, other))
     return rows
 

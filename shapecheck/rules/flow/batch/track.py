@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from shapecheck.rules.flow.batch import indexing, layers  # noqa: F401  (they register their moves)
 from shapecheck.rules.flow.batch.moves import MOVES
-from shapecheck.rules.flow.batch.rows import LOST, PAIRS, Rows, Track
-from shapecheck.trace.graph import Trace, Value
+from shapecheck.rules.flow.batch.rows import LOST, PAIRS, Rows, State, Track
+from shapecheck.trace.graph import Call, Trace, Value
+
+
+def first_input(trace: Trace) -> Value | None:
+    """The input whose axes are the candidates for the batch."""
+    return next((value for value in trace.inputs if value.ndim), None)
 
 
 def follow_axis(trace: Trace, source: Value, axis: int) -> Track:
@@ -19,11 +26,14 @@ def follow_axis(trace: Trace, source: Value, axis: int) -> Track:
         states = list(map(known.get, call.inputs))
         if not (call.outputs and any(states)):
             continue
-        move = MOVES.get(call.name)
-        result = move(track, call, states) if move else PAIRS if PAIRS in states else LOST
-        if type(result) is list:
+        result = MOVES.get(call.name, _unknown)(track, call, states)
+        if isinstance(result, list):
             known.update(zip(call.outputs, result, strict=False))
         else:
             for value in call.outputs:
-                known[value] = result  # type: ignore[assignment]
+                known[value] = result
     return track
+
+
+def _unknown(track: Track, call: Call, states: Sequence[State]) -> State:
+    return PAIRS if PAIRS in states else LOST

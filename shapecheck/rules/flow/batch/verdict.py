@@ -14,7 +14,7 @@ from shapecheck.rules.flow.batch.judge import (
     results_of,
 )
 from shapecheck.rules.flow.batch.rows import LOST, Crossing, Rows, Track
-from shapecheck.rules.flow.batch.track import follow_axis
+from shapecheck.rules.flow.batch.track import first_input, follow_axis
 from shapecheck.rules.paths import among, downstream, maker
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Call, Trace, Value
@@ -24,7 +24,7 @@ _BATCH_NAMES = ("b", "bs", "bsz", "batch", "batch_size")
 
 
 def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
-    source = next((value for value in trace.inputs if value.ndim), None)
+    source = first_input(trace)
     if source is None:
         return []
     named = _named_axis(plan, source)
