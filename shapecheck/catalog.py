@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
+import tokenize
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -31,7 +33,10 @@ class Rule(NamedTuple):
     @property
     def page(self) -> str:
         """The rule's explanation in Markdown, which is its module's docstring."""
-        return ast.get_docstring(ast.parse(self.path.read_bytes())) or ""
+        with self.path.open("rb") as file:  # parsing all the code would take 20 times as long
+            tokens = tokenize.tokenize(file.readline)
+            literal = next(token.string for token in tokens if token.type == tokenize.STRING)
+        return inspect.cleandoc(ast.literal_eval(literal))
 
     @property
     def summary(self) -> str:

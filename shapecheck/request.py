@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shapecheck.errors import CannotCheckError
 from shapecheck.losses import loss_for
 from shapecheck.ops import MAX_ELEMENTS
-from shapecheck.ops.spec import dense
+from shapecheck.ops.spec import dense, is_strided
 from shapecheck.options import Options
 from shapecheck.spec import InputSpec, parse_spec
 from shapecheck.torch_private import unwrapped
@@ -116,7 +116,7 @@ def _as_written(parameter: inspect.Parameter) -> str:
 def _input(given: Any, name: str, options: Options) -> Any:
     """An `Input` for each tensor or shape within an argument; anything else passes through."""
     if isinstance(given, Tensor):
-        if given.layout is not torch.strided or given.is_nested or given.is_quantized:
+        if not is_strided(given):
             raise CannotCheckError(
                 f"`{name}` is sparse, nested or quantized, which meta tensors are not"
             )

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _C: Any = torch._C
 
 OpOverload = torch._ops.OpOverload
-HigherOrderOperator = torch._ops.HigherOrderOperator
 UninitializedTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 
 functions_off = _C.DisableTorchFunction
@@ -25,7 +24,6 @@ autocast_off = _C._DisableAutocast
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_autograd_node = _C._current_autograd_node
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
-make_subclass = torch.Tensor._make_subclass
 set_grad_enabled = _C._set_grad_enabled
 cross_entropy, nll_loss = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd
 pack_sequences = _C._VariableFunctions._pack_padded_sequence
@@ -40,6 +38,15 @@ MODULE_CALL = "_call_impl"  # runs a module's hooks and its `forward`
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
 CHECKPOINT_DESCRIBER = "_default_meta_extractor"  # notes each saved tensor's device
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"
+
+CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Modules can share these: each is keyed by a hook's unique number, or is read by no `forward`.
+SIDE_TABLES = (
+    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks_with_kwargs", "_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+HOOK_TABLES = frozenset(CALL_HOOKS + SIDE_TABLES)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -56,6 +63,11 @@ def dispatching_to(mode: DispatchMode) -> Iterator[None]:
         yield
     finally:
         _C._pop_torch_dispatch_stack(None)
+
+
+@cache  # `isinstance` with an abstract class is slow, and every call is asked this
+def is_higher_order(kind: type) -> bool:
+    return issubclass(kind, torch._ops.HigherOrderOperator)
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -156,6 +168,10 @@ def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
+def is_initialised(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
@@ -178,10 +194,13 @@ def modes_on() -> Iterator[None]:
         yield
 
 
+_DISTRIBUTORS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What DataParallel, DistributedDataParallel or `torch.compile` has wrapped."""
-    distributes = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-    name, children = "module" if distributes else "_orig_mod", module._modules
+    name = "module" if isinstance(module, _DISTRIBUTORS) else "_orig_mod"
+    children = vars(module).get("_modules", ())
     return children[name] if name in children else None  # noqa: SIM401  (TorchScript's has no `get`)
 
 

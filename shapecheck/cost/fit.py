@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
+from itertools import count
 
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.errors import CannotCheckError
@@ -12,10 +16,13 @@ from shapecheck.report.units import size
 from shapecheck.trace import Input, Plan, follow
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Trace
+from shapecheck.trace.guards import collector_paused
 
 MAX_BATCH = 2**40
+_MAX_ESTIMATES = 8  # before the search falls back on halving
 
 
+@collector_paused()
 def largest_batch(
     plan: Plan, hardware: Hardware, limit: int, memory: Memory, name: str | None
 ) -> Fit:
@@ -81,80 +88,84 @@ class _Batches:
 
     def memory(self, batch: int) -> Memory:
         if batch not in self.known:
-            self.known[batch] = _memory(self.resized(batch), self.hardware, batch)
+            trace = _follow(self.resized(batch), batch)
+            self.known[batch] = MemoryUse(trace, self.hardware).summary()
         return self.known[batch]
 
     def largest(
         self, figure: Callable[[Memory], int], limit: int, below: int = MAX_BATCH, slack: float = 0
     ) -> int:
-        """Memory is nearly linear in the batch, so secants find the edge in a few runs."""
+        """The largest batch under `below` that fits, or one within `slack` of it."""
         if below <= self.smallest or figure(self.memory(self.smallest)) > limit:
             return 0
-        while True:
+        for tries in count():
             seen = {batch: figure(memory) for batch, memory in self.known.items()}
             high = min([below, *(batch for batch in seen if seen[batch] > limit)])
             low = max(batch for batch in seen if batch < high)
             if high - low <= max(1, slack * low):
-                return low
-            self.memory(
-                min(
-                    max(_next_try(seen, low, high, limit), low + 1 + int(slack * low / 2)), high - 1
-                )
-            )
+                break
+            estimate = _estimate(seen, low, high, limit) if tries < _MAX_ESTIMATES else None
+            if estimate is None:
+                estimate = (low + high) // 2 if high in seen else 16 * low
+            self.memory(min(max(estimate, low + 1 + int(slack * low / 2)), high - 1))
+        return low
 
 
-def _next_try(seen: dict[int, int], low: int, high: int, limit: int) -> int:
-    """Where the line through the two points nearest the limit reaches it."""
+def _estimate(seen: dict[int, int], low: int, high: int, limit: int) -> int | None:
+    """Where the line through two known batches reaches the limit.
+
+    The peak is the highest of several lines, one for each moment of a step. The line through small
+    batches may be the optimizer's, which is all but flat, and so points far past the edge.
+    """
     nearest = sorted(seen, key=lambda batch: abs(seen[batch] - limit))[:2]
-    rise = (seen[nearest[0]] - seen[nearest[-1]]) / (nearest[0] - nearest[-1] or 1)
-    if rise > 0 and len(seen) < 12:
-        estimate = nearest[0] + int((limit - seen[nearest[0]]) // rise)
-        if low <= estimate <= high:
-            return estimate
-    return (low + high) // 2 if high in seen else 16 * low
+    too_large = sorted(batch for batch in seen if batch >= high)[:2]
+    for first, second in (pair for pair in (nearest, too_large, [low, high]) if len(pair) == 2):
+        if second in seen and (rise := (seen[first] - seen[second]) / (first - second)) > 0:
+            estimate = first + int((limit - seen[first]) // rise)
+            if low <= estimate < high:
+                return estimate
+    return None
 
 
-def _memory(plan: Plan, hardware: Hardware, batch: int) -> Memory:
+def _follow(plan: Plan, batch: int) -> Trace:
+    gc.collect(0)  # the run before; a full pass would go through all of torch's own objects
     trace, _ = follow(plan)
     if trace.failure:
         raise CannotCheckError(
             f"cannot find the largest batch: the model fails with a batch of {batch} "
             f"({trace.failure.error}). If the batch is not the first axis, name it `B`"
         )
-    return MemoryUse(trace, hardware).summary()
+    return trace
 
 
 def _advice(batches: _Batches, limit: int) -> Iterator[str]:
     batch = batches.smallest
-    plan, hardware, memory = batches.resized(batch), batches.hardware, batches.memory(batch)
+    plan, memory = batches.resized(batch), batches.memory(batch)
     parts = sorted(memory.at_peak.items(), key=lambda part: -part[1])[:3]
     listed = ", ".join(f"{kind} {size(nbytes)}" for kind, nbytes in parts)
     yield f"a batch of {batch} takes {size(memory.peak)}: {listed}"
-    for option, other_plan, other_hardware in _alternatives(plan, hardware):
-        try:
-            peak = _memory(other_plan, other_hardware, batch).peak
-        except CannotCheckError:
-            continue
-        verdict = (
-            "fits"
-            if peak <= limit
-            else "still too much"
-            if peak < 0.99 * memory.peak
-            else "no help"
-        )
-        yield f"{option} would bring it to {size(peak)} ({verdict})"
+    trace_at = lru_cache(1)(lambda precision: _follow(replace(plan, precision=precision), batch))
+    for option, precision, hardware in _alternatives(plan, batches.hardware):
+        with suppress(CannotCheckError):
+            peak = MemoryUse(trace_at(precision), hardware).summary().peak
+            yield f"{option} would bring it to {size(peak)} ({_verdict(peak, memory.peak, limit)})"
 
 
-def _alternatives(plan: Plan, hardware: Hardware) -> Iterator[tuple[str, Plan, Hardware]]:
-    if plan.training and plan.precision in (None, "32"):
-        yield "--precision bf16-mixed", replace(plan, precision="bf16-mixed"), hardware
-    if not (plan.precision or "").endswith("true"):
-        yield "--precision bf16-true", replace(plan, precision="bf16-true"), hardware
+def _verdict(peak: int, before: int, limit: int) -> str:
+    if peak <= limit:
+        return "fits"
+    return "still too much" if peak < 0.99 * before else "no help"
+
+
+def _alternatives(plan: Plan, hardware: Hardware) -> Iterator[tuple[str, str | None, Hardware]]:
+    """Each option, with the precision and the hardware that it stands for."""
+    precision = plan.precision
+    if plan.training and precision in (None, "32"):
+        yield "--precision bf16-mixed", "bf16-mixed", hardware
+    if not (precision or "").endswith("true"):
+        yield "--precision bf16-true", "bf16-true", hardware
     if plan.training and hardware.optimizer != "sgd":
-        yield "--optimizer sgd", plan, replace(hardware, optimizer="sgd")
+        yield "--optimizer sgd", precision, replace(hardware, optimizer="sgd")
     devices = 2 * hardware.devices if hardware.strategy == "fsdp" else 8
-    yield (
-        f"--strategy fsdp --devices {devices}",
-        plan,
-        replace(hardware, strategy="fsdp", devices=devices),
-    )
+    sharded = replace(hardware, strategy="fsdp", devices=devices)
+    yield f"--strategy fsdp --devices {devices}", precision, sharded

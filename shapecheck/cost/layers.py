@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
+from itertools import compress
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from shapecheck.trace.graph import Call, Scope, Trace, Value, Weight
 from shapecheck.trace.storage import Block
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
+_SCOPE_MARKS = ("called-again", "unregistered", "repaired", "failed")
 
 
 class LayerTable:
@@ -28,15 +30,12 @@ class LayerTable:
         self._trace = trace
         self._saved = saved
         self._describe = describe
-        self._uncounted = {id(w.tensor): w for w in trace.weights if w.is_parameter}
-        self._parameters = dict(self._uncounted)
-        self._called = {scope.module for scope in trace.root.walk()}
+        self._parameters = {id(w.tensor): w for w in trace.weights if w.is_parameter}
+        self._counted: set[Weight] = set()
+        self._called = {scope.module for scope in trace.scopes}
         self._listed: set[nn.Module] = set()
         self._failed = trace.failure.scope if trace.failure else None
         self._add_scope(trace.root, depth=0)
-
-    def _specs(self, values: Sequence[Value]) -> tuple[TensorSpec, ...]:
-        return tuple(map(self._describe, values))
 
     def _add_scope(self, scope: Scope, depth: int) -> Layer:
         module, position = scope.module, len(self.rows)
@@ -46,39 +45,54 @@ class LayerTable:
         again = module in self._listed
         self._listed.add(module)
         params, marks = self._claim_parameters(module)
-        below: list[Layer] = []
-        macs = other_flops = saved = 0
-        repaired = scope.repaired
-        is_leaf = _is_leaf(scope)
-        for step in scope.steps:
-            if type(step) is Scope:
-                below.append(self._add_scope(step, depth + 1))
-                continue
-            assert type(step) is Call
-            if step.macs and not is_leaf:
-                below.append(self._add_operator(step, depth + 1))
-                continue
-            macs += step.macs
-            other_flops += step.other_flops
-            saved += self._saved.get(step, 0)
-            repaired |= step.repaired
+        below, own = self._add_steps(scope, depth + 1)
         if not again and own_children(module):
             below += self._add_uncalled(module, depth + 1)
-        marks += ("called-again",) * again + ("unregistered",) * _escapes_training(scope)
-        marks += ("repaired",) * repaired + ("failed",) * (scope is self._failed)
-        totals = params, macs, saved
+        macs = other_flops = saved = 0
+        repaired = scope.repaired
+        for call in own:
+            macs += call.macs
+            other_flops += call.other_flops
+            saved += self._saved.get(call, 0)
+            repaired |= call.repaired
+        total_params, total_macs, total_saved = params, macs, saved
         for row in below:
-            totals = (
-                totals[0] + row.total_params,
-                totals[1] + row.total_macs,
-                totals[2] + row.total_saved_bytes,
-            )
-        inputs, outputs = self._specs(scope.inputs), self._specs(scope.outputs)
-        own = (params, macs, other_flops, saved)
+            total_params += row.total_params
+            total_macs += row.total_macs
+            total_saved += row.total_saved_bytes
+        if again or repaired or not scope.registered or scope is self._failed:
+            applies = (again, _escapes_training(scope), repaired, scope is self._failed)
+            marks += tuple(compress(_SCOPE_MARKS, applies))
         self.rows[position] = row = Layer(
-            scope.name, type(module).__name__, depth, inputs, outputs, *own, *totals, marks
+            scope.name,
+            type(module).__name__,
+            depth,
+            tuple(map(self._describe, scope.inputs)),
+            tuple(map(self._describe, scope.outputs)),
+            params,
+            macs,
+            other_flops,
+            saved,
+            total_params,
+            total_macs,
+            total_saved,
+            marks,
         )
         return row
+
+    def _add_steps(self, scope: Scope, depth: int) -> tuple[list[Layer], list[Call]]:
+        """The rows just beneath a scope's, and the calls that get no row of their own."""
+        below: list[Layer] = []
+        own: list[Call] = []
+        is_leaf = _is_leaf(scope)
+        for step in scope.steps:
+            if isinstance(step, Scope):
+                below.append(self._add_scope(step, depth))
+            elif step.macs and not is_leaf:
+                below.append(self._add_operator(step, depth))
+            else:
+                own.append(step)
+        return below, own
 
     def _add_operator(self, call: Call, depth: int) -> Layer:
         saved = self._saved.get(call, 0)
@@ -86,10 +100,13 @@ class LayerTable:
             f"{call.scope.name}.{call.name}".lstrip("."),
             call.name,
             depth,
-            self._specs(call.inputs),
-            self._specs(call.outputs),
-            *(0, call.macs, call.other_flops, saved),
-            *(0, call.macs, saved),
+            tuple(map(self._describe, call.inputs)),
+            tuple(map(self._describe, call.outputs)),
+            macs=call.macs,
+            other_flops=call.other_flops,
+            saved_bytes=saved,
+            total_macs=call.macs,
+            total_saved_bytes=saved,
             marks=("operator", "repaired") if call.repaired else ("operator",),
         )
         self.rows.append(row)
@@ -133,14 +150,15 @@ class LayerTable:
 
     def _claim_parameters(self, module: nn.Module) -> tuple[int, tuple[str, ...]]:
         """How many of the module's parameters no earlier row has counted, and their marks."""
-        count, shared, trainable, holds = 0, False, False, False
-        for key in map(id, own_parameters(module).values()):
-            if weight := self._parameters.get(key):
-                count += weight.numel if self._uncounted.pop(key, None) else 0
-                shared |= weight.shared
-                trainable |= weight.trainable
-                holds = True
-        return count, ("shared",) * shared + ("frozen",) * (holds and not trainable)
+        if not own_parameters(module) or not (weights := self._weights_of(module)):
+            return 0, ()
+        count, shared, trainable = 0, False, False
+        for weight in weights:
+            count += 0 if weight in self._counted else weight.numel
+            self._counted.add(weight)
+            shared |= weight.shared
+            trainable |= weight.trainable
+        return count, ("shared",) * shared + ("frozen",) * (not trainable)
 
 
 def _escapes_training(scope: Scope) -> bool:

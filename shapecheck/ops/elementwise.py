@@ -9,6 +9,7 @@ import torch
 from shapecheck.ops.fallback import by_meta_kernel
 from shapecheck.ops.miniature import by_miniature
 from shapecheck.ops.spec import (
+    HALVES,
     Spec,
     axis_order,
     dense,
@@ -72,7 +73,7 @@ def _group_norm(
 ) -> tuple[Spec, Spec, Spec]:
     groups = sizes[2]
     kept = weight or bias or x
-    mixed = x.dtype in (torch.float16, torch.bfloat16) and kept.dtype == torch.float32
+    mixed = x.dtype in HALVES and kept.dtype == torch.float32
     require(x.dtype.is_floating_point, "group_norm needs a floating input")
     require(mixed or kept.dtype == x.dtype, f"the input is {x.dtype}, the weight {kept.dtype}")
     statistic = dense((batch, groups), kept.dtype)

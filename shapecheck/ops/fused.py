@@ -12,6 +12,7 @@ from math import prod
 import torch
 
 from shapecheck.ops.spec import (
+    HALVES,
     Spec,
     axis_order,
     dense,
@@ -20,7 +21,6 @@ from shapecheck.ops.spec import (
     require_one_dtype,
 )
 
-_HALVES = (torch.float16, torch.bfloat16)
 _SOFTMAX_FLOPS = 5
 
 
@@ -63,7 +63,7 @@ def attention_kernel_name(
     flash_allowed = torch.backends.cuda.flash_sdp_enabled() and width == value_width
     if device == "cpu":
         return "flash" if flash_allowed and not dropout and not mask_learns else "math"
-    half = query.dtype in _HALVES
+    half = query.dtype in HALVES
     square = query.shape[-2] == key.shape[-2]
     if flash_allowed and half and mask is None and width <= 256 and (square or not causal):
         return "flash"
@@ -105,7 +105,7 @@ def attention(query: Spec, key: Spec, value: Spec, name: str, device: str) -> Ke
     score_macs, mix_macs = scores * query.shape[3], scores * value.shape[3]
     order = axis_order(query) if name == "flash" and 0 not in query.strides else (3, 1, 2, 0)
     # CUDA's backward kernels add up the query's gradient in float32.
-    accumulator = 4 * query.numel if device == "cuda" and query.dtype in _HALVES else 0
+    accumulator = 4 * query.numel if device == "cuda" and query.dtype in HALVES else 0
     # With grouped queries, flash first works out the key's and value's gradients for every head.
     spread = query.shape[1] // key.shape[1] if device == "cuda" else 1
     ungrouped = spread * (key.numel + value.numel) * key.dtype.itemsize if spread > 1 else 0

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from shapecheck.ops.spec import (
+    HALVES,
     RefusalError,
     Spec,
     axis_order,
@@ -28,14 +29,13 @@ from shapecheck.torch_private import OpOverload, autocast_off, schema
 
 _SIZE_ARGUMENTS = {"normalized_shape", "input_sizes", "self_size", "size", "num_weights"}
 _NUMBER = r"(?<![\d.A-Za-wyz_])\d+"  # as in "7x10", but not in "float16"
-_HALVES = (torch.float16, torch.bfloat16)
 _ABOVE_ANY_AXIS = 7  # in a message, sizes from here up cannot be mistaken for axis numbers
 
 
 def by_miniature(use: Use) -> Any:
     sizes = _renumbering(use, first=2)
     try:
-        result = _real_result(*_shrunk(use, sizes))
+        result = real_result(_shrunk(use, sizes))
     except RefusalError:
         raise RefusalError(_reason_at_full_size(use)) from None
     return _all_resized(result, dict(zip(sizes.values(), sizes, strict=True)))
@@ -50,8 +50,7 @@ def _all_resized(tree: Any, sizes: Mapping[int, int]) -> Any:
 
 
 def miniature_of(use: Use) -> Use:
-    op, args, kwargs, device, _ = _shrunk(use, _renumbering(use, first=2))
-    return Use(op, args, dict(kwargs), device)
+    return _shrunk(use, _renumbering(use, first=2))
 
 
 def resized(spec: Spec, sizes: Mapping[int, int]) -> Spec:
@@ -90,14 +89,19 @@ def _renumbering(use: Use, first: int) -> dict[int, int]:
     return renumbered
 
 
-def _shrunk(use: Use, sizes: Mapping[int, int]) -> tuple[OpOverload, Any, Any, str, Any]:
+def _shrunk(use: Use, sizes: Mapping[int, int]) -> Use:
     args = [_all_resized(arg, sizes) for arg in use.args]
     kwargs = {key: _all_resized(item, sizes) for key, item in use.kwargs.items()}
     for position in _size_positions(use.op):
         args[position] = map_leaves(args[position], int, sizes.__getitem__)
+    return Use(use.op, tuple(args), kwargs, use.device)
+
+
+def real_result(use: Use) -> Any:
+    op, args, kwargs, device = use
     # The types keep 1, 1.0 and True apart in the cache.
     types = tuple(map(type, (*args, *kwargs.values())))
-    return use.op, tuple(args), tuple(kwargs.items()), use.device, types
+    return _real_result(op, args, tuple(kwargs.items()), device, types)
 
 
 @lru_cache(maxsize=4096)
@@ -105,7 +109,7 @@ def _real_result(op: OpOverload, args: Any, kwargs: Any, device: str, types: Any
     try:
         return run_for_real(op, args, dict(kwargs))
     except RefusalError as refusal:
-        half = next((spec.dtype for spec in specs_in(args) if spec.dtype in _HALVES), None)
+        half = next((spec.dtype for spec in specs_in(args) if spec.dtype in HALVES), None)
         if device == "cpu" or half is None or "not implemented for" not in str(refusal):
             raise
     # CUDA has half-precision kernels that the CPU lacks.
@@ -141,10 +145,10 @@ def _reason_at_full_size(use: Use) -> str:
     """Torch's own words for a refusal, with the user's sizes put back in."""
     sizes = _renumbering(use, first=_ABOVE_ANY_AXIS)
     full = {str(small): str(size) for size, small in sizes.items()}
-    op, args, kwargs, _, _ = _shrunk(use, sizes)
+    op, args, kwargs, _ = _shrunk(use, sizes)
     if all(spec.span < 10**7 for spec in specs_in(args)):
         try:
-            run_for_real(op, args, dict(kwargs))
+            run_for_real(op, args, kwargs)
         except RefusalError as refusal:
             return re.sub(_NUMBER, lambda number: full.get(number[0], number[0]), str(refusal))
     return f"{op.overloadpacket.__name__} does not take {', '.join(map(str, specs_in(use.args)))}"

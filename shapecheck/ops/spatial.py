@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 from math import prod
 from typing import Any
 
-from shapecheck.ops.miniature import run_for_real
+from shapecheck.ops.miniature import real_result
 from shapecheck.ops.spec import (
     RefusalError,
     Spec,
@@ -17,19 +18,22 @@ from shapecheck.ops.spec import (
     specs_in,
 )
 from shapecheck.ops.table import Use, enter, per_input, per_output
+from shapecheck.torch_private import OpOverload
 
 _ALWAYS_CONTIGUOUS = ("im2col", "col2im", "grid_sampler")
 
 
-def _spatial_axes(use: Use) -> int:
-    named = re.search(r"(\d)d", use.op.name())
-    return int(named[1]) if named else 1 if "col2im" in use.op.name() else 2
+@cache
+def _spatial_axes(op: OpOverload) -> int:
+    if named := re.search(r"(\d)d", op.name()):
+        return int(named[1])
+    return 1 if "col2im" in op.name() else 2
 
 
 def by_empty_batch(use: Use) -> Any:
     """The real CPU kernel checks and sizes a batch of no samples, and allocates nothing."""
     x = use.args[0]
-    unbatched = x.ndim == _spatial_axes(use) + 1 and "upsample" not in use.op.name()
+    unbatched = x.ndim == _spatial_axes(use.op) + 1 and "upsample" not in use.op.name()
     sample = x.shape if unbatched else x.shape[1:]
     # Kernels skip their dtype checks on an empty batch, so odd dtypes get one real sample.
     count = int(not x.dtype.is_floating_point and prod(sample) < 10**6)
@@ -40,7 +44,7 @@ def by_empty_batch(use: Use) -> Any:
         return dense((count + differs, *rest), spec.dtype) if spec.ndim else spec
 
     try:
-        result = run_for_real(use.op, map_leaves(use.args, Spec, emptied), use.kwargs)
+        result = real_result(Use(use.op, map_leaves(use.args, Spec, emptied), use.kwargs, "cpu"))
     except RefusalError as refusal:
         batch = "[" if unbatched or not x.ndim else f"[{x.shape[0]}, "
         raise RefusalError(str(refusal).replace(f"[{count}, ", batch)) from None
@@ -57,7 +61,7 @@ def by_empty_batch(use: Use) -> Any:
 
 def _window_flops(use: Use, result: Any) -> int:
     kernel = use.args[1]
-    window = prod(kernel) if len(kernel) > 1 else kernel[0] ** _spatial_axes(use)
+    window = prod(kernel) if len(kernel) > 1 else kernel[0] ** _spatial_axes(use.op)
     return int(window * next(specs_in(result)).numel)
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 Shape = tuple[int, ...]
+
+META = torch.device("meta")
+HALVES = (torch.float16, torch.bfloat16)
 
 _SCALARS = frozenset([int, float, bool, type(None)])
 
@@ -64,24 +67,28 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+# A named tuple's own constructor is Python code, and a spec is made for every tensor.
+_spec: Callable[[tuple[Shape, Shape, torch.dtype]], Spec] = partial(tuple.__new__, Spec)
+
+
 def spec_of(tensor: torch.Tensor) -> Spec:
-    # A named tuple's own constructor is Python code, and this runs for every operand.
-    return tuple.__new__(Spec, (tuple(tensor.shape), tensor.stride(), tensor.dtype))
+    return _spec((tuple(tensor.shape), tensor.stride(), tensor.dtype))
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Sparse, nested and quantized tensors have no spec, and no meta form."""
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def meta_tensor(spec: Spec) -> torch.Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=META)
 
 
-META = torch.device("meta")
-
-
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Spec:
     """A tensor without gaps; `order` lists its axes from innermost to outermost."""
     shape = tuple(shape)
-    return Spec(
-        shape, contiguous_strides(shape) if order is None else _strides(shape, order), dtype
-    )
+    strides = contiguous_strides(shape) if order is None else _strides(shape, order)
+    return _spec((shape, strides, dtype))
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from shapecheck.cost.details import flow_index
 from shapecheck.report import Finding, Severity
 from shapecheck.rules import source
 from shapecheck.rules.building import building_site
-from shapecheck.trace.graph import Call, Scope, Trace
+from shapecheck.trace.graph import LOSS, Call, Scope, Trace
 from shapecheck.trace.sites import Site
 
 Place = Call | Scope
@@ -32,7 +32,7 @@ def scope_of(place: Place) -> Scope:
 
 
 def is_in_loss(place: Place) -> bool:
-    return scope_of(place).name == "(loss)"
+    return scope_of(place).name == LOSS
 
 
 def is_layer(call: Call) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -57,9 +57,9 @@ def weights_of(
     return list(weights.values())
 
 
-def name_scopes(root: Scope, names: Mapping[nn.Module, str]) -> None:
+def name_scopes(scopes: Iterable[Scope], names: Mapping[nn.Module, str]) -> None:
     """Name the calls of modules that had no name when they ran: late or unregistered ones."""
-    for scope in root.walk():
+    for scope in scopes:
         if scope.name or scope.parent is None or scope.module is None:
             continue
         if scope.module in names:

@@ -17,6 +17,7 @@ from shapecheck.trace.sites import Site
 from shapecheck.trace.storage import Block, Ledger
 
 PHASES = ("forward", "loss", "backward")
+LOSS = "(loss)"  # the name of the loss's scopes
 BUILT_AT = "_shapecheck_built_at"  # the module attribute that holds its `building_sites`
 
 
@@ -129,7 +130,9 @@ class Scope:
         stack = [self]
         while stack:
             yield (scope := stack.pop())
-            stack += [step for step in reversed(scope.steps) if type(step) is Scope]
+            for step in reversed(scope.steps):
+                if type(step) is Scope:
+                    stack.append(step)
 
     def __repr__(self) -> str:
         return f"Scope({self.name!r})"
@@ -202,6 +205,11 @@ class Trace:
     backward_macs: int = 0
     phase_starts: dict[str, int] = field(default_factory=dict)  # indices into `ledger.changes`
     savers: dict[Block, Call] = field(default_factory=dict)  # who first keeps each for backward
+
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        """The model's, and all within it, in call order."""
+        return list(self.root.walk())
 
     @cached_property
     def users(self) -> dict[Value, list[Call]]:

@@ -125,12 +125,15 @@ class SeededRandomness:
 
 
 def _random_state() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
+    return random.getstate(), np.random.get_state(legacy=False)
 
 
 def _set_random_state(state: tuple[Any, Any]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
+    pythons, numpys = state
+    random.setstate(pythons)
+    if numpys["bit_generator"] == "MT19937":  # numpy reads a list three times as fast as its array
+        numpys["state"]["key"] = numpys["state"]["key"].tolist()
+    np.random.set_state(numpys)
 
 
 @cache

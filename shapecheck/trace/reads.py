@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shapecheck.ops import entry_for
-from shapecheck.ops.spec import dense, map_leaves, meta_tensor, require, spec_of
+from shapecheck.ops.spec import dense, is_strided, map_leaves, meta_tensor, require, spec_of
 from shapecheck.torch_private import OpOverload, run_fake_kernel, schema, to_copy
 from shapecheck.trace.contents import MAX_ELEMENTS, Contents
 from shapecheck.trace.evaluate import for_real
@@ -230,7 +230,7 @@ def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str)
         state.note_uncounted(op)
 
     def lifted(tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        if not is_strided(tensor):
             state.give_up(f"`{name}` makes a sparse, nested or quantized tensor")
         return state.lifted(tensor, not guessed)
 

@@ -1,10 +1,10 @@
-"""Remember what a torch call did, so that an equal call without gradients can skip ATen."""
+"""What a torch call did to memory and costs, in a form that can be done again without ATen."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,9 @@ from shapecheck.ops.spec import Spec
 from shapecheck.trace.contents import Contents
 from shapecheck.trace.graph import Call
 from shapecheck.trace.storage import Ledger
+
+T = TypeVar("T")
+Key = tuple[Any, ...]  # all that decides what a call does
 
 MAX_RECIPES = 50_000
 
@@ -33,17 +36,14 @@ class Recipe(NamedTuple):
 _VIEWS = Recipe(VIEWS)
 _SET_CONTENTS = ("fill", "zero", "copy", "constant")  # whatever they were before
 
-RECIPES: dict[tuple[Any, ...], Recipe] = {}
+
+def bounded(cache: dict[Key, T]) -> dict[Key, T]:
+    if len(cache) >= MAX_RECIPES:
+        cache.clear()
+    return cache
 
 
-def remember(key: tuple[Any, ...], recipe: Recipe | None) -> None:
-    if len(RECIPES) >= MAX_RECIPES:
-        RECIPES.clear()
-    if recipe is not None:
-        RECIPES[key] = recipe
-
-
-def recipe_for(
+def taken_down(
     call: Call, result: Any, first: Tensor | None, ledger: Ledger, start: int, opaque: bool
 ) -> Recipe | None:
     """None for a call that does more than one simple thing."""

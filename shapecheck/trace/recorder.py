@@ -12,25 +12,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shapecheck import torch_private
-from shapecheck.ops.fused import all_attention_kernels_allowed
-from shapecheck.ops.spec import META, Spec
+from shapecheck.ops.spec import META
 from shapecheck.torch_private import (
-    HigherOrderOperator,
     UninitializedTensor,
-    dispatch_off,
     in_transform,
+    is_higher_order,
     next_sequence_number,
 )
-from shapecheck.trace import higher_order, recipes, specials
-from shapecheck.trace.contents import derived, is_beyond_replay
+from shapecheck.trace import higher_order, specials
 from shapecheck.trace.devices import CPU, common_label, label_for
 from shapecheck.trace.graph import Call, Scope, Value
 from shapecheck.trace.lowering import Lowering
 from shapecheck.trace.plan import MAX_CALLS, CallRepair
-from shapecheck.trace.recipes import RECIPES, Recipe
+from shapecheck.trace.recipes import Key
+from shapecheck.trace.repeater import Repeater, may_repeat
 from shapecheck.trace.sites import current_site
 from shapecheck.trace.state import State
-from shapecheck.trace.values import VALUE, ForeignTensorError, Values
+from shapecheck.trace.values import ForeignTensorError, Values
 
 FAILED_CALL = "_shapecheck_call"  # the attribute that ties an exception to its call
 
@@ -46,12 +44,13 @@ def name_of(func: Any) -> str:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, state: State, values: Values, scope: Scope, has_backward: bool) -> None:
+    def __init__(self, state: State, values: Values, scope: Scope) -> None:
         self.state = state
         self.values = values
         self.lowering = Lowering(state, self)
+        self.repeater = Repeater(state, values)
         self.scope = scope
-        self.has_backward = has_backward
+        self.has_backward = False
         self.repairs: Sequence[CallRepair] = ()
         self.max_calls = MAX_CALLS
 
@@ -63,9 +62,10 @@ class Recorder(TorchFunctionMode):
             return func(*args, **({**kwargs, "device": META} if kwargs.get("device") else kwargs))
         if self.state.call is not None:
             return self.lowering.run_nested(func, args, kwargs)
-        if types and any(issubclass(kind, UninitializedTensor) for kind in types):
-            return specials.on_lazy_tensor(func, args, kwargs)
-        if isinstance(func, HigherOrderOperator):
+        for kind in types:
+            if issubclass(kind, UninitializedTensor):
+                return specials.on_lazy_tensor(func, args, kwargs)
+        if is_higher_order(func.__class__):
             return higher_order.run(self, func, args, kwargs)
         special = specials.FUNCTIONS.get(func)
         return special(self, func, args, kwargs) if special else self.record(func, args, kwargs)
@@ -100,8 +100,9 @@ class Recorder(TorchFunctionMode):
             state.blamed = call
         try:
             kwargs = self._place(call, kwargs)
-            if run is None and self._may_repeat(call, key):
-                result = self._run_or_repeat(call, tuple(key), args, kwargs, tensors)
+            # With a backward, autograd must see each call, if only to count writes.
+            if run is None and not self.has_backward and may_repeat(call, key):
+                result = self._run_by_recipe(call, tuple(key), args, kwargs, tensors)
             else:
                 result = self._run(call, run or self.lowering.run, args, kwargs, tensors)
         except Exception as error:
@@ -134,30 +135,18 @@ class Recorder(TorchFunctionMode):
             state.label = CPU
         return kwargs
 
-    def _may_repeat(self, call: Call, key: list[Any]) -> bool:
-        if key[0] is None or torch.is_autocast_enabled("cpu"):
-            return False
-        if self.has_backward:  # autograd must see each call, if only to count writes
-            return False
-        if "attention" in call.name and not all_attention_kernels_allowed():
-            return False
-        if call.kwargs and call.kwargs.get("requires_grad"):
-            return False
-        return not (call.grad_enabled and [value for value in call.inputs if value.requires_grad])
-
-    def _run_or_repeat(
-        self, call: Call, key: tuple[Any, ...], args: Any, kwargs: Any, tensors: list[Tensor]
+    def _run_by_recipe(
+        self, call: Call, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
-        state = self.state
-        if recipe := RECIPES.get(key):
+        """Follow the call's recipe, or else run it and take one down."""
+        state, repeater = self.state, self.repeater
+        if recipe := repeater.recipe_for(call, key):
             state.repeatable = True
-            return self._repeat(call, recipe, args, kwargs, tensors)
+            return repeater.follow(recipe, call, args, kwargs, tensors)
         start = len(state.ledger.changes)
         result = self._run(call, self.lowering.run, args, kwargs, tensors)
         if state.repeatable:
-            first = tensors[0] if tensors else None
-            recipe = recipes.recipe_for(call, result, first, state.ledger, start, state.opaque)
-            recipes.remember(key, recipe)
+            repeater.remember(call, key, result, tensors, start)
         return result
 
     def _run(self, call: Call, run: Runner, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -168,50 +157,6 @@ class Recorder(TorchFunctionMode):
         call.macs, call.other_flops = state.macs - macs, state.other_flops - other_flops
         self.values.record_results(call, result, tensors)
         return result
-
-    def _repeat(
-        self, call: Call, recipe: Recipe, args: Any, kwargs: Any, tensors: list[Tensor]
-    ) -> Any:
-        kind = recipe.kind
-        if kind is recipes.FRESH:
-            result = self._repeat_fresh(call, recipe)
-        elif kind is recipes.IN_PLACE:
-            result, old = tensors[0], call.inputs[0]
-            old.block.contents = self._contents(call, recipe, old.spec, old)
-            old.block.version += 1
-            self.values.record_results(call, result, tensors)
-        else:
-            with dispatch_off():
-                result = call.func(*args, **kwargs)
-            self.values.record_results(call, result, ())
-        call.macs, call.other_flops = recipe.macs, recipe.other_flops
-        if recipe.scratch:
-            self.state.ledger.borrow(recipe.scratch, call)
-        return result
-
-    def _repeat_fresh(self, call: Call, recipe: Recipe) -> Any:
-        state = self.state
-        made, outputs = [], []
-        for position, spec in enumerate(recipe.specs):
-            with dispatch_off():
-                tensor = torch.empty_strided(spec[0], spec[1], dtype=spec[2], device=META)
-            block = state.ledger.open(tensor, state.label, call)
-            block.contents = recipe.fill or self._contents(call, recipe, spec, position)
-            block.latest = value = Value(spec, 0, block, call, False)
-            setattr(tensor, VALUE, value)
-            made.append(tensor)
-            outputs.append(value)
-        call.outputs = outputs
-        return recipe.container([*made, *recipe.trailing]) if recipe.container else made[0]
-
-    @staticmethod
-    def _contents(call: Call, recipe: Recipe, spec: Spec, result: int | Value) -> Any:
-        if recipe.opaque or (
-            call.inputs and is_beyond_replay(call.inputs[0].contents, spec, recipe.macs)
-        ):
-            return None
-        contents = derived(call.name, call.func, call.args, call.kwargs, call.inputs, spec, result)
-        return None if recipe.macs and contents and not contents.exact else contents
 
     def _repair_for(self, call: Call) -> CallRepair | None:
         return next((repair for repair in self.repairs if repair.applies(call)), None)

@@ -39,18 +39,13 @@ _IMPORT = sys.modules["_frozen_importlib"], "_find_and_load"  # runs for each mo
 
 class Session:
     def __init__(
-        self,
-        state: State,
-        *,
-        building: bool = False,
-        has_backward: bool = False,
-        dtype: torch.dtype | None = None,
+        self, state: State, *, building: bool = False, dtype: torch.dtype | None = None
     ) -> None:
         self.state = state
         self.building = building
         self.twins = Twins(state, dtype)
         self.values = Values(state, self.twin_of, building)
-        self.recorder = Recorder(state, self.values, Scope(None, None, None), has_backward)
+        self.recorder = Recorder(state, self.values, Scope(None, None, None))
         self.dispatcher = Dispatcher(state)
         self.dispatcher.record_stray = self.recorder.record
         self.names: dict[nn.Module, str] = {}

@@ -16,6 +16,7 @@ USER, LIBRARY, TORCH, OURS, PYTHON = "user", "library", "torch", "ours", "python
 
 _PACKAGE = Path(__file__).parent.parent
 _ROOTS = ((OURS, _PACKAGE), (TORCH, Path(torch.__file__).parent))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MODULE_BOUNDARY = str(_PACKAGE / "trace" / "session.py")
 
 
@@ -25,13 +26,9 @@ class _Owners(dict[str, str]):
         owner = next((name for name, root in _ROOTS if path.is_relative_to(root)), None)
         if owner is None and not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
             owner = LIBRARY
-        standard = filename.startswith("<frozen") or path.is_relative_to(_standard_library())
+        standard = filename.startswith("<frozen") or path.is_relative_to(_STANDARD_LIBRARY)
         self[filename] = owner = owner or (PYTHON if standard else USER)
         return owner
-
-
-def _standard_library() -> str:
-    return sysconfig.get_path("stdlib")
 
 
 OWNERS = _Owners()  # by file name

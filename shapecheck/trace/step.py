@@ -18,7 +18,7 @@ from shapecheck.torch_private import dispatch_off, functions_off
 from shapecheck.trace import census, guards, objective
 from shapecheck.trace.backward import inspect_saved_tensors
 from shapecheck.trace.feeding import Feeder
-from shapecheck.trace.graph import Failure, Scope, Trace
+from shapecheck.trace.graph import LOSS, Failure, Scope, Trace
 from shapecheck.trace.plan import Input, Plan
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
@@ -47,11 +47,12 @@ class _Step:
         self.plan = plan
         self.state = State(plan.device, second_guess=plan.second_guess, flipped=plan.flipped)
         dtype = WEIGHT_DTYPES.get(plan.precision or "")
-        self.session = session = Session(self.state, has_backward=plan.training, dtype=dtype)
+        self.session = session = Session(self.state, dtype=dtype)
+        model = session.twin_of(plan.model)
+        session.recorder.has_backward = plan.training
         session.recorder.repairs = plan.call_repairs
         session.recorder.max_calls = plan.max_calls
         session.module_repairs = plan.module_repairs
-        model = session.twin_of(plan.model)
         self.outside = session.recorder.scope
         self.trace = Trace(
             model, plan.training, self.outside, Scope(None, None, None), self.state.ledger
@@ -232,9 +233,9 @@ class _Step:
         trace.made_in_forward = list(session.new_modules)
         if self._model_may_have_changed():
             self._take_census()
-        census.name_scopes(trace.root, trace.modules)
+        census.name_scopes(trace.scopes, trace.modules)
         for scope in trace.loss_scope.walk():
-            scope.name = "(loss)"
+            scope.name = LOSS
         trace.calls, trace.guesses, trace.uncounted = state.calls, state.guesses, state.uncounted
         lookups = (call for call in state.calls if call.name in ("embedding", "embedding_bag"))
         if trace.training and any(call.kwargs.get("sparse") for call in lookups):

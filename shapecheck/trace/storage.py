@@ -44,6 +44,7 @@ class Ledger:
     """Every allocation and release, in order."""
 
     def __init__(self, device: str) -> None:
+        self.device = device
         self.changes: list[int] = []
         self.blocks: list[Block] = []
         self.rounding = CUDA_ROUNDING if device == "cuda" else 1

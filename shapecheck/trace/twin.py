@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from functools import lru_cache, partial
+from itertools import filterfalse
 from operator import is_not
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from shapecheck import torch_private
-from shapecheck.ops.spec import META, axis_order, dense, spec_of
+from shapecheck.ops.spec import META, axis_order, dense, is_strided, spec_of
+from shapecheck.torch_private import CALL_HOOKS, HOOK_TABLES, SIDE_TABLES
 from shapecheck.trace.contents import MAX_GUESSED_FLOATS, copied_from
 from shapecheck.trace.graph import Value
 from shapecheck.trace.sites import OWNERS, USER
@@ -43,6 +45,7 @@ class Twins:
         self.twins: dict[int, Any] = {}
         self.originals: dict[int, Any] = {}  # by the twin's id
         self.functions: list[FunctionType] = []  # the user's hooks and callbacks
+        self._side_tables: dict[str, Any] = {name: OrderedDict() for name in SIDE_TABLES}
         self.holds_code = False  # whether anything copied could run code that is not torch's
 
     def of(self, item: T, depth: int = _OBJECT_DEPTH) -> T:
@@ -62,7 +65,7 @@ class Twins:
         """A twin of another shape, which takes over as that of the same original."""
         new = torch.empty(shape, dtype=twin.dtype, device=META)
         if isinstance(twin, nn.Parameter):
-            new = torch_private.make_subclass(nn.Parameter, new, twin.requires_grad)
+            new = nn.Parameter(new, twin.requires_grad)
         original = self.originals.pop(id(twin), None)
         return new if original is None else self._note(original, new)
 
@@ -75,69 +78,82 @@ class Twins:
         kind: Any = type(module)
         if reason := _why_no_twin(kind):
             self.state.give_up(reason)
+        if not torch_private.is_initialised(module):
+            self.state.give_up(f"`{kind.__name__}.__init__` does not call `super().__init__()`")
         twin: nn.Module = self._note(module, object.__new__(kind))
-        attributes = vars(twin)
-        attributes.update(vars(module))
-        for name, item in attributes.items():
-            item_kind = type(item)
-            if item_kind in _TABLES and not item and name[0] == "_":
-                attributes[name] = item_kind()  # most of a module is empty tables of hooks
-            elif item_kind not in _ATOMS and not (
-                item_kind is tuple and _ATOMS.issuperset(map(type, item))
-            ):
-                attributes[name] = self.of(item)
+        own, attributes = vars(module), vars(twin)
+        attributes.update(own)
+        names: Iterable[str] = own
+        if not any(map(own.get, HOOK_TABLES)):  # most of a module is these, empty
+            attributes.update(self._side_tables)
+            for name in CALL_HOOKS:
+                attributes[name] = OrderedDict()
+            names = filterfalse(HOOK_TABLES.__contains__, own)
+        for name in names:
+            item = own[name]
+            kind = type(item)
+            if kind in _ATOMS or (kind is tuple and _ATOMS.issuperset(map(type, item))):
+                continue
+            is_empty_table = kind in _TABLES and not item and name[0] == "_"
+            attributes[name] = kind() if is_empty_table else self.of(item)
         attributes.pop(torch_private.COMPILED_CALL, None)
         if (inner := torch_private.wrapped_module(twin)) is not None:
             attributes["forward"] = inner
         return twin
 
     def _tensor(self, tensor: Tensor, depth: int) -> Tensor:
-        if (known := getattr(tensor, VALUE, None)) and known.block.ledger is self.state.ledger:
+        extras = vars(tensor)
+        if VALUE in extras and extras[VALUE].block.ledger is self.state.ledger:
             return tensor  # the run itself made it
         kind = type(tensor)
-        is_parameter = kind is nn.Parameter
-        if not is_parameter and kind is not Tensor:
+        if kind is not nn.Parameter and kind is not Tensor:
             if isinstance(tensor, torch_private.UninitializedTensor):
                 lazy: Any = kind
                 made = lazy(requires_grad=tensor.requires_grad, device=META, dtype=tensor.dtype)
                 return self._note(tensor, made)  # type: ignore[no-any-return]
             if torch_private.is_wrapper_subclass(tensor):
                 self.state.give_up(f"a {kind.__name__} has kernels of its own, with no meta form")
-            is_parameter = isinstance(tensor, nn.Parameter)
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+        if not is_strided(tensor):
             self.state.give_up("sparse, nested and quantized tensors have no meta form")
-        spec = spec_of(tensor)
-        dtype = self.dtype if self.dtype and tensor.is_floating_point() else spec.dtype
+        twin = self._note(tensor, self._on_meta(tensor, kind is nn.Parameter))
+        for name in extras:
+            if name != VALUE:
+                vars(twin)[name] = self.of(extras[name], depth - 1)
+        return twin
+
+    def _on_meta(self, tensor: Tensor, is_parameter: bool) -> Tensor:
+        shape, strides, dtype = spec = spec_of(tensor)
+        if self.dtype and dtype.is_floating_point:
+            dtype = self.dtype
         if dtype is not spec.dtype or not tensor.is_contiguous():
-            spec = dense(spec.shape, dtype, axis_order(spec))
-        twin = torch.empty_strided(spec[0], spec[1], dtype=dtype, device=META)
+            shape, strides, dtype = spec = dense(shape, dtype, axis_order(spec))
         learns = tensor.requires_grad
+        twin = torch.empty_strided(shape, strides, dtype=dtype, device=META, requires_grad=learns)
         if is_parameter:
-            twin = torch_private.make_subclass(nn.Parameter, twin, learns)
-        elif learns:
-            twin.requires_grad_()
+            twin.__class__ = nn.Parameter  # as a lazy parameter does, and with no second tensor
         block = self.state.ledger.open(twin, label_of(tensor), None)
         if not is_parameter or block.nbytes <= MAX_GUESSED_FLOATS:
             block.contents = copied_from(tensor, spec, exact=not is_parameter)
         setattr(twin, VALUE, Value(spec, 0, block, None, learns))
-        self._note(tensor, twin)
-        for name, item in vars(tensor).items():
-            if name != VALUE:
-                vars(twin)[name] = self.of(item, depth - 1)
+        return twin
+
+    def _dict(self, mapping: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        if len(mapping) > _MAX_ITEMS or not _ATOMS.issuperset(map(type, mapping)):
+            return self._mapping(mapping, depth)
+        twin = self._note(mapping, {})
+        for key, item in mapping.items():
+            twin[key] = self.of(item, depth)
         return twin
 
     def _mapping(self, mapping: dict[Any, Any], depth: int) -> dict[Any, Any]:
-        twin = self._note(mapping, {} if type(mapping) is dict else _bare_copy(mapping))
+        twin = self._note(mapping, _bare_copy(mapping))
         if len(mapping) > _MAX_ITEMS and type(next(iter(mapping.values()))) in _ATOMS:
             twin.update(mapping)
             return twin
         store = OrderedDict.__setitem__ if isinstance(twin, OrderedDict) else dict.__setitem__
-        for key, item in dict.items(mapping) if type(mapping) is dict else mapping.items():
-            store(
-                twin,
-                key if type(key) is str else self.twins.get(id(key), key),
-                self.of(item, depth),
-            )
+        for key, item in mapping.items():
+            store(twin, self.twins.get(id(key), key), self.of(item, depth))
         if hasattr(mapping, "__dict__"):
             own = vars(mapping) is mapping  # attribute dictionaries
             twin.__dict__ = (
@@ -247,6 +263,8 @@ def _how_to_copy(kind: Any) -> tuple[_Maker, bool]:
 
 
 def _maker_for(kind: type) -> _Maker:
+    if kind is dict:
+        return Twins._dict
     for base, maker in _BY_BASE:
         if issubclass(kind, base):
             return maker

@@ -182,6 +182,15 @@ class Values:
         setattr(tensor, VALUE, value)
         return value
 
+    def record_write(self, call: Call, tensor: Tensor, old: Value) -> None:
+        """For a call that changed nothing but the values of the tensor that it returns."""
+        block = old.block
+        block.latest = block.last_write = new = Value(
+            old.spec, old.offset, block, call, old.requires_grad
+        )
+        setattr(tensor, VALUE, new)
+        call.outputs, call.in_place = (new,), True
+
     def record_results(self, call: Call, result: Any, operands: Sequence[Tensor]) -> None:
         """A call's outputs are what it returns, and then any other operand that it wrote to."""
         block_for = self.state.block

@@ -111,6 +111,18 @@ def test_shapes_and_parameters_match_a_real_run(name, live, mode):
     assert report.params == sum(layer.params for layer in report.layers)
 
 
+def test_a_module_that_was_never_initialised_is_refused():
+    class Forgetful(nn.Module):
+        def __init__(self):
+            pass
+
+        def forward(self, x):
+            return x
+
+    with pytest.raises(shapecheck.CannotCheckError, match=r"super\(\).__init__"):
+        shapecheck.analyze(Forgetful(), (2, 3))
+
+
 def test_custom_operators_run_by_their_shape_function_and_are_uncounted():
     @torch.library.custom_op("tests::halve", mutates_args=())
     def halve(x: torch.Tensor) -> torch.Tensor:

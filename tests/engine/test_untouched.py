@@ -70,6 +70,18 @@ def test_a_live_model_is_left_as_it_was(mode, fail):
     assert model.lazy(batch).shape == (3, 2)
 
 
+def test_a_hook_that_forward_registers_belongs_to_one_layer_of_one_run():
+    def forward(m, x):
+        m.first.register_forward_hook(lambda _, __, ___, y: y[:, :2], with_kwargs=True)
+        m.second.register_forward_hook(lambda _, __, y: y[:1])
+        return m.third(m.second(m.first(x)))
+
+    model = Runs(forward, first=nn.Linear(4, 4), second=nn.Linear(2, 5), third=nn.Linear(5, 3))
+    for _ in range(2):
+        assert runs(model, (6, 4)).outputs[0].shape == (1, 3)
+    assert model.first(torch.ones(6, 4)).shape == (6, 4)
+
+
 def test_torch_is_left_as_it_was(tmp_path):
     def forward(m, x):
         torch.set_default_dtype(torch.float64)

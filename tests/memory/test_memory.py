@@ -212,6 +212,14 @@ def test_a_named_batch_is_resized_wherever_it_stands():
     assert "first axis" in analyze(nn.GRU(8, 8), (50, 4, 8), fit="10MB").assumptions[-1]
 
 
+def test_a_peak_that_starts_flat_takes_few_runs_to_fit():
+    runs = []
+    model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
+    model.register_forward_hook(lambda *_, note=runs.append: note(None))
+    assert analyze(model, (2, 2048), fit="200MB").max_batch > 1000
+    assert 3 <= len(runs) <= 10
+
+
 def test_when_nothing_fits_the_advice_names_what_would_help():
     fit = analyze(perceptron, (8, 256), fit="1.5MB").fit
     assert fit.max_batch == 0
