@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.miniature import by_miniature, miniature_of, run_for_real
+from shapecheck.ops.miniature import by_miniature, miniature_of
+from shapecheck.ops.real import run_for_real
 from shapecheck.ops.spec import (
     META,
     RefusalError,

@@ -109,8 +109,8 @@ def _joined(tensors: Sequence[Spec], axis: int = 0) -> Spec:
 def _stacked(tensors: Sequence[Spec], axis: int = 0) -> Spec:
     require(tensors, "there are no tensors to stack")
     first = tensors[0]
-    for shape in {tensor.shape for tensor in tensors} - {first.shape}:
-        require(False, f"cannot stack {first.shape} with {shape}")
+    for tensor in tensors:
+        require(tensor.shape == first.shape, "cannot stack {} with {}", first.shape, tensor.shape)
     require(-first.ndim - 1 <= axis <= first.ndim, f"cannot stack {first.shape} at axis {axis}")
     axis %= first.ndim + 1
 

@@ -7,7 +7,7 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from shapecheck.ops.miniature import real_result
+from shapecheck.ops.real import real_result
 from shapecheck.ops.spec import (
     RefusalError,
     Spec,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -10,6 +10,8 @@ from torch import nn
 from shapecheck.torch_private import UninitializedTensor, own_buffers, own_children, own_parameters
 from shapecheck.trace.graph import Scope, Weight
 from shapecheck.trace.state import State
+
+_HOLDERS = (nn.Module, list, tuple, dict)
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:
@@ -59,33 +61,40 @@ def weights_of(
 
 def name_scopes(scopes: Iterable[Scope], names: Mapping[nn.Module, str]) -> None:
     """Name the calls of modules that had no name when they ran: late or unregistered ones."""
+    held_by: dict[nn.Module, dict[int, str]] = {}
+
+    def path_from(outer: Scope, module: nn.Module) -> str | None:
+        if outer.module is None:
+            return None
+        if outer.module not in held_by:
+            held_by[outer.module] = _held_modules(outer.module)
+        path = held_by[outer.module].get(id(module))
+        return path and f"{outer.name}.{path}".lstrip(".")
+
     for scope in scopes:
-        if scope.name or scope.parent is None or scope.module is None:
+        module, parent = scope.module, scope.parent
+        if scope.name or parent is None or module is None:
             continue
-        if scope.module in names:
-            scope.name = names[scope.module]
+        if module in names:
+            scope.name = names[module]
             continue
         scope.registered = False
-        holder = next(
-            filter(None, (_path_from(outer, scope.module) for outer in scope.parent.lineage())),
-            None,
-        )
-        scope.name = holder or f"{scope.parent.name}.{type(scope.module).__name__}()".lstrip(".")
+        paths = filter(None, (path_from(outer, module) for outer in parent.lineage()))
+        scope.name = next(paths, f"{parent.name}.{type(module).__name__}()".lstrip("."))
 
 
-def _path_from(scope: Scope, module: nn.Module) -> str | None:
-    """Such as "heads['size']", for a module in a plain dict."""
-    if scope.module is None:
-        return None
-    held = [*own_children(scope.module).items(), *vars(scope.module).items()]
-    paths = (key + rest for key, item in held for rest in _paths_within(item, module, depth=2))
-    path = next(paths, None)
-    return path and f"{scope.name}.{path}".lstrip(".")
+def _held_modules(owner: nn.Module) -> dict[int, str]:
+    """The first path to each, by its id: "heads['size']" for a module in a plain dict."""
+    paths: dict[int, str] = {}
 
+    def search(item: Any, path: str, depth: int) -> None:
+        if isinstance(item, nn.Module):
+            paths.setdefault(id(item), path)
+        elif depth and isinstance(item, (list, tuple, dict)):
+            for key, part in item.items() if isinstance(item, dict) else enumerate(item):
+                if isinstance(part, _HOLDERS):
+                    search(part, f"{path}[{key!r}]", depth - 1)
 
-def _paths_within(item: Any, module: nn.Module, depth: int) -> Iterator[str]:
-    if item is module:
-        yield ""
-    elif depth and isinstance(item, (list, tuple, dict)):
-        for key, part in item.items() if isinstance(item, dict) else enumerate(item):
-            yield from (f"[{key!r}]{rest}" for rest in _paths_within(part, module, depth - 1))
+    for name, item in (*own_children(owner).items(), *vars(owner).items()):
+        search(item, name, depth=2)
+    return paths

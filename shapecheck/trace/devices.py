@@ -12,6 +12,7 @@ import torch
 
 from shapecheck.ops.spec import META, RefusalError
 from shapecheck.trace.graph import Value
+from shapecheck.trace.storage import block_of
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
@@ -37,11 +38,16 @@ def label_for(device: Any) -> torch.device | None:
     label = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if label.type in ("cpu", "meta"):
         return CPU if label.type == "cpu" else META
-    return (
-        CUDA
-        if label.type == "cuda" and not label.index
-        else torch.device(label.type, label.index or 0)
-    )
+    if label.type == "cuda" and not label.index:
+        return CUDA
+    return torch.device(label.type, label.index or 0)
+
+
+def label_of(tensor: torch.Tensor) -> torch.device | None:
+    if not tensor.is_meta:
+        return label_for(tensor.device)
+    block = block_of(tensor)
+    return block.device if block else None
 
 
 def is_accelerator(label: torch.device | None) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,9 +44,7 @@ _OVERWRITES = {"fill", "zero", "copy", "random", "bernoulli"}
 class Traits(NamedTuple):
     name: str
     is_view: bool
-    written: tuple[
-        tuple[int, str], ...
-    ]  # the position and keyword of each argument that it changes
+    written: Sequence[tuple[int, str]]  # the position and keyword of each argument that it changes
     is_random: bool
     special: Callable[..., Any] | None
 
@@ -64,7 +62,7 @@ def traits_of(op: OpOverload) -> Traits:
         special = _decompose
     if "c10d" in op.namespace:
         special = _refuse_collective
-    return Traits(name.removesuffix("_"), is_view, tuple(written), is_random, special)
+    return Traits(name.removesuffix("_"), is_view, written, is_random, special)
 
 
 def _decompose(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:

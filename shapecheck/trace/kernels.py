@@ -72,7 +72,10 @@ def _attention(
 ) -> Tensor:
     q, k, v = spec_of(query), spec_of(key), spec_of(value)
     name = fused.attention_kernel_name(
-        *(q, k, v, None if attn_mask is None else spec_of(attn_mask)),
+        q,
+        k,
+        v,
+        None if attn_mask is None else spec_of(attn_mask),
         mask_learns=attn_mask is not None and attn_mask.requires_grad,
         dropout=dropout_p,
         causal=is_causal,

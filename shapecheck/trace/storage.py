@@ -17,10 +17,8 @@ CUDA_ROUNDING = 512  # the caching allocator's smallest block
 class Block(weakref.ref[Any]):
     """One storage, which any number of views may share."""
 
-    __slots__ = (
-        *("ledger", "nbytes", "size", "born", "died", "call", "device"),
-        *("kind", "weight", "contents", "version", "latest", "last_write"),
-    )
+    __slots__ = """ledger nbytes size born died call device
+    kind weight contents version latest last_write""".split()
 
     ledger: Ledger
     nbytes: int

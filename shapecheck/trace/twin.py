@@ -20,9 +20,9 @@ from shapecheck import torch_private
 from shapecheck.ops.spec import META, axis_order, dense, is_strided, spec_of
 from shapecheck.torch_private import CALL_HOOKS, HOOK_TABLES, SIDE_TABLES
 from shapecheck.trace.contents import MAX_GUESSED_FLOATS, copied_from
+from shapecheck.trace.devices import label_of
 from shapecheck.trace.graph import Value
 from shapecheck.trace.sites import OWNERS, USER
-from shapecheck.trace.specials import label_of
 from shapecheck.trace.state import State
 from shapecheck.trace.values import VALUE
 

@@ -47,6 +47,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -79,11 +80,22 @@ class Attribute(NamedTuple):
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     late = set(trace.made_in_forward)
+    if strays := _strays(trace, bool(late)):
+        yield from _unregistered(context, strays, late)
+    yield from _fresh_parameters(trace)
+
+
+def _unregistered(
+    context: Context, strays: list[tuple[Call, Value]], late: set[nn.Module]
+) -> Iterator[Finding]:
+    trace = context.trace
     layers: list[Scope] = []
     tensors: dict[Value, Call] = {}
-    for call, value in _strays(trace, bool(late)):
-        if scope := _outermost_stray(call.scope, late):
-            if _is_trainable_in(scope, value):
+    stray_around = cache(partial(_outermost_stray, late=late))
+    trainable_in = cache(_trainable_blocks)
+    for call, value in strays:
+        if scope := stray_around(call.scope):
+            if value.block in trainable_in(scope.module):
                 layers.append(scope)
         elif value.requires_grad and value.call is None:
             tensors.setdefault(value, call)
@@ -91,7 +103,6 @@ def check(context: Context) -> Iterator[Finding]:
         yield from _stray_layers(trace, first_of_each(layers, lambda scope: scope.module), late)
     if tensors:
         yield from _plain_tensors(context, tensors)
-    yield from _fresh_parameters(trace)
 
 
 def _strays(trace: Trace, has_late_layers: bool) -> list[tuple[Call, Value]]:
@@ -117,9 +128,9 @@ def _outermost_stray(scope: Scope, late: set[nn.Module]) -> Scope | None:
     return next(strays, None)
 
 
-def _is_trainable_in(scope: Scope, value: Value) -> bool:
-    parameters = scope.module.parameters() if scope.module else ()
-    return any(p.requires_grad and block_of(p) is value.block for p in parameters)
+def _trainable_blocks(module: nn.Module | None) -> set[Block | None]:
+    parameters = module.parameters() if module is not None else ()
+    return {block_of(parameter) for parameter in parameters if parameter.requires_grad}
 
 
 def _stray_layers(trace: Trace, layers: list[Scope], late: set[nn.Module]) -> Iterator[Finding]:
