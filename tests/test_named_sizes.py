@@ -13,7 +13,10 @@ from torch import nn
 
 import shapecheck
 from shapecheck.errors import CannotCheckError
+from shapecheck.named.probes import Prober
+from shapecheck.named.region import Region
 from shapecheck.named.spans import survey
+from shapecheck.trace import Input, Plan
 
 IMAGE, SEQUENCE = "B,3,H,W", "B,T,8"
 
@@ -120,6 +123,16 @@ def test_a_branch_limits_the_formula(is_long, size, where, macs):
     assert report.formulas["macs"] == macs
 
 
+def test_a_builtin_keeps_its_place_as_the_interpreter_warms_up():
+    def forward(self, x):
+        x = abs(x)
+        return self.linear(x[:, ::2] if x.size(1) > 64 else x)
+
+    model = Written(forward, linear=nn.Linear(8, 4))
+    (condition,) = shapecheck.analyze(model, SEQUENCE, dim="T=32").named.conditions
+    assert condition.startswith("formulas hold where T is at most 64: `x.size(1) > 64`")
+
+
 @pytest.mark.parametrize(
     ("limit", "where"), [(77, "at most 76 or at least 78"), (50_000, "at most 49999 or at least")]
 )
@@ -188,6 +201,18 @@ def test_the_model_is_heard_once_and_the_collector_left_on(capsys):
     shapecheck.analyze(Written(lambda self, x: print("hello") or x), SEQUENCE)
     assert "".join(capsys.readouterr()).count("hello") == 1
     assert gc.isenabled()
+
+
+def test_sizes_out_of_bounds_are_mapped_without_a_run():
+    def forward(self, x):
+        assert 100 <= len(x) <= 200
+        return x
+
+    prober = Prober(Plan(Written(forward), [Input("x", (1,), dims=("T",))], {}))
+    region = Region(prober, prober.at({"T": 128}), in_bounds=lambda sizes: sizes["T"] <= 150)
+    (span,) = region.spans.values()
+    assert str(span) == "100 to 150"
+    assert [region.probe(("T",), size).trace is None for size in span.outside] == [True, False]
 
 
 def test_numbers_alone_need_no_sympy():

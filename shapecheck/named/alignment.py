@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from shapecheck.named.calls import calls_in, steady_site
 from shapecheck.trace.graph import Call, Scope, Trace, Value
-from shapecheck.trace.sites import Site
 
 Step: TypeAlias = Call | Scope
-Place: TypeAlias = tuple[str, Site | None, str]
-
-
-def place_of(call: Call) -> Place:
-    """What a call shares with itself in another run, and with the other turns of its loop."""
-    return call.scope.name, call.site, call.name
-
-
-def calls_in(scope: Scope) -> list[Call]:
-    return [step for inner in scope.walk() for step in inner.steps if isinstance(step, Call)]
 
 
 class Alignment:
@@ -38,20 +29,13 @@ class Alignment:
         self._pair_values(ours.inputs, theirs.inputs)
         if isinstance(ours, Scope) and isinstance(theirs, Scope):
             self.scopes[ours] = theirs
-            self.macs[ours] = self._pair_steps(ours, theirs)
+            macs = 0
+            for partner, step in zip(_partners(ours, theirs), theirs.steps, strict=True):
+                macs += self._pair(partner, step) if partner else _macs_of(step)
         else:
-            self.macs[ours] = _macs_of(theirs)
+            macs = _macs_of(theirs)
         self._pair_values(ours.outputs, theirs.outputs)
-        return self.macs[ours]
-
-    def _pair_steps(self, ours: Scope, theirs: Scope) -> int:
-        waiting: dict[object, list[Step]] = {}
-        for step in reversed(ours.steps):
-            waiting.setdefault(_key(step), []).append(step)
-        macs = 0
-        for step in theirs.steps:
-            partners = waiting.get(_key(step))
-            macs += self._pair(partners.pop(), step) if partners else _macs_of(step)
+        self.macs[ours] = macs
         return macs
 
     def _pair_values(self, ours: Sequence[Value], theirs: Sequence[Value]) -> None:
@@ -61,8 +45,19 @@ class Alignment:
                 self.shapes[value] = shape
 
 
-def _key(step: Step) -> object:
-    return type(step), step.name, step.site
+def _partners(ours: Scope, theirs: Scope) -> Sequence[Step | None]:
+    """For each of their steps, the first of ours that is like it and not yet taken."""
+    our_keys, their_keys = _keys(ours), _keys(theirs)
+    if our_keys == their_keys:  # as most are; and a site is slow to hash
+        return ours.steps
+    waiting: defaultdict[object, deque[Step]] = defaultdict(deque)
+    for key, step in zip(our_keys, ours.steps, strict=True):
+        waiting[key].append(step)
+    return [alike.popleft() if (alike := waiting.get(key)) else None for key in their_keys]
+
+
+def _keys(scope: Scope) -> list[object]:
+    return [(type(step), step.name, steady_site(step)) for step in scope.steps]
 
 
 def _macs_of(step: Step) -> int:

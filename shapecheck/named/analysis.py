@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -25,23 +23,12 @@ from shapecheck.summary import summarise
 from shapecheck.trace import Input, Plan
 from shapecheck.trace.feeding import inputs_in
 from shapecheck.trace.graph import Trace, Value
+from shapecheck.trace.guards import collector_paused
 
 UNKNOWN = "?"
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Each probe stays alive to the end, so searching them for garbage would only take time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()  # each probe lives to the end, so a search for garbage would find none
 def examine_named(
     name: str, plan: Plan, options: Options, hardware: Hardware, check: Callable[[Plan], Examined]
 ) -> tuple[Examined, Report]:
@@ -67,14 +54,14 @@ def examine_named(
         report = summarise(name, examined, hardware, *writers)
         totals = _totals(formulas.macs[trace.root])
         remarks += [*conditions.formula_limits(valid, accepted), *_what_is_missing(report, totals)]
-    return examined, replace(report, named=NamedSizes(dict(chosen.sizes), totals, (*remarks,)))
+    return examined, replace(report, named=NamedSizes(dict(chosen.sizes), totals, tuple(remarks)))
 
 
 def _accepted_sizes(prober: Prober, anchor: Probe) -> Region:
     assert anchor.trace is not None
     # Enough for a loop to turn a few times as often, but no more: each turn takes time.
     prober.max_calls = 4 * len(anchor.trace.calls) + 2000
-    return Region(prober, anchor, lambda probe: probe.runs)
+    return Region(prober, anchor)
 
 
 def _mind_the_batch(
@@ -87,7 +74,9 @@ def _mind_the_batch(
     if (refused := refused_batch(accepted, batch, inputs)) is None:
         return chosen, fixed_silently(accepted, batch)
     fixed = fixed_in_a_view(accepted.anchor, refused, batch)
-    return chosen if fixed or batch in options.dim or not chosen.runs else refused, fixed
+    if fixed or batch in options.dim or not chosen.runs:
+        return chosen, fixed
+    return refused, None
 
 
 def _with_finding(examined: Examined, found: Finding, stopped: bool) -> Examined:

@@ -18,6 +18,10 @@ from shapecheck.trace.graph import Call, Value
 Axes = Sequence[Expr]
 Rule = Callable[[Call, Sequence[Axes]], Iterator[Expr]]
 
+# Sympy takes milliseconds over each of these, and a model asks for the same few many times.
+_min = lru_cache(maxsize=1024)(sympy.Min)
+_max = lru_cache(maxsize=1024)(sympy.Max)
+
 
 def proposals(call: Call, operands: Sequence[Axes]) -> Iterator[Expr]:
     """Expressions for some of the result's axes, if the settings are the same at every size."""
@@ -111,7 +115,8 @@ def _scaling(call: Call, operands: Sequence[Axes]) -> Iterator[Expr]:
 
 
 def _joining(call: Call, operands: Sequence[Axes]) -> Iterator[Expr]:
-    for sizes in zip(*(axes for axes in operands if len(axes) == max(map(len, operands)))):  # noqa: B905
+    rank = max(map(len, operands))
+    for sizes in zip(*(axes for axes in operands if len(axes) == rank), strict=True):
         yield sympy.Add(*sizes)
 
 
@@ -135,11 +140,11 @@ def _axes_taken(item: Any) -> int:
 
 def _sliced(size: Expr, start: int, stop: int | None, step: int) -> Iterator[Expr]:
     """First as if the slice were never empty, which reads better."""
-    first = sympy.Max(size + start, 0) if start < 0 else start
-    end = size if stop is None else size + stop if stop < 0 else sympy.Min(size, stop)
-    length = sympy.Min(size, -start) if start < 0 and stop is None else end - first
+    first = _max(size + start, 0) if start < 0 else start
+    end = size if stop is None else size + stop if stop < 0 else _min(size, stop)
+    length = _min(size, -start) if start < 0 and stop is None else end - first
     yield FloorDiv(length + (step - 1), step)
-    yield FloorDiv(sympy.Max(length, 0) + (step - 1), step)
+    yield FloorDiv(_max(length, 0) + (step - 1), step)
 
 
 _RULES: dict[str, Rule] = {

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import PurePath
 
+from shapecheck.named.calls import steady_site
 from shapecheck.named.expressions import Sizes
 from shapecheck.named.probes import Probe
 from shapecheck.named.region import Group, Region
@@ -16,7 +17,7 @@ from shapecheck.trace.graph import Call, Scope
 from shapecheck.trace.sites import Site
 
 
-def assignments(sizes: Sizes) -> str:
+def _assignments(sizes: Sizes) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
@@ -51,7 +52,7 @@ def formula_limits(branch: Region, accepted: Region) -> Iterator[str]:
     other = next((probe for probe in (*exceptions, *edges) if probe.runs), None)
     fork = f": {_fork(branch.anchor, other)}" if other else ""
     if exceptions:  # the branch depends on several names at once, so no list of spans is true
-        yield f"formulas hold only on the path taken at {assignments(branch.anchor.sizes)}{fork}"
+        yield f"formulas hold only on the path taken at {_assignments(branch.anchor.sizes)}{fork}"
     elif limits:
         yield f"formulas hold where {' and '.join(limits)}{fork}"
 
@@ -79,9 +80,8 @@ def _why_not(region: Region, probe: Probe) -> str:
 
 
 def _where(anchor: Probe, probe: Probe) -> str:
-    return "at " + assignments(
-        {n: size for n, size in probe.sizes.items() if size != anchor.sizes[n]}
-    )
+    moved = {name: size for name, size in probe.sizes.items() if size != anchor.sizes[name]}
+    return f"at {_assignments(moved)}"
 
 
 def _fork(anchor: Probe, other: Probe) -> str:
@@ -101,11 +101,10 @@ def _fork(anchor: Probe, other: Probe) -> str:
 
 def _sites(probe: Probe) -> dict[Site, None]:
     """Those of the calls that ran, each after those of the modules around it."""
-    assert probe.trace is not None
     places: list[Call | Scope] = []
-    for call in probe.trace.calls:
+    for call in probe.calls:
         places += [*reversed([*call.scope.lineage()]), call]
-    return dict.fromkeys(place.site for place in places if place.site)
+    return dict.fromkeys(filter(None, map(steady_site, places)))
 
 
 def _test_around(site: Site) -> ast.expr | None:

@@ -45,15 +45,18 @@ def _usual_size(name: str, axis: int, rank: int) -> int:
         return CHANNELS
     if rank < 4:
         return LENGTH
-    return BATCH if axis == 0 else IMAGE_SIDE if rank == 4 else VOLUME_SIDE
+    if axis == 0:
+        return BATCH
+    return IMAGE_SIDE if rank == 4 else VOLUME_SIDE
 
 
 def _check_names(names: Sizes, asked: Sizes) -> None:
-    for name in names.keys() & _RESERVED:
+    if name := min(names.keys() & _RESERVED, default=None):
         raise CannotCheckError(f"`{name}` cannot name a dimension, since formulas are in Python")
-    for name in sorted(asked.keys() - names.keys()):
-        if names:
-            raise CannotCheckError(f"dim: {unknown('dimension', name, names)}")
-        raise CannotCheckError(
-            f"dim: no input has a dimension named `{name}`; name one as in --input 8,{name},512"
-        )
+    if (name := min(asked.keys() - names.keys(), default=None)) is None:
+        return
+    if names:
+        raise CannotCheckError(f"dim: {unknown('dimension', name, names)}")
+    raise CannotCheckError(
+        f"dim: no input has a dimension named `{name}`; name one as in --input 8,{name},512"
+    )

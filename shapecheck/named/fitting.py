@@ -63,18 +63,20 @@ class Fitter:
         )
         return self.first_match(observed, candidates)
 
-    def _monomials(self, factors: Sequence[Expr], degree: int) -> Iterator[tuple[Expr, ...]]:
-        distinct = list(dict.fromkeys(map(without_coefficient, factors)))
-        for count in range(degree + 1):
-            yield from combinations_with_replacement(distinct, count)
-
     def _product(self, factors: Sequence[Expr]) -> Numbers:
         ones = (1,) * len(self._points)
         return tuple(map(prod, zip(ones, *map(self.values, factors), strict=True)))
 
     def _products(self, observed: Numbers, factors: Sequence[Expr], degree: int) -> Iterator[Expr]:
-        for chosen in self._monomials(factors, degree):
-            if weights := _solve([self._product(chosen)], observed):
+        """There are thousands, but two of the sizes are enough to rule out nearly all."""
+        if not observed:
+            return
+        distinct = _distinct(factors)
+        firsts, lasts = ([self.values(factor)[row] for factor in distinct] for row in (0, -1))
+        monomials = (_monomials(each, degree) for each in (distinct, firsts, lasts))
+        for chosen, first, last in zip(*monomials, strict=True):
+            in_proportion = prod(first) * observed[-1] == prod(last) * observed[0]
+            if in_proportion and (weights := _solve([self._product(chosen)], observed)):
                 yield sympy.Mul(weights[0], *chosen)
 
     def _sums(self, observed: Numbers, terms: Sequence[Expr], count: int) -> Iterator[Expr]:
@@ -85,7 +87,7 @@ class Fitter:
         """Fused attention sums a few products, and so does a loop whose steps grow."""
         powers = [[(x,) * n for n in range(count)] for count in (2, 3, 4) for x in factors]
         pairs = [[(), (x,), (y,), (x, y)] for x, y in combinations(factors, 2)]
-        for common in self._monomials(factors, 2):
+        for common in _monomials(_distinct(factors), 2):
             if all(d and n % d == 0 for n, d in zip(observed, self._product(common), strict=True)):
                 for terms in powers + pairs:
                     yield from self._combination(observed, [common + term for term in terms])
@@ -103,7 +105,8 @@ class Fitter:
             divisors = _credible_divisors(given, min(len({*observed}), len({*rounded})))
             if stairs := _staircase(given, rounded, divisors):
                 step = FloorDiv(stairs.slope * expr + stairs.offset, stairs.divisor)
-                self.loose += [step] * stairs.is_loose
+                if stairs.is_loose:
+                    self.loose.append(step)
                 yield sign * expr + stairs.height * step + stairs.base
 
     def _rounded_products(self, observed: Numbers, near: Sequence[Expr]) -> Iterator[Expr]:
@@ -122,11 +125,19 @@ class Fitter:
                     yield bound(*pair)
 
 
+def _distinct(factors: Sequence[Expr]) -> list[Expr]:
+    return list(dict.fromkeys(map(without_coefficient, factors)))
+
+
+def _monomials(factors: Sequence[Expr], degree: int) -> Iterator[tuple[Expr, ...]]:
+    return chain(*(combinations_with_replacement(factors, n) for n in range(degree + 1)))
+
+
 def _solve(columns: Sequence[Numbers], observed: Numbers) -> list[Fraction] | None:
     """The columns' weights, if there are exact ones, and more rows than it takes to fix them."""
-    rows, count = dict.fromkeys(zip(*columns, observed, strict=True)), len(columns)
+    count = len(columns)
     pivots: dict[int, Numbers] = {}
-    for row in rows:
+    for row in zip(*columns, observed, strict=True):
         for column, pivot in pivots.items():
             row = tuple(
                 a * pivot[column] - b * row[column] for a, b in zip(row, pivot, strict=True)
@@ -136,7 +147,7 @@ def _solve(columns: Sequence[Numbers], observed: Numbers) -> list[Fraction] | No
             return None
         if leading is not None:
             pivots[leading] = row
-    if len(pivots) < count or len(rows) <= count:
+    if len(pivots) < count or len(set(zip(*columns, strict=True))) <= count:
         return None
     weights = [Fraction(0)] * count
     for column, pivot in reversed(pivots.items()):
@@ -175,10 +186,12 @@ def _staircase(given: Numbers, observed: Sequence[int], divisors: Sequence[int])
     steps = [(x, (n - base) // height) for x, n in points]
     for divisor in sorted(divisors, key=lambda divisor: divisor != abs(height)):  # padding first
         slope = round(divisor * (top - bottom) / height / (high - low))
+        is_simple = slope == 1 or (slope and divisor <= 100)  # a stride, or a percentage
+        if not is_simple:
+            continue
         gaps = [divisor * step - slope * x for x, step in steps]
         offsets = range(max(gaps), min(gaps) + divisor)
-        simple = slope == 1 or (slope and divisor <= 100)  # a stride, or a percentage
-        if simple and (offset := _usual_offset(offsets, divisor)) is not None:
+        if offsets and (offset := _usual_offset(offsets, divisor)) is not None:
             return _Stairs(height, slope, offset, divisor, base, len(offsets) > 1)
     return None
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shapecheck.named.alignment import place_of
+from shapecheck.named.calls import numbers_given, place_of, reshapes_in
 from shapecheck.named.probes import Probe
-from shapecheck.named.refusals import numbers_given, reshapes_in
 from shapecheck.named.region import Region
 from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
@@ -37,16 +36,19 @@ def fixed_silently(accepted: Region, batch: str) -> Finding | None:
     leading = {value.shape[:1] for trace in traces for value in trace.outputs[:1]}
     if len(leading) != 1 or (rows := max(leading.pop(), default=0)) < _LEAST_LIKELY_BATCH:
         return None
-    right, other = (accepted.probe((batch,), size) for size in (rows, 2 * rows))
-    return fixed_in_a_view(right, other, batch)
+    right = accepted.probe((batch,), rows)
+    if right.trace is None:
+        return None
+    return fixed_in_a_view(right, accepted.probe((batch,), 2 * rows), batch)
 
 
 def fixed_in_a_view(right: Probe, other: Probe, batch: str) -> Finding | None:
     trace, size = right.trace, right.sizes[batch]
     if trace is None or other.trace is None:
         return None
-    failed = other.trace.failure.call if other.trace.failure else None
-    calls = [*reshapes_in(other.trace), *filter(None, [failed])]
+    calls = reshapes_in(other.trace)
+    if other.failed_call:
+        calls.append(other.failed_call)
     partners = {place_of(call): call for call in reversed(calls)}
     for call in reshapes_in(trace):
         partner = partners.get(place_of(call))

@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeVar
 
 import sympy
 
-from shapecheck.named.alignment import Alignment, Place, Step, calls_in, place_of
+from shapecheck.named.alignment import Alignment, Step
 from shapecheck.named.arithmetic import Axes, proposals
+from shapecheck.named.calls import Place, calls_in, place_of
 from shapecheck.named.expressions import Expr, Sizes, divided_out, shortest, symbol
 from shapecheck.named.fitting import Fitter, Numbers
 from shapecheck.trace.graph import Call, Scope, Trace, Value
@@ -31,7 +32,6 @@ class Formulas:
 
     axes: dict[Value, Axes] = field(default_factory=dict)
     macs: dict[Step, Expr | None] = field(default_factory=dict)
-
     loose: list[Expr] = field(default_factory=list)  # see `Fitter.loose`
 
     @property
@@ -158,12 +158,11 @@ class Derivation:
         return found
 
     def _work(self, fitter: Fitter, observed: Numbers, nearby: Sequence[Expr]) -> Expr | None:
+        if len(set(observed)) == 1:
+            return sympy.Integer(observed[0])
         key = ("work", fitter, observed, *nearby)
         if key not in self._searched:
-            constant = sympy.Integer(observed[0]) if len(set(observed)) == 1 else None
-            self._searched[key] = (
-                fitter.work(observed, [*nearby, *self._names]) if constant is None else constant
-            )
+            self._searched[key] = fitter.work(observed, [*nearby, *self._names])
         return self._searched[key]
 
     def _macs_by_place(self, scope: Scope) -> Iterator[Expr | None]:

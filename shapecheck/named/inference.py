@@ -49,8 +49,10 @@ class Inference:
         around = partial(Region, self._prober, anchor)
         if any(probe.path != anchor.path for probe in accepted.members):
             yield around(lambda probe: probe.runs and probe.path == anchor.path)
-        for factor in () if has_total else (2, 1 / 2):
-            local = self._verified(around(partial(_is_between, anchor, factor)))
+        if has_total:
+            return
+        for factor in (2, 1 / 2):
+            local = self._verified(around(in_bounds=partial(_is_between, anchor.sizes, factor)))
             if self._has_total(local):
                 yield around(partial(self._bears_out, local))
 
@@ -92,9 +94,7 @@ def _telling_sizes(formulas: Formulas, sizes: Sizes) -> set[tuple[str, int]]:
     }
 
 
-def _is_between(anchor: Probe, factor: float, probe: Probe) -> bool:
-    """Whether it runs, with each size between the anchor's and `factor` times that."""
+def _is_between(anchor: Sizes, factor: float, sizes: Sizes) -> bool:
+    """Whether each size lies between the anchor's and `factor` times that."""
     low, high = sorted((1, factor))
-    return probe.runs and all(
-        low <= probe.sizes[n] / size <= high for n, size in anchor.sizes.items()
-    )
+    return all(low <= sizes[name] / size <= high for name, size in anchor.items())

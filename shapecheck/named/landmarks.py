@@ -8,7 +8,7 @@ from types import CodeType
 
 from torch import nn
 
-from shapecheck.named.refusals import numbers_given
+from shapecheck.named.calls import numbers_given
 from shapecheck.trace.graph import Trace
 
 _LARGEST = 2**21

@@ -6,19 +6,19 @@ import gc
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.named.alignment import Place, place_of
+from shapecheck.named.calls import Place, place_of
 from shapecheck.named.expressions import Sizes
 from shapecheck.named.refusals import Refusal, refusal_in
 from shapecheck.ops.spec import map_leaves
 from shapecheck.trace import Input, Plan, follow
-from shapecheck.trace.graph import Trace
+from shapecheck.trace.graph import Call, Trace
 
 _OVERFLOW = re.compile("overflow|too large to", re.IGNORECASE)
 
@@ -28,28 +28,39 @@ class Probe:
     sizes: Sizes
     trace: Trace | None  # None if it could not be followed, which says nothing of the model
     refusal: Refusal | None = None
+    ruled_out: bool = False  # by its sizes alone, so that it was never run
 
     @property
     def runs(self) -> bool:
         return self.trace is not None and self.refusal is None
 
     @property
+    def is_conclusive(self) -> bool:
+        return self.trace is not None or self.ruled_out
+
+    @property
     def progress(self) -> float:
-        return self.refusal.progress if self.refusal else inf if self.runs else -inf
+        if self.refusal:
+            return self.refusal.progress
+        return inf if self.runs else -inf
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return self.trace.calls if self.trace else ()
+
+    @property
+    def failed_call(self) -> Call | None:
+        return self.trace.failure.call if self.trace and self.trace.failure else None
 
     @cached_property
     def path(self) -> set[tuple[Place, bool]]:
         """The places in the source that ran, however often, and whether each did any MACs."""
-        return {
-            (place_of(call), bool(call.macs)) for call in (self.trace.calls if self.trace else ())
-        }
+        return {(place_of(call), bool(call.macs)) for call in self.calls}
 
     @cached_property
     def turns(self) -> int:
         """The most times that any one place ran."""
-        return max(
-            Counter(map(place_of, self.trace.calls if self.trace else ())).values(), default=0
-        )
+        return max(Counter(map(place_of, self.calls)).values(), default=0)
 
 
 class Prober:
@@ -65,9 +76,9 @@ class Prober:
             gc.collect(0)  # the run's own garbage only, which may hold real tensors
         return self._probes[key]
 
-    def looped_names(self, probe: Probe) -> list[str]:
+    def looped_names(self, probe: Probe, names: Iterable[str]) -> list[str]:
         """Those that a Python loop runs over, as in a recurrent cell that is unrolled."""
-        suspects = (name for name, size in probe.sizes.items() if 2 < size <= probe.turns + 2)
+        suspects = (name for name in names if 2 < probe.sizes[name] <= probe.turns + 2)
         shorter = {name: self.at({**probe.sizes, name: probe.sizes[name] - 1}) for name in suspects}
         return [name for name, other in shorter.items() if other.runs and other.turns < probe.turns]
 

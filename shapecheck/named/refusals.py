@@ -6,13 +6,10 @@ import re
 from math import prod
 from typing import NamedTuple
 
-from shapecheck.named.alignment import Place, place_of
 from shapecheck.named.arithmetic import slides_a_window
-from shapecheck.ops.spec import map_leaves
+from shapecheck.named.calls import RESHAPES, Place, numbers_given, place_of, reshapes_in
 from shapecheck.rules.findings import best_site, site_of
 from shapecheck.trace.graph import Call, Failure, Trace, Value, Weight, ancestors
-
-RESHAPES = ("view", "reshape")
 
 _LONGEST_MESSAGE = 160
 
@@ -27,18 +24,10 @@ class Refusal(NamedTuple):
 
 
 def refusal_in(trace: Trace) -> Refusal | None:
-    scrambled = next(filter(None, (_scrambled(trace, call) for call in reshapes_in(trace))), None)
-    return scrambled or (_failed(trace, trace.failure) if trace.failure else None)
-
-
-def reshapes_in(trace: Trace) -> list[Call]:
-    return [call for call in trace.calls if call.name in RESHAPES]
-
-
-def numbers_given(call: Call) -> list[int]:
-    numbers: list[int] = []
-    map_leaves((call.args, call.kwargs), int, numbers.append)
-    return [number for number in numbers if not isinstance(number, bool)]
+    for call in reshapes_in(trace):
+        if scrambled := _scrambled(trace, call):
+            return scrambled
+    return _failed(trace, trace.failure) if trace.failure else None
 
 
 def _failed(trace: Trace, failure: Failure) -> Refusal:
@@ -76,7 +65,8 @@ def _refusal(
     before: list[Call], place: Place, reason: str, general: bool, has: list[int], wants: list[int]
 ) -> Refusal:
     unmet = dict.fromkeys(number for number in wants if number > 0 and number not in has)
-    return Refusal(place, len(set(map(place_of, before))), reason, general, (*has,), (*unmet,))
+    progress = len(set(map(place_of, before)))
+    return Refusal(place, progress, reason, general, tuple(has), tuple(unmet))
 
 
 def _numbers(call: Call | None, failure: Failure) -> tuple[list[int], list[int]]:
@@ -135,7 +125,9 @@ def _requirement(call: Call) -> str | None:
         return f"{layer} has {call.inputs[-1].shape[0]} rows"
     if slides_a_window(call):
         return f"a smaller input leaves too little for {layer}"
-    tables = filter(None, map(_table_behind, call.inputs if len(call.inputs) < 3 else ()))
+    if len(call.inputs) > 2:
+        return None
+    tables = filter(None, map(_table_behind, call.inputs))
     return next((f"`{t.name}` has shape {tuple(t.tensor.shape)}" for t in tables), None)
 
 

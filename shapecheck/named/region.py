@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import combinations, islice, zip_longest
 from math import inf
 from random import Random
 
+from shapecheck.named.expressions import Sizes
 from shapecheck.named.landmarks import compared_numbers, table_sizes
 from shapecheck.named.probes import Probe, Prober
 from shapecheck.named.spans import Span, survey
@@ -20,12 +20,22 @@ _LARGE = 700  # names are tried together up to this size, or a few times the anc
 _NUDGES = (1, 6, 19, 44, 13)  # any three in turn leave different remainders by 2, and by 4
 _FEW_TURNS = 9
 _FIRST_SAMPLES = 2
+_DRAWS_EACH = 3  # for a sample, since one may be known already, or lie outside
 
 
 class Region:
-    """The sizes whose probes are `inside`: a span for each name, and exceptions to those."""
+    """The sizes whose probes are `inside`: a span for each name, and exceptions to those.
 
-    def __init__(self, prober: Prober, anchor: Probe, inside: Callable[[Probe], bool]) -> None:
+    Sizes that are not `in_bounds` lie outside, and the model is not run to learn so.
+    """
+
+    def __init__(
+        self,
+        prober: Prober,
+        anchor: Probe,
+        inside: Callable[[Probe], bool] = lambda probe: probe.runs,
+        in_bounds: Callable[[Sizes], bool] = lambda sizes: True,
+    ) -> None:
         assert anchor.trace is not None
         self.anchor = anchor
         self.members: dict[Probe, None] = {anchor: None}  # an ordered set
@@ -33,9 +43,10 @@ class Region:
         self.spans: dict[Group, Span] = {}
         self._prober = prober
         self._inside = inside
+        self._in_bounds = in_bounds
         self._random = Random(0)
         self._compared = compared_numbers(anchor.trace)
-        self._looped = prober.looped_names(anchor)
+        self._looped = prober.looped_names(anchor, anchor.sizes)
         self._reach = cache(self._farthest)
         self._outsiders = [probe for probe in self._nudged() if self._is_outside(probe)]
         # A slice's bound that changes with the sizes is no landmark.
@@ -53,39 +64,47 @@ class Region:
 
     def probe(self, group: Group, size: int) -> Probe:
         """With the other names as they are at the anchor."""
-        return self._prober.at({**self.anchor.sizes, **dict.fromkeys(group, size)})
+        return self._at(dict.fromkeys(group, size))
 
-    def sample(self, count: int) -> list[Probe]:
-        """New members, with all the names varied at once."""
+    def sample(self, count: int) -> None:
+        """Make new members, with all the names varied at once."""
         known = set(self.members)
-        draws = (self._draw() for _ in range(3 * count))
-        fresh = (probe for probe in draws if probe not in known and self._admit(probe))
-        return list(islice(fresh, count))
+        for _ in range(_DRAWS_EACH * count):
+            probe = self._draw()
+            if probe not in known and self._admit(probe):
+                count -= 1
+            if not count:
+                break
 
     def visit(self, wanted: Iterable[tuple[str, int]]) -> None:
         """Make members with these sizes, or the next that are in step, in few probes."""
-        asked = sorted(wanted)
-        columns = [
-            [
-                dict.fromkeys(group, inside)
-                for name, size in asked
-                if name in group and size <= self._limit(group)
-                for inside in [n for n in range(size, size + span.period) if n in span][:1]
-            ]
-            for group, span in self.spans.items()
-        ]
-        for row in zip_longest(*columns, fillvalue={}):
-            self._admit(self._prober.at({**self.anchor.sizes, **ChainMap(*row)}))
+        asked, groups = sorted(wanted), list(self.spans)
+        columns = [list(self._in_step(group, asked)) for group in groups]
+        for row in zip_longest(*columns):
+            moved = zip(groups, row, strict=True)
+            self._admit(self._at({name: size for group, size in moved if size for name in group}))
 
     def try_corners(self) -> None:
         """A limit on a product of names shows only when each is near its own."""
-        for end in (0, 1):
-            corner = {
-                name: span.runs[-end][end] or self._ceiling(group)
-                for group, span in self.spans.items()
-                for name in group
-            }
-            self._admit(self._prober.at(corner))
+        self._admit(self._at_each(lambda group, span: span.least))
+        self._admit(self._at_each(lambda group, span: span.greatest or self._ceiling(group)))
+
+    def _at(self, moved: Sizes) -> Probe:
+        sizes = {**self.anchor.sizes, **moved}
+        if self._in_bounds(sizes):
+            return self._prober.at(sizes)
+        return Probe(sizes, None, ruled_out=True)
+
+    def _at_each(self, pick: Callable[[Group, Span], int]) -> Probe:
+        """With each group at the size that is picked for it."""
+        picked = {group: pick(group, span) for group, span in self.spans.items()}
+        return self._at({name: size for group, size in picked.items() for name in group})
+
+    def _in_step(self, group: Group, wanted: Iterable[tuple[str, int]]) -> Iterator[int]:
+        span = self.spans[group]
+        for name, size in wanted:
+            if name in group and size <= self._limit(group):
+                yield from islice((n for n in range(size, size + span.period) if n in span), 1)
 
     def _covers(self, probe: Probe) -> bool:
         return all(probe.sizes[group[0]] in span for group, span in self.spans.items())
@@ -96,7 +115,7 @@ class Region:
         return inside
 
     def _is_outside(self, probe: Probe) -> bool:
-        return not self._holds(probe) and probe.trace is not None
+        return not self._holds(probe) and probe.is_conclusive
 
     def _admit(self, probe: Probe) -> bool:
         """A probe that the spans wrongly cover makes them narrower, or else is an exception."""
@@ -104,7 +123,8 @@ class Region:
             self._outsiders.append(probe)
             self._settled.clear()
             self._survey()
-            self.exceptions += [probe] * self._covers(probe)
+            if self._covers(probe):
+                self.exceptions.append(probe)
         return probe in self.members
 
     def _nudged(self) -> Iterator[Probe]:
@@ -113,21 +133,18 @@ class Region:
             for position, name in enumerate(sizes):
                 nudge = _NUDGES[(turn + 2 * position) % len(_NUDGES)]
                 sizes[name] += nudge % 8 if name in self._looped else nudge
-            yield self._prober.at(sizes)
+            yield self._at(sizes)
 
     def _harmless_extremes(self) -> Iterator[tuple[Group, int]]:
         """Most models take any size, and one probe can show that for an end of each name."""
         for name in self.anchor.sizes:
             sizes = {**dict.fromkeys(self.anchor.sizes, 1), name: self._far((name,))}
-            if not self._holds(self._prober.at(sizes)):
+            if not self._holds(self._at(sizes)):
                 return
             yield from (((each,), size) for each, size in sizes.items())
 
     def _draw(self) -> Probe:
-        sizes: dict[str, int] = {}
-        for group, span in self.spans.items():
-            sizes |= dict.fromkeys(group, span.draw(self._random, self._ceiling(group)))
-        return self._prober.at({name: sizes[name] for name in self.anchor.sizes})
+        return self._at_each(lambda group, span: span.draw(self._random, self._ceiling(group)))
 
     def _ceiling(self, group: Group) -> int:
         return min(self._reach(group), max(_LARGE, 3 * self.anchor.sizes[group[0]]))
@@ -149,7 +166,7 @@ class Region:
         return far
 
     def _can_follow(self, group: Group, size: int) -> bool:
-        return (group, size) in self._settled or self.probe(group, size).trace is not None
+        return (group, size) in self._settled or self.probe(group, size).is_conclusive
 
     def _survey(self) -> None:
         blamed = {name: size for name in self.anchor.sizes if (size := self._first_outside(name))}

@@ -31,11 +31,11 @@ def choose_sizes(
     """The sizes to report at, and some that work: the same, unless those asked for do not."""
     free = [name for name in usual if name not in asked]
     chosen = _sound_climb(prober, {**usual, **asked}, free, batch)
-    if not chosen.runs and asked and (anchor := _sound_climb(prober, usual, [*usual], batch)).runs:
-        chosen = prober.at({**anchor.sizes, **asked})
-        return chosen, chosen if chosen.runs else anchor
     if chosen.runs:
         return chosen, chosen
+    if asked and (anchor := _sound_climb(prober, usual, list(usual), batch)).runs:
+        chosen = prober.at({**anchor.sizes, **asked})
+        return chosen, chosen if chosen.runs else anchor
     return _past_the_first_mistake(prober, chosen, free), None
 
 
@@ -65,9 +65,7 @@ def _climb(prober: Prober, start: Sizes, free: Sequence[str]) -> Probe:
             return best
         best = further
     if best.runs:
-        best = _rounded(prober, best, start)
-        looped = [name for name in prober.looped_names(best) if name in free]
-        best = _first_to_run(prober, best, [n for n in looped if best.sizes[n] > TURNS], [TURNS])
+        return _with_few_turns(prober, _rounded(prober, best, start), free)
     return best
 
 
@@ -107,7 +105,7 @@ def _is_hopeless(prober: Prober, stuck: Probe) -> bool:
 
 
 def _failed_linear(probe: Probe) -> Call | None:
-    call = probe.trace.failure.call if probe.trace and probe.trace.failure else None
+    call = probe.failed_call
     return call if call and call.name == "linear" and call.inputs[1:] else None
 
 
@@ -122,10 +120,16 @@ def _rounded(prober: Prober, found: Probe, usual: Sizes) -> Probe:
         multiple = size - size % found.sizes[name]
         found = _first_to_run(prober, found, [name], [size, multiple or size])
     for size in set(found.sizes.values()):
-        if size % 4 and (moved := [n for n in usual if usual[n] != found.sizes[n] == size]):
+        moved = [name for name in usual if found.sizes[name] == size and usual[name] != size]
+        if moved and size % 4:
             near = (n for step in _ROUND_STEPS for n in (size - size % step, size + -size % step))
             found = _first_to_run(prober, found, moved, filter(None, near))
     return found
+
+
+def _with_few_turns(prober: Prober, found: Probe, free: Sequence[str]) -> Probe:
+    long = [name for name in free if found.sizes[name] > TURNS]
+    return _first_to_run(prober, found, prober.looped_names(found, long), [TURNS])
 
 
 def _first_to_run(prober: Prober, base: Probe, names: list[str], sizes: Iterable[int]) -> Probe:

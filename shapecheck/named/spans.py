@@ -34,8 +34,17 @@ class Span:
         if self.period == 1:
             return bounds
         past = _describe((self.remainders[0], self.remainders[-1]), bounded=True)
-        steps = f"{past} more than " * (past != "0") + f"a multiple of {self.period}"
+        multiple = f"a multiple of {self.period}"
+        steps = multiple if past == "0" else f"{past} more than {multiple}"
         return f"{steps}, and {bounds}" if bounds else steps
+
+    @property
+    def least(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def greatest(self) -> int | None:
+        return self.runs[-1][1]
 
     @property
     def multiple_of(self) -> int:

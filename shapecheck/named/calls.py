@@ -1,0 +1,44 @@
+"""Small questions about the calls of a run."""
+
+from __future__ import annotations
+
+import dis
+from typing import TypeAlias
+
+from shapecheck.ops.spec import map_leaves
+from shapecheck.trace.graph import Call, Scope, Trace
+from shapecheck.trace.sites import Site
+
+Place: TypeAlias = tuple[str, Site | None, str]
+
+RESHAPES = ("view", "reshape")  # those that are given their sizes as numbers
+
+_PRECALL = dis.opmap.get("PRECALL")  # only Python 3.11 has it
+_BYTES_TO_CALL = 4
+
+
+def place_of(call: Call) -> Place:
+    """What a call shares with itself in another run, and with the other turns of its loop."""
+    return call.scope.name, steady_site(call), call.name
+
+
+def steady_site(step: Call | Scope) -> Site | None:
+    """In a function that has run often, Python 3.11 calls `abs` or `sum` an instruction early."""
+    site = step.site
+    if site and site.code.co_code[site.offset] == _PRECALL:
+        return Site(site.code, site.offset + _BYTES_TO_CALL)
+    return site
+
+
+def calls_in(scope: Scope) -> list[Call]:
+    return [step for inner in scope.walk() for step in inner.steps if isinstance(step, Call)]
+
+
+def reshapes_in(trace: Trace) -> list[Call]:
+    return [call for call in trace.calls if call.name in RESHAPES]
+
+
+def numbers_given(call: Call) -> list[int]:
+    numbers: list[int] = []
+    map_leaves((call.args, call.kwargs), int, numbers.append)
+    return [number for number in numbers if not isinstance(number, bool)]
