@@ -1,6 +1,6 @@
 """Compare MACs with hand calculations and with torchvision's published figures.
 
-    pip install ultralytics-thop torchinfo fvcore torchvision
+    pip install ultralytics-thop torchinfo fvcore torchlens torchvision
     python benchmarks/accuracy.py
 
 Peers run on real CPU tensors, in eval mode. Each cell is the count over the right one.
@@ -62,12 +62,19 @@ def by_flop_counter(model, x):
     return counter.get_total_flops() / 2
 
 
+def by_torchlens(model, x):
+    import torchlens  # it wraps torch's functions for good, so it counts last
+
+    return int(torchlens.trace(model, x).total_macs_forward)
+
+
 COUNTERS = {
     "shapecheck": lambda model, x: shapecheck.analyze(model, x).macs,
     "FlopCounterMode": by_flop_counter,
     "fvcore": lambda model, x: FlopCountAnalysis(model, x).total(),
     "torchinfo": lambda model, x: torchinfo.summary(model, input_data=x, verbose=0).total_mult_adds,
     "thop": lambda model, x: thop.profile(model, (x,), verbose=False)[0],
+    "torchlens": by_torchlens,
 }
 
 
@@ -98,9 +105,8 @@ def published():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    rows = [
-        [name, *(ratio(count, *case) for count in COUNTERS.values())]
-        for name, case in CASES.items()
-    ]
-    print(tabulate(rows, ["MACs of", *COUNTERS], "github", disable_numparse=True), end="\n\n")
     published()
+    columns = {
+        name: [ratio(count, *case) for case in CASES.values()] for name, count in COUNTERS.items()
+    }
+    print(tabulate({"MACs of": CASES, **columns}, "keys", "github", disable_numparse=True))

@@ -1,7 +1,7 @@
 """Time shapecheck against its peers, all in one run, and print the ratios as Markdown.
 
-    pip install ultralytics-thop torchinfo timm torchvision transformers
-    python benchmarks/speed.py [eval] [train] [cold] [scaling] [rest]
+    pip install ultralytics-thop torchinfo fvcore torchlens timm torchvision transformers
+    python benchmarks/speed.py [eval] [hardest] [train] [cold] [scaling] [rest] [real]
 
 Peers get their fastest setting: a model and a batch that are already on meta. Every timed call,
 ours or a peer's, gets a batch size that the process has not seen. Each figure is a median.
@@ -10,6 +10,7 @@ ours or a peer's, gets a batch size that the process has not seen. Each figure i
 import compileall
 import gc
 import itertools
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from pathlib import Path
 import thop
 import torch
 import torchinfo
-from models import HELD_OUT, TUNED_ON, perceptron
+from models import HARDEST, HELD_OUT, TUNED_ON, deep_perceptron
 from tabulate import tabulate
 from torch import nn
 from torch.distributed._tools.mem_tracker import MemTracker
@@ -36,6 +37,7 @@ from shapecheck.report import Outcome
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MAX_ROUNDS, MIN_ROUNDS = 41, 3
 SECONDS_EACH = 3  # once a contender has had its fewest rounds and this long, it stops
+REAL = ("MLP, 3 layers", "ResNet-50", "ViT-B/16")
 unseen_sizes = itertools.count(17)
 
 
@@ -44,9 +46,8 @@ def milliseconds(contenders, seconds=SECONDS_EACH):
     times = {name: [] for name in contenders}
     for _ in range(1 + MAX_ROUNDS):  # the first round warms imports
         for name, run in contenders.items():
-            if times[name] is None or (
-                len(times[name]) > MIN_ROUNDS and sum(times[name]) > seconds
-            ):
+            taken = times[name]
+            if taken is None or (len(taken) > MIN_ROUNDS and sum(taken) > seconds):
                 continue
             size = next(unseen_sizes)
             gc.collect(0)
@@ -104,9 +105,26 @@ def train_contenders(case):
     }
 
 
-def against_peers(contenders_for):
+def real_contenders(case):
+    """These peers refuse meta tensors, so they get one real sample."""
+    import torchlens  # it wraps torch's functions for good, so this part comes last
+    from fvcore.nn import FlopCountAnalysis
+
+    model, sample = case.build().eval(), torch.zeros(1, *case.sample)
+
+    def count_quietly(_):
+        return FlopCountAnalysis(model, sample).unsupported_ops_warnings(False).total()
+
+    return {
+        "shapecheck": lambda size: shapecheck.analyze(model, (size, *case.sample)),
+        "fvcore": torch.no_grad()(count_quietly),
+        "torchlens": torch.no_grad()(lambda _: torchlens.trace(model, sample)),
+    }
+
+
+def against_peers(contenders_for, cases=TUNED_ON | HELD_OUT):
     rows, ratios = [], []
-    for name, case in (TUNED_ON | HELD_OUT).items():
+    for name, case in cases.items():
         times = milliseconds(contenders_for(case))
         ours, *peers = times.values()
         ratio = min(filter(None, peers), default=0) / ours
@@ -164,7 +182,7 @@ def scaling():
 
     resnet, lstm = on_meta(TUNED_ON["ResNet-50"]), nn.LSTM(8, 8, batch_first=True)
     pairs = {
-        "10 times the layers": (run(perceptron(100), 64), run(perceptron(1000), 64)),
+        "10 times the layers": (run(deep_perceptron(100), 64), run(deep_perceptron(1000), 64)),
         "10 times an LSTM's steps": (run(lstm, 200, 8), run(lstm, 2000, 8)),
         "10 times a Python loop's steps": (run(Unrolled(), 50, 8), run(Unrolled(), 500, 8)),
         "1,000 times the batch": (run(resnet, 3, 224, 224), run(resnet, 3, 224, 224, scale=1000)),
@@ -197,11 +215,12 @@ def test_budget(model_budget, width):
 def other_work(case):
     model = on_meta(case)
     named = ",".join(map(str, ("B", *case.sample))) + f":{case.dtype}"
+    limit = shapecheck.analyze(model, case.batch(100)).memory.peak
     outcomes = [Outcome("model", shapecheck.analyze(model, case.batch(1)))]
     return {
         "a training step": lambda size: shapecheck.analyze(model, case.batch(size)),
         "built from its class": lambda size: shapecheck.analyze(case.build, case.batch(size)),
-        "with --fit": lambda size: shapecheck.analyze(model, case.batch(2), fit=size * 2**34),
+        "with --fit": lambda size: shapecheck.analyze(model, case.batch(2), fit=limit + size),
         "with a named batch": lambda size: shapecheck.analyze(model, named, dim={"B": size}),
         **{f"render as {form}": lambda _, form=form: render(outcomes, form) for form in FORMATS},
     }
@@ -220,6 +239,27 @@ def rest():
             [sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, check=True
         )
         print(f"50 budget tests in one pytest run: {time.perf_counter() - start:.1f} s")
+    print(f"From a save to its report, with --watch: {watching():.0f} ms", end="\n\n")
+
+
+def watching():
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(shutil.copy(EXAMPLES / "cnn.py", folder))
+        words = ["-m", "shapecheck", "cnn.py:Net", "-i", "32,3,32,32", "--format=json", "--watch"]
+        with subprocess.Popen(
+            [sys.executable, *words], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as watcher:
+            reports = (line for line in watcher.stdout if line.startswith(b"}"))
+            next(reports)
+            times = []
+            for _ in range(9):
+                time.sleep(0.5)
+                start = time.perf_counter()
+                model.write_bytes(model.read_bytes() + b"\n")
+                next(reports)
+                times.append(time.perf_counter() - start)
+            watcher.terminate()
+    return 1000 * statistics.median(times)
 
 
 def show(rows, headers):
@@ -234,10 +274,12 @@ def show(rows, headers):
 
 PARTS = {
     "eval": lambda: against_peers(eval_contenders),
+    "hardest": lambda: against_peers(eval_contenders, HARDEST),
     "train": lambda: against_peers(train_contenders),
     "cold": cold,
     "scaling": scaling,
     "rest": rest,
+    "real": lambda: against_peers(real_contenders, {name: TUNED_ON[name] for name in REAL}),
 }
 
 if __name__ == "__main__":
