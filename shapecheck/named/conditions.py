@@ -13,6 +13,7 @@ from shapecheck.named.probes import Probe
 from shapecheck.named.region import Group, Region
 from shapecheck.named.spans import Span
 from shapecheck.rules.source import function_of
+from shapecheck.rules.wording import listed
 from shapecheck.trace.graph import Call, Scope
 from shapecheck.trace.sites import Site
 
@@ -25,10 +26,10 @@ def accepted_sizes(region: Region) -> Iterator[str]:
     for group in region.spans:
         if len(group) > 1:
             alone = region.probe(group[:1], 2 * region.anchor.sizes[group[0]])
-            yield f"{_listed(group)} must be equal: {_why_not(region, alone)}"
+            yield f"{listed(group)} must be equal: {_why_not(region, alone)}"
     for span, groups in _alike(region.spans).items():
         edges = [region.probe(groups[0], size) for size in span.outside]
-        names = _listed([name for group in groups for name in group])
+        names = listed([name for group in groups for name in group])
         if all(edge.refusal for edge in edges):
             reasons = dict.fromkeys(_why_not(region, edge) for edge in _telling(edges))
             yield f"{names} must be {span}: {'; '.join(reasons)}"
@@ -43,10 +44,10 @@ def formula_limits(branch: Region, accepted: Region) -> Iterator[str]:
     if branch is accepted:
         return
     narrower = {g: span for g, span in branch.spans.items() if span != accepted.spans.get(g)}
-    limits = [f"{_listed(group)} are equal" for group in narrower if len(group) > 1]
+    limits = [f"{listed(group)} are equal" for group in narrower if len(group) > 1]
     for span, groups in _alike(narrower).items():
         names = [name for group in groups for name in group]
-        limits.append(f"{_listed(names)} {'are' if names[1:] else 'is'} {span}")
+        limits.append(f"{listed(names)} {'are' if names[1:] else 'is'} {span}")
     edges = [branch.probe(group, size) for group, span in narrower.items() for size in span.outside]
     exceptions = [probe for probe in branch.exceptions if probe.runs]
     other = next((probe for probe in (*exceptions, *edges) if probe.runs), None)
@@ -116,7 +117,3 @@ def _test_around(site: Site) -> ast.expr | None:
         and node.lineno <= site.line <= (node.end_lineno or 0)
     ]
     return branches[-1].test if branches else None  # the walk reaches the innermost last
-
-
-def _listed(names: Sequence[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
