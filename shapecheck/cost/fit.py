@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import count
 
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.errors import CannotCheckError
@@ -19,7 +18,8 @@ from shapecheck.trace.graph import Trace
 from shapecheck.trace.guards import collector_paused
 
 MAX_BATCH = 2**40
-_MAX_ESTIMATES = 8  # before the search falls back on halving
+_MAX_ESTIMATES = 12  # runs, before the search falls back on halving
+_FAR = 16  # times the limit, from where halving would take many runs
 
 
 @collector_paused()
@@ -98,33 +98,31 @@ class _Batches:
         """The largest batch under `below` that fits, or one within `slack` of it."""
         if below <= self.smallest or figure(self.memory(self.smallest)) > limit:
             return 0
-        for tries in count():
+        while True:
             seen = {batch: figure(memory) for batch, memory in self.known.items()}
             high = min([below, *(batch for batch in seen if seen[batch] > limit)])
             low = max(batch for batch in seen if batch < high)
             if high - low <= max(1, slack * low):
-                break
-            estimate = _estimate(seen, low, high, limit) if tries < _MAX_ESTIMATES else None
-            if estimate is None:
-                estimate = (low + high) // 2 if high in seen else 16 * low
-            self.memory(min(max(estimate, low + 1 + int(slack * low / 2)), high - 1))
-        return low
+                return low
+            least = low + 1 + int(slack * low / 2)
+            self.memory(min(max(_next_try(seen, low, high, limit), least), high - 1))
 
 
-def _estimate(seen: dict[int, int], low: int, high: int, limit: int) -> int | None:
-    """Where the line through two known batches reaches the limit.
+def _next_try(seen: dict[int, int], low: int, high: int, limit: int) -> int:
+    """Where the line through two known batches reaches the limit, or else halfway.
 
     The peak is the highest of several lines, one for each moment of a step. The line through small
     batches may be the optimizer's, which is all but flat, and so points far past the edge.
     """
     nearest = sorted(seen, key=lambda batch: abs(seen[batch] - limit))[:2]
-    too_large = sorted(batch for batch in seen if batch >= high)[:2]
-    for first, second in (pair for pair in (nearest, too_large, [low, high]) if len(pair) == 2):
-        if second in seen and (rise := (seen[first] - seen[second]) / (first - second)) > 0:
-            estimate = first + int((limit - seen[first]) // rise)
-            if low <= estimate < high:
-                return estimate
-    return None
+    far_past = sorted(batch for batch in seen if seen[batch] > _FAR * limit)[:2]
+    for batches in (nearest, far_past) if len(seen) < _MAX_ESTIMATES else ():
+        if len(batches) == 2:
+            first, second = batches
+            rise = (seen[first] - seen[second]) / (first - second)
+            if rise > 0 and low <= (edge := first + int((limit - seen[first]) // rise)) <= high:
+                return edge
+    return (low + high) // 2 if high in seen else 16 * low
 
 
 def _follow(plan: Plan, batch: int) -> Trace:

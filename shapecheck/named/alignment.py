@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from shapecheck.named.calls import calls_in, steady_site
+from shapecheck.named.calls import calls_in
 from shapecheck.trace.graph import Call, Scope, Trace, Value
 
 Step: TypeAlias = Call | Scope
@@ -57,7 +57,7 @@ def _partners(ours: Scope, theirs: Scope) -> Sequence[Step | None]:
 
 
 def _keys(scope: Scope) -> list[object]:
-    return [(type(step), step.name, steady_site(step)) for step in scope.steps]
+    return [(type(step), step.name, step.site) for step in scope.steps]
 
 
 def _macs_of(step: Step) -> int:

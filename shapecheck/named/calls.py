@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 from typing import TypeAlias
 
 from shapecheck.ops.spec import map_leaves
@@ -13,21 +12,10 @@ Place: TypeAlias = tuple[str, Site | None, str]
 
 RESHAPES = ("view", "reshape")  # those that are given their sizes as numbers
 
-_PRECALL = dis.opmap.get("PRECALL")  # only Python 3.11 has it
-_BYTES_TO_CALL = 4
-
 
 def place_of(call: Call) -> Place:
     """What a call shares with itself in another run, and with the other turns of its loop."""
-    return call.scope.name, steady_site(call), call.name
-
-
-def steady_site(step: Call | Scope) -> Site | None:
-    """In a function that has run often, Python 3.11 calls `abs` or `sum` an instruction early."""
-    site = step.site
-    if site and site.code.co_code[site.offset] == _PRECALL:
-        return Site(site.code, site.offset + _BYTES_TO_CALL)
-    return site
+    return call.scope.name, call.site, call.name
 
 
 def calls_in(scope: Scope) -> list[Call]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import PurePath
 
-from shapecheck.named.calls import steady_site
 from shapecheck.named.expressions import Sizes
 from shapecheck.named.probes import Probe
 from shapecheck.named.region import Group, Region
@@ -105,7 +104,7 @@ def _sites(probe: Probe) -> dict[Site, None]:
     places: list[Call | Scope] = []
     for call in probe.calls:
         places += [*reversed([*call.scope.lineage()]), call]
-    return dict.fromkeys(filter(None, map(steady_site, places)))
+    return dict.fromkeys(place.site for place in places if place.site)
 
 
 def _test_around(site: Site) -> ast.expr | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import linecache
 import sys
 from collections.abc import Iterator
@@ -71,9 +72,22 @@ def nodes_at(site: Site) -> list[Node]:
 
 
 def call_at(site: Site) -> ast.Call | None:
-    end = site.columns and site.columns[1]
-    calls = (node for node in nodes_at(site) if isinstance(node, ast.Call))
-    return next((call for call in calls if end in (None, call.end_col_offset)), None)
+    calls = [node for node in nodes_at(site) if isinstance(node, ast.Call)]
+    if site.columns is None:
+        return _call_by_turn(site, calls)
+    return next((call for call in calls if site.columns[1] in (None, call.end_col_offset)), None)
+
+
+def _call_by_turn(site: Site, calls: list[ast.Call]) -> ast.Call | None:
+    """Without columns: a line's calls run in the order in which their brackets close."""
+    turns = [
+        other
+        for other in _instructions(site.code, site.line)
+        if dis.opname[other.code.co_code[other.offset]].startswith("CALL")
+    ]
+    if len(turns) != len(calls) or site not in turns:
+        return calls[0] if calls else None
+    return sorted(calls, key=lambda call: (call.end_lineno, call.end_col_offset))[turns.index(site)]
 
 
 def site_for(code: CodeType, node: ast.expr) -> Site | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ _PACKAGE = Path(__file__).parent.parent
 _ROOTS = ((OURS, _PACKAGE), (TORCH, Path(torch.__file__).parent))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MODULE_BOUNDARY = str(_PACKAGE / "trace" / "session.py")
+_PRECALL = dis.opmap.get("PRECALL")  # only Python 3.11 has it
+_BYTES_TO_CALL = 4
 
 
 class _Owners(dict[str, str]):
@@ -65,6 +68,12 @@ class Site(NamedTuple):
         return f"{PurePath(self.file).name}:{self.line}"
 
 
+def _site_of(frame: FrameType) -> Site:
+    """In a function that has run often, Python 3.11 calls `bool` or `abs` an instruction early."""
+    code, offset = frame.f_code, frame.f_lasti
+    return Site(code, offset + _BYTES_TO_CALL if code.co_code[offset] == _PRECALL else offset)
+
+
 def current_site(frame: FrameType | None) -> Site | None:
     """The user's line within the running module's `forward`, or else a library's."""
     library = None
@@ -72,9 +81,9 @@ def current_site(frame: FrameType | None) -> Site | None:
         filename = frame.f_code.co_filename
         owner = OWNERS[filename]
         if owner is USER:
-            return Site(frame.f_code, frame.f_lasti)
+            return _site_of(frame)
         if owner is LIBRARY:
-            library = library or Site(frame.f_code, frame.f_lasti)
+            library = library or _site_of(frame)
         elif filename == _MODULE_BOUNDARY:
             break
         frame = frame.f_back
@@ -91,7 +100,7 @@ def building_sites(frame: FrameType | None, module: object) -> tuple[Site, ...]:
                 not sites and code.co_name == "__init__" and frame.f_locals.get("self") is module
             )
             if not is_own:
-                sites.append(Site(code, frame.f_lasti))
+                sites.append(_site_of(frame))
         frame = frame.f_back
     return tuple(sites)
 

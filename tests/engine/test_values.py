@@ -61,6 +61,16 @@ def test_guards_on_activations_pass_at_any_size(batch, capsys):
     assert f"size=({batch}, 8)" in capsys.readouterr().out
 
 
+def test_a_guard_gives_one_verdict_however_often_its_function_has_run():
+    def forward(m, x):
+        if bool(x.sum() > 0):
+            raise ValueError("the sum must not be positive")
+        return x
+
+    for _ in range(12):  # Python 3.11 rewrites a function's instructions as it warms up
+        runs(Runs(forward), (2, 3), mode="eval")
+
+
 def test_a_mask_of_activations_selects_everything():
     report = runs(Runs(lambda m, x: x[x > 0.5]), (3, 6), mode="eval")
     assert shapes(report) == [(18,)]
