@@ -48,6 +48,11 @@ def from_torchvision(name, **settings):
     return partial(torchvision.models.get_model, name, **settings)
 
 
+def regnet():
+    with torch.device("cpu"):  # it works out its widths with tensors
+        return torchvision.models.regnet_y_3_2gf().to("meta")
+
+
 LLAMA_70B = {
     "hidden_size": 8192,
     "intermediate_size": 28672,
@@ -71,7 +76,7 @@ TUNED_ON = {
 # Chosen after tuning and never profiled, so that they show what a user can expect.
 HELD_OUT = {
     "MobileNetV3-L": Case(from_torchvision("mobilenet_v3_large"), IMAGE),
-    "RegNetY-3.2GF": Case(from_torchvision("regnet_y_3_2gf"), IMAGE),
+    "RegNetY-3.2GF": Case(regnet, IMAGE),
     "Inception v3": Case(from_torchvision("inception_v3", init_weights=False), (3, 299, 299)),
     "DeepLabV3": Case(from_torchvision("deeplabv3_resnet50", weights_backbone=None), IMAGE),
     "BEiT-B/16": Case(partial(timm.create_model, "beit_base_patch16_224"), IMAGE),

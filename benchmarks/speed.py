@@ -3,8 +3,8 @@
     pip install ultralytics-thop torchinfo fvcore torchlens timm torchvision transformers
     python benchmarks/speed.py [eval] [hardest] [train] [cold] [scaling] [rest] [real]
 
-Peers get their fastest setting: a model and a batch that are already on meta. Every timed call,
-ours or a peer's, gets a batch size that the process has not seen. Each figure is a median.
+Peers get their fastest setting: a model and a batch that are already on meta. Each round has
+a batch size that the process has not seen. Each figure is a median.
 """
 
 import compileall
@@ -44,16 +44,15 @@ unseen_sizes = itertools.count(17)
 def milliseconds(contenders, seconds=SECONDS_EACH):
     """The contenders take turns, so that a busy moment slows them all. None for one that fails."""
     times = {name: [] for name in contenders}
-    for _ in range(1 + MAX_ROUNDS):  # the first round warms imports
-        for name, run in contenders.items():
-            taken = times[name]
-            if taken is None or (len(taken) > MIN_ROUNDS and sum(taken) > seconds):
-                continue
-            size = next(unseen_sizes)
+    for size in itertools.islice(unseen_sizes, 1 + MAX_ROUNDS):  # the first round warms imports
+        waiting = [name for name, taken in times.items() if wants_more(taken, seconds)]
+        if not waiting:
+            break
+        for name in waiting:
             gc.collect(0)
             start = time.perf_counter()
             try:
-                run(size)
+                contenders[name](size)
             except Exception:
                 if name == "shapecheck":
                     raise
@@ -61,6 +60,10 @@ def milliseconds(contenders, seconds=SECONDS_EACH):
             else:
                 times[name].append(time.perf_counter() - start)
     return {name: taken and 1000 * statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def wants_more(taken, seconds):
+    return taken is not None and (len(taken) <= MIN_ROUNDS or sum(taken) <= seconds)
 
 
 def on_meta(case):
@@ -107,7 +110,7 @@ def train_contenders(case):
 
 def real_contenders(case):
     """These peers refuse meta tensors, so they get one real sample."""
-    import torchlens  # it wraps torch's functions for good, so this part comes last
+    import torchlens  # it wraps torch's functions for good
     from fvcore.nn import FlopCountAnalysis
 
     model, sample = case.build().eval(), torch.zeros(1, *case.sample)
@@ -284,5 +287,8 @@ PARTS = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    if len(sys.argv) == 2:
+        PARTS[sys.argv[1]]()
+    else:  # each in a process of its own, with no caches filled, and torch as it comes
+        for part in sys.argv[1:] or PARTS:
+            subprocess.run([sys.executable, __file__, part], check=True)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from threading import RLock, get_ident
+from types import FunctionType
 from typing import Any
 
 Patch = tuple[Any, str, Callable[..., Any]]  # an owner, its attribute, and the replacement
 
 # Patches must be undone in the order in which they were made, so threads take turns.
-_turn = threading.RLock()
+_turn = RLock()
 _INHERITED = object()
 
 
@@ -26,8 +28,7 @@ def patched_all(patches: Iterable[Patch], unless: Callable[[], bool] = bool) -> 
 
     Once the block ends, a reference that someone took in the meantime calls the original too.
     """
-    thread: int | None = threading.get_ident()
-    get_ident = threading.get_ident
+    thread: int | None = get_ident()
 
     def switch_between(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         def switch(*args: Any, **kwargs: Any) -> Any:
@@ -54,3 +55,39 @@ def patched_all(patches: Iterable[Patch], unless: Callable[[], bool] = bool) -> 
                     delattr(owner, name)
                 else:
                     setattr(owner, name, stored)
+
+
+def intercepted(
+    owner: type, name: str, handler: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Send this thread's calls of a method to `handler(original, self, ...)`.
+
+    Assigning to a class makes Python visit all its subclasses, which for `nn.Module` is a tenth of
+    a small model's check. So where it can, the class keeps its function, which gets other code.
+    """
+    method = getattr(owner, name)
+    if type(method) is FunctionType and not (method.__closure__ or method.__defaults__):
+        return _detoured(method, handler)
+    return patched(owner, name, partial(handler, method))
+
+
+@contextmanager
+def _detoured(function: FunctionType, handler: Callable[..., Any]) -> Iterator[None]:
+    with _turn:
+        original = FunctionType(function.__code__, function.__globals__)
+        original.__kwdefaults__ = function.__kwdefaults__
+        function.__kwdefaults__ = {"_route": (get_ident, get_ident(), handler, original)}
+        try:
+            function.__code__ = _detour.__code__
+            yield
+        finally:
+            function.__code__ = original.__code__
+            function.__kwdefaults__ = original.__kwdefaults__
+
+
+def _detour(*args: Any, _route: Any, **kwargs: Any) -> Any:
+    """It runs among another module's globals, so all that it needs comes in `_route`."""
+    current_thread, thread, handler, original = _route
+    if current_thread() == thread:
+        return handler(original, *args, **kwargs)
+    return original(*args, **kwargs)

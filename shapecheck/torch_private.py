@@ -34,7 +34,7 @@ factories = torch.utils._device._device_constructors
 
 MODULE_BIRTH = _C, "_log_api_usage_once"  # `Module.__init__` calls it, with this event
 MODULE_BIRTH_EVENT = "python.nn_module"
-MODULE_CALL = "_call_impl"  # runs a module's hooks and its `forward`
+MODULE_CALL = nn.Module, "_call_impl"  # runs a module's hooks and its `forward`
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
 CHECKPOINT_DESCRIBER = "_default_meta_extractor"  # notes each saved tensor's device
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"

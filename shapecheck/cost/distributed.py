@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -42,7 +41,7 @@ class Spread:
             changes[shift.tick] += shift.nbytes
         return accumulate(changes)
 
-    def correct(self, kinds: Counter[str], tick: int) -> None:
+    def correct(self, kinds: dict[str, int], tick: int) -> None:
         for shift in self.shifts:
             if shift.tick <= tick:
                 kinds[shift.kind] += shift.nbytes

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import compress
 
@@ -22,7 +21,7 @@ class LayerTable:
     def __init__(
         self,
         trace: Trace,
-        saved: Counter[Call],
+        saved: Mapping[Call, int],
         describe: Callable[[Value], TensorSpec] = Value.summary,
     ) -> None:
         self.rows: list[Layer] = []

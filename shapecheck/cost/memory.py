@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,9 +50,9 @@ class MemoryUse:
             self.allocated = list(map(add, self.allocated, self.spread.levels()))
 
     @cached_property
-    def saved(self) -> Counter[Call]:
+    def saved(self) -> dict[Call, int]:
         """The bytes that each call keeps for backward. A storage counts for its first keeper."""
-        saved: Counter[Call] = Counter()
+        saved: dict[Call, int] = defaultdict(int)
         for block in self._kept_for_backward():
             if keeper := self.trace.savers.get(block, block.call):
                 saved[keeper] += block.nbytes
@@ -86,13 +86,13 @@ class MemoryUse:
             inputs=held["inputs"],
             peak_phase=phase,
             peak_layer=layer,
-            at_peak=dict(+at_peak),
+            at_peak={kind: nbytes for kind, nbytes in at_peak.items() if nbytes > 0},
             overhead=self._overhead(peak) if self.hardware.device == "cuda" else {},
         )
 
-    def _held_at_the_end(self) -> Counter[str | None]:
+    def _held_at_the_end(self) -> dict[str | None, int]:
         """Without the allocator's rounding, so that these are the figures of a hand calculation."""
-        held: Counter[str | None] = Counter()
+        held: dict[str | None, int] = defaultdict(int)
         for block in self.blocks:
             if block.kind and block.died is None:
                 sharded = block.kind in ("parameters", "gradients")
@@ -110,13 +110,12 @@ class MemoryUse:
                     changes[block.died] = 0
         return max(accumulate(changes), default=0)
 
-    def _breakdown(self, tick: int) -> Counter[str]:
+    def _breakdown(self, tick: int) -> dict[str, int]:
         backward = self.trace.phase_starts.get("backward", tick + 1)
-        kinds: Counter[str] = Counter()
+        kinds: dict[str, int] = defaultdict(int)
         for block in self._alive_at(tick):
-            kinds[block.kind or ("activations" if block.born < backward else "temporaries")] += (
-                block.size
-            )
+            kind = block.kind or ("activations" if block.born < backward else "temporaries")
+            kinds[kind] += block.size
         kinds["optimizer"] = sum(self.state)
         if self.spread:
             self.spread.correct(kinds, tick)

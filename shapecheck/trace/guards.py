@@ -6,7 +6,7 @@ import gc
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cache, partial
 from types import FunctionType
@@ -89,9 +89,8 @@ def collector_paused() -> Iterator[None]:
 @contextmanager
 def torch_settings_restored() -> Iterator[None]:
     dtype, anomalies = torch.get_default_dtype(), torch.is_anomaly_enabled()
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    can_compile = "torch._dynamo" in sys.modules
+    with torch.compiler.set_stance("force_eager") if can_compile else nullcontext():
         try:
             yield
         finally:

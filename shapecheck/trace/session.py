@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -17,8 +17,8 @@ from torch import nn
 from shapecheck import torch_private
 from shapecheck.errors import CannotCheckError
 from shapecheck.ops.spec import Shape
-from shapecheck.patching import Patch, patched_all
-from shapecheck.torch_private import dispatch_off, functions_off
+from shapecheck.patching import Patch, intercepted, patched_all
+from shapecheck.torch_private import MODULE_CALL, dispatch_off, functions_off
 from shapecheck.trace import guards
 from shapecheck.trace.dispatcher import Dispatcher
 from shapecheck.trace.graph import BUILT_AT, Scope, Weight
@@ -62,33 +62,37 @@ class Session:
     def running(self, guarded: bool = True) -> Iterator[None]:
         """Torch's own layers need no guards, which are much of the time for a small model."""
         outer = getattr(_thread, "session", None)
-        with ExitStack() as stack:
-            stack.enter_context(patched_all(self._patches()))
-            if guarded:
-                stand_ins = guards.stand_ins(self.state.device)
-                stack.enter_context(patched_all(stand_ins, unless=lambda: self.paused))
-                stack.enter_context(guards.torch_settings_restored())
-                stack.enter_context(self.randomness)
-            stack.enter_context(warnings.catch_warnings())
+        with (
+            patched_all(self._patches()),
+            nullcontext() if self.building else intercepted(*MODULE_CALL, self._on_module_call),
+            self._guarding() if guarded else nullcontext(),
+            warnings.catch_warnings(),
+            guards.collector_paused(),
+            torch_private.dispatching_to(self.dispatcher),
+            self.recorder,
+        ):
             warnings.simplefilter("ignore")
-            stack.enter_context(guards.collector_paused())
             _thread.session = self
-            stack.callback(setattr, _thread, "session", outer)
-            stack.enter_context(torch_private.dispatching_to(self.dispatcher))
-            stack.enter_context(self.recorder)
+            try:
+                yield
+            finally:
+                _thread.session = outer
+
+    @contextmanager
+    def _guarding(self) -> Iterator[None]:
+        with (
+            patched_all(guards.stand_ins(self.state.device), unless=lambda: self.paused),
+            guards.torch_settings_restored(),
+            self.randomness,
+        ):
             yield
 
     def _patches(self) -> list[Patch]:
-        self._call_module = getattr(nn.Module, torch_private.MODULE_CALL)
-        autocast = self.recorder.lowering.autocast
-        patches: list[Patch] = [
+        return [
             (*torch_private.MODULE_BIRTH, self._on_module_built),
             (*_IMPORT, partial(self._on_import, getattr(*_IMPORT))),
-            (torch, "clear_autocast_cache", autocast.weight_copies.clear),
+            (torch, "clear_autocast_cache", self.recorder.lowering.autocast.weight_copies.clear),
         ]
-        if not self.building:
-            patches.append((nn.Module, torch_private.MODULE_CALL, self._on_module_call))
-        return patches
 
     def _on_import(self, load: Callable[..., Any], *args: Any) -> Any:
         """A library that is imported late outlives this run, so its tensors must be real."""
@@ -111,8 +115,10 @@ class Session:
             vars(module)[BUILT_AT] = building_sites(frame, module)
             self.new_modules[module] = None
 
-    def _on_module_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        recorder, run = self.recorder, self._call_module
+    def _on_module_call(
+        self, run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        recorder = self.recorder
         if self.paused or self.state.call is not None:
             return run(module, *args, **kwargs)
         name = self.names.get(module)
@@ -128,7 +134,7 @@ class Session:
         recorder.scope = scope
         try:
             if self.module_repairs:
-                result = self._repaired(scope, module)(*args, **kwargs)
+                result = self._repaired(scope, module, partial(run, module))(*args, **kwargs)
             else:
                 result = run(module, *args, **kwargs)
         except Exception as error:
@@ -139,8 +145,9 @@ class Session:
         scope.outputs = self.values.all_in(result)
         return result
 
-    def _repaired(self, scope: Scope, module: nn.Module) -> Callable[..., Any]:
-        run = partial(self._call_module, module)
+    def _repaired(
+        self, scope: Scope, module: nn.Module, run: Callable[..., Any]
+    ) -> Callable[..., Any]:
         for repair in reversed(self.module_repairs):
             if repair.applies(scope):
                 scope.repaired = True

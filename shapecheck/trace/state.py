@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import Counter
+from collections import defaultdict
 from typing import NoReturn
 
 import torch
@@ -47,7 +47,7 @@ class State:
         self.uncounted: set[str] = set()
         self.guesses: list[Guess] = []
         self.arrays_are_guesses = False  # once a guess has gone out to numpy
-        self._guess_counts: Counter[tuple[Scope, Site | None]] = Counter()
+        self._guess_counts: dict[tuple[Scope, Site | None], int] = defaultdict(int)
 
         self.calls: list[Call] = []
         self.first_sequence_numbers: list[int] = []  # of each call's autograd nodes

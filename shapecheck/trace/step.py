@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -118,9 +118,8 @@ class _Step:
                 vars(module)["training"] = training
 
     def _run_phases(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        with ExitStack() as stack:
-            if dtype := AUTOCAST_DTYPES.get(self.plan.precision or ""):
-                stack.enter_context(torch.autocast("cpu", dtype))
+        dtype = AUTOCAST_DTYPES.get(self.plan.precision or "")
+        with torch.autocast("cpu", dtype) if dtype else nullcontext():
             self._enter("forward")
             output = call_as_root(self.trace.model, *args, **kwargs)
             self.trace.outputs = self.session.values.all_in(returned_tensors(output))
@@ -274,13 +273,18 @@ def _remarks_on(losses: list[Tensor]) -> Iterator[str]:
 @contextmanager
 def _autograd(plan: Plan) -> Iterator[None]:
     """The step's own settings, whatever the caller's are."""
-    with ExitStack() as stack:
-        if torch.is_autocast_enabled("cpu") and plan.precision:
-            stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(torch.set_grad_enabled(plan.training))
-        if plan.tolerate_overwrites:  # autograd checks no version of what a hook has packed
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_alias, lambda kept: kept))
+    overrides_autocast = plan.precision and torch.is_autocast_enabled("cpu")
+    with (
+        torch.autocast("cpu", enabled=False) if overrides_autocast else nullcontext(),
+        torch.set_grad_enabled(plan.training),
+        _packing_aliases() if plan.tolerate_overwrites else nullcontext(),
+    ):
         yield
+
+
+def _packing_aliases() -> AbstractContextManager[None]:
+    """Autograd checks no version of what a hook has packed."""
+    return torch.autograd.graph.saved_tensors_hooks(_alias, lambda kept: kept)
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -89,13 +89,28 @@ def test_torch_is_left_as_it_was(tmp_path):
         raise ValueError
 
     def state():
-        return dict(vars(nn.Module)), torch.save, torch.get_default_dtype(), torch.is_grad_enabled()
+        call = nn.Module._call_impl
+        module = dict(vars(nn.Module)), call.__code__, call.__kwdefaults__
+        return module, torch.save, torch.get_default_dtype(), torch.is_grad_enabled()
 
     before = state()
     shapecheck.analyze(Runs(forward), (2,), mode="eval")
     assert state() == before
     assert not list(tmp_path.iterdir())
     assert torch.ones(2).sum().item() == 2
+
+
+def test_another_tool_may_have_wrapped_the_call_of_modules(monkeypatch):
+    seen, call = [], nn.Module._call_impl
+
+    def wrapper(module, *args):
+        seen.append(type(module))
+        return call(module, *args)
+
+    monkeypatch.setattr(nn.Module, "_call_impl", wrapper)
+    assert runs(nn.Sequential(nn.Linear(4, 3)), (5, 4)).layers[1].macs == 60
+    assert seen == [nn.Sequential, nn.Linear]
+    assert nn.Module._call_impl is wrapper
 
 
 def test_a_library_first_imported_in_forward_is_its_real_self(tmp_path, monkeypatch):
