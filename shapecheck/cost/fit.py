@@ -18,8 +18,7 @@ from shapecheck.trace.graph import Trace
 from shapecheck.trace.guards import collector_paused
 
 MAX_BATCH = 2**40
-_MAX_ESTIMATES = 12  # runs, before the search falls back on halving
-_FAR = 16  # times the limit, from where halving would take many runs
+_MAX_ESTIMATES = 12  # tries, before the search falls back on halving
 
 
 @collector_paused()
@@ -58,6 +57,7 @@ class _Batches:
         )
         self.size = next(named, first.shape[0])
         self.known = {self.size: memory}
+        self.ruled_out: set[int] = set()  # tried, but so plainly too large that they were not run
         self.smallest = 1 if self.size == 1 or self._runs(1) else 2  # BatchNorm needs two
 
     def resized(self, batch: int) -> Plan:
@@ -100,29 +100,41 @@ class _Batches:
             return 0
         while True:
             seen = {batch: figure(memory) for batch, memory in self.known.items()}
-            high = min([below, *(batch for batch in seen if seen[batch] > limit)])
+            high = min([below, *self.ruled_out, *(batch for batch in seen if seen[batch] > limit)])
             low = max(batch for batch in seen if batch < high)
-            if high - low <= max(1, slack * low):
+            if high - low > max(1, slack * low):
+                batch = _next_try(seen, self.ruled_out, low, high, limit)
+                batch = min(max(batch, low + 1 + int(slack * low / 2)), high - 1)
+                if self._looks_too_large(batch, limit) and not self._looks_too_large(low, limit):
+                    self.ruled_out.add(batch)
+                else:
+                    self.memory(batch)
+            elif high in self.ruled_out:  # the answer rests on real runs alone
+                self.ruled_out.remove(high)
+                self.memory(high)
+            else:
                 return low
-            least = low + 1 + int(slack * low / 2)
-            self.memory(min(max(_next_try(seen, low, high, limit), least), high - 1))
+
+    def _looks_too_large(self, batch: int, limit: int) -> bool:
+        """Judged by larger ones: even a loss over all triplets grows only as the batch's cube.
+
+        This spares many runs where small batches peak in the optimizer. Their line is all but flat,
+        and so points far past the edge.
+        """
+        larger = (other for other in self.known if other > batch)
+        return any(self.known[other].peak * (batch / other) ** 3 > 2 * limit for other in larger)
 
 
-def _next_try(seen: dict[int, int], low: int, high: int, limit: int) -> int:
-    """Where the line through two known batches reaches the limit, or else halfway.
-
-    The peak is the highest of several lines, one for each moment of a step. The line through small
-    batches may be the optimizer's, which is all but flat, and so points far past the edge.
-    """
+def _next_try(seen: dict[int, int], ruled_out: set[int], low: int, high: int, limit: int) -> int:
+    """Where the line through the two batches nearest the limit reaches it, or else halfway."""
     nearest = sorted(seen, key=lambda batch: abs(seen[batch] - limit))[:2]
-    far_past = sorted(batch for batch in seen if seen[batch] > _FAR * limit)[:2]
-    for batches in (nearest, far_past) if len(seen) < _MAX_ESTIMATES else ():
-        if len(batches) == 2:
-            first, second = batches
-            rise = (seen[first] - seen[second]) / (first - second)
-            if rise > 0 and low <= (edge := first + int((limit - seen[first]) // rise)) <= high:
-                return edge
-    return (low + high) // 2 if high in seen else 16 * low
+    first, second = nearest[0], nearest[-1]
+    rise = (seen[first] - seen[second]) / (first - second or 1)
+    if rise > 0 and len(seen) + len(ruled_out) < _MAX_ESTIMATES:
+        edge = first + int((limit - seen[first]) // rise)
+        if low <= edge <= high:
+            return edge
+    return (low + high) // 2 if high in seen or high in ruled_out else 16 * low
 
 
 def _follow(plan: Plan, batch: int) -> Trace:

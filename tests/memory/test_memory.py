@@ -1,5 +1,6 @@
 """Predicted memory against real CPU runs, and CUDA's differences against hand calculations."""
 
+import math
 from functools import partial
 
 import pytest
@@ -212,12 +213,33 @@ def test_a_named_batch_is_resized_wherever_it_stands():
     assert "first axis" in analyze(nn.GRU(8, 8), (50, 4, 8), fit="10MB").assumptions[-1]
 
 
-def test_a_peak_that_starts_flat_takes_few_runs_to_fit():
+def test_batches_far_past_the_limit_are_not_all_run():
     runs = []
-    model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
-    model.register_forward_hook(lambda *_, note=runs.append: note(None))
-    assert analyze(model, (2, 2048), fit="200MB").max_batch > 1000
-    assert 3 <= len(runs) <= 10
+    model = nn.Sequential(nn.Embedding(50_000, 2048), nn.GELU())
+    model.register_forward_hook(lambda _, __, output, note=runs.append: note(len(output)))
+    most = analyze(model, "2,64:int64", fit="4GB").max_batch
+    far_past = [batch for batch in runs if batch > 2 * most]
+    halvings = math.log2(max(runs) / (2 * most))
+    assert 0 < len(far_past) < 0.75 * halvings
+
+
+class Tuples(nn.Module):
+    """Its memory grows as a power of the batch."""
+
+    def __init__(self, power):
+        super().__init__()
+        self.power = power
+
+    def forward(self, x):
+        return x.new_zeros((len(x),) * self.power)
+
+
+@pytest.mark.parametrize("power", [2, 3, 4, 5])
+def test_the_largest_batch_is_exact_however_steeply_memory_grows(power):
+    model = Tuples(power)
+    most = analyze(model, (1, 128), mode="eval", fit=10**6).max_batch
+    peaks = [analyze(model, (batch, 128), mode="eval").memory.peak for batch in (most, most + 1)]
+    assert peaks[0] <= 10**6 < peaks[1]
 
 
 def test_when_nothing_fits_the_advice_names_what_would_help():
