@@ -3,11 +3,13 @@
     pip install ultralytics-thop torchinfo fvcore torchlens torchvision
     python benchmarks/accuracy.py
 
-Peers run on real CPU tensors, in eval mode. Each cell is the count over the right one.
+Peers run in eval mode, on real CPU tensors unless the column says otherwise. Each cell is the count
+over the right one.
 """
 
 import logging
 import warnings
+from copy import deepcopy
 
 import thop
 import torch
@@ -62,6 +64,11 @@ def by_flop_counter(model, x):
     return counter.get_total_flops() / 2
 
 
+def by_flop_counter_on_meta(model, x):
+    """There torch takes apart the fused CPU kernels that the counter does not know."""
+    return by_flop_counter(deepcopy(model).to("meta"), x.to("meta"))
+
+
 def by_torchlens(model, x):
     import torchlens  # it wraps torch's functions for good, so it counts last
 
@@ -71,6 +78,7 @@ def by_torchlens(model, x):
 COUNTERS = {
     "shapecheck": lambda model, x: shapecheck.analyze(model, x).macs,
     "FlopCounterMode": by_flop_counter,
+    "the same, on meta": by_flop_counter_on_meta,
     "fvcore": lambda model, x: FlopCountAnalysis(model, x).total(),
     "torchinfo": lambda model, x: torchinfo.summary(model, input_data=x, verbose=0).total_mult_adds,
     "thop": lambda model, x: thop.profile(model, (x,), verbose=False)[0],

@@ -116,7 +116,8 @@ def real_contenders(case):
     model, sample = case.build().eval(), torch.zeros(1, *case.sample)
 
     def count_quietly(_):
-        return FlopCountAnalysis(model, sample).unsupported_ops_warnings(False).total()
+        analysis = FlopCountAnalysis(model, sample).unsupported_ops_warnings(False)
+        return analysis.uncalled_modules_warnings(False).total()
 
     return {
         "shapecheck": lambda size: shapecheck.analyze(model, (size, *case.sample)),
