@@ -74,7 +74,7 @@ def manual() -> str:
         "# Rules",
         "<!-- Made from the rules' docstrings: python -m shapecheck.catalog > docs/rules.md -->",
         "`shapecheck --explain RULE` prints one of these pages. To silence a rule, use "
-        "`--ignore RULE`,\n`ignore=` or a `# shapecheck: ignore[rule]` comment on the line.",
+        "`--ignore RULE`,\n`ignore=` or a `# shapecheck: ignore[RULE]` comment on the line.",
         "\n".join(["| Rule | Severity | Finds |", "|---|---|---|", *map(_row, rules().values())]),
     ]
     for severity, meaning in SEVERITIES.items():

@@ -33,7 +33,7 @@ def find(start: Path) -> Path:
             return path
     raise CannotCheckError(
         "no model to check: name one, as in `shapecheck model.py:Net -i 32,3,32,32`, "
-        f"or list some in pyproject.toml:\n{_EXAMPLE}"
+        f"or list some in a pyproject.toml in or above {start}:\n{_EXAMPLE}"
     )
 
 

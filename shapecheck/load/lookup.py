@@ -94,7 +94,10 @@ class Lookup:
 
 def _prepare_forward(found: object) -> None:
     """Make the globals that `forward` mentions now, so that none is made while it is traced."""
-    parts = found.modules() if isinstance(found, nn.Module) else ()
+    try:
+        parts = list(found.modules()) if isinstance(found, nn.Module) else []
+    except AttributeError:  # a module skips `super().__init__()`, and the trace will say which
+        return
     classes = dict.fromkeys(type(part) for part in parts)
     # Each candidate comes with the class in which its `self.method` would be found.
     pending: list[tuple[object, type]] = [(found, NoneType)]

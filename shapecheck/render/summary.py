@@ -52,7 +52,8 @@ def conditions(report: Report) -> list[str]:
     said = ["one training step" if report.mode == "train" else "one forward pass in eval mode"]
     if report.inputs:
         said.append(f"input {tensors(report.inputs)}")
-    return said + [f"{name} {value}" for name, value in report.settings.items()]
+    said += [f"{name} {value}" for name, value in report.settings.items()]
+    return [*said, "after repairs"] if report.repaired else said  # one may have changed an input
 
 
 def tensors(specs: Sequence[TensorSpec], most: int = 4) -> str:

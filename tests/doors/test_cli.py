@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -58,6 +59,23 @@ def test_what_cannot_be_checked_is_exit_2(arguments, said):
     assert (result.exit_code, result.stdout) == (2, "")
     assert said in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("model", ["Forgetful", "torch.nn.Sequential(Forgetful())"])
+def test_a_module_that_was_never_initialised_is_named(model):
+    Path("forgetful.py").write_text(
+        "import torch\nclass Forgetful(torch.nn.Module):\n  def __init__(self): pass"
+    )
+    result = run(f"forgetful.py:{model} -i 2,8")
+    assert result.exit_code == 2
+    assert "`Forgetful.__init__` does not call `super().__init__()`" in result.stderr
+
+
+@pytest.mark.parametrize(("shape", "repaired"), [("2,3,9,9", False), ("2,9,9,3", True)])
+def test_the_heading_does_not_pass_off_a_repaired_input_as_the_given_one(shape, repaired):
+    heading = run(f"torch.nn:Conv2d(3,4,1) -i {shape}").stdout.split("\n\n")[0]
+    assert "input (2, 3, 9, 9)" in heading
+    assert ("after repairs" in heading) == repaired
 
 
 def test_our_own_failure_is_never_a_verdict(monkeypatch):
