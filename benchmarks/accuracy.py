@@ -1,4 +1,4 @@
-"""Compare MACs with hand calculations and with torchvision's published figures.
+"""Compare MACs with closed-form counts and with torchvision's published figures.
 
     pip install ultralytics-thop torchinfo fvcore torchlens torchvision
     python benchmarks/accuracy.py

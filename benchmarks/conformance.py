@@ -136,6 +136,8 @@ def main():
         if kind != "agrees" and (name, kind) not in shown:
             shown.add((name, kind))
             print(f"{name}: {kind}: {detail}", flush=True)
+    if not totals:
+        sys.exit("no such case: use torch's test names, such as nn.functional.gelu or nn.Linear")
     print(dict(totals))
 
 
