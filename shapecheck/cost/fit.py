@@ -104,16 +104,20 @@ class _Batches:
             low = max(batch for batch in seen if batch < high)
             if high - low > max(1, slack * low):
                 batch = _next_try(seen, self.ruled_out, low, high, limit)
-                batch = min(max(batch, low + 1 + int(slack * low / 2)), high - 1)
-                if self._looks_too_large(batch, limit) and not self._looks_too_large(low, limit):
-                    self.ruled_out.add(batch)
-                else:
-                    self.memory(batch)
+                least = low + 1 + int(slack * low / 2)
+                self._try(min(max(batch, least), high - 1), low, limit)
             elif high in self.ruled_out:  # the answer rests on real runs alone
                 self.ruled_out.remove(high)
                 self.memory(high)
             else:
                 return low
+
+    def _try(self, batch: int, fitting: int, limit: int) -> None:
+        """Looks are not to be trusted once they would rule out a batch that is known to fit."""
+        if self._looks_too_large(batch, limit) and not self._looks_too_large(fitting, limit):
+            self.ruled_out.add(batch)
+        else:
+            self.memory(batch)
 
     def _looks_too_large(self, batch: int, limit: int) -> bool:
         """Judged by larger ones: even a loss over all triplets grows only as the batch's cube.

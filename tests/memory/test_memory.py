@@ -213,6 +213,14 @@ def test_a_named_batch_is_resized_wherever_it_stands():
     assert "first axis" in analyze(nn.GRU(8, 8), (50, 4, 8), fit="10MB").assumptions[-1]
 
 
+def test_a_peak_that_starts_flat_takes_few_runs_to_fit():
+    runs = []
+    model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
+    model.register_forward_hook(lambda *_, note=runs.append: note(None))
+    assert analyze(model, (2, 2048), fit="200MB").max_batch > 1000
+    assert 3 <= len(runs) <= 10
+
+
 def test_batches_far_past_the_limit_are_not_all_run():
     runs = []
     model = nn.Sequential(nn.Embedding(50_000, 2048), nn.GELU())
