@@ -10,7 +10,7 @@ from typing import NoReturn
 def main() -> NoReturn:
     gc.disable()  # importing torch makes a million objects that all stay alive
 
-    from shapecheck.cli import command
+    from shapecheck.cli.command import command
 
     try:
         command(prog_name="shapecheck", windows_expand_args=False)

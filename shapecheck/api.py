@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from shapecheck.analysis.job import Job
+from shapecheck.config.options import NAMES, Options
 from shapecheck.errors import CannotCheckError
-from shapecheck.job import Job
-from shapecheck.options import NAMES, Options
 from shapecheck.report import Report
-from shapecheck.spelling import unknown
-from shapecheck.terminal import for_stdout, progress
+from shapecheck.support.spelling import unknown
+from shapecheck.support.terminal import for_stdout, progress
 
 if TYPE_CHECKING:
     import torch.fx

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from shapecheck import catalog
-from shapecheck.cli import command
+from shapecheck.cli.command import command
+from shapecheck.report import catalog
 
 ROOT = Path(__file__).parent.parent
 COMMANDS = [

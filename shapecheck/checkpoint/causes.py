@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shapecheck.checkpoint.search import State, find_weights, splits
+from shapecheck.checkpoint.locate import State, find_weights, splits
 from shapecheck.checkpoint.trial import Refusal, Resized, model_shapes, try_loading
 from shapecheck.report import TensorSpec
 

@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import IO, Any
 
-from shapecheck.checkpoint.contents import DamagedError, Opaque, StoredTensor
+from shapecheck.checkpoint.entries import DamagedError, Opaque, StoredTensor
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # pickled first, before torch 1.6

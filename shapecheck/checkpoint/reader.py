@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from shapecheck.checkpoint import pickled
-from shapecheck.checkpoint.contents import DamagedError, StoredTensor
+from shapecheck.checkpoint.entries import DamagedError, StoredTensor
 from shapecheck.errors import CannotCheckError
-from shapecheck.files import accessing
+from shapecheck.support.files import accessing
 
 _LENGTH_BYTES = 8
 _LARGEST_HEADER = 100_000_000  # the safetensors format's own limit

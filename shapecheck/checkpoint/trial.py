@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from shapecheck.checkpoint.contents import StoredTensor
+from shapecheck.checkpoint.entries import StoredTensor
 from shapecheck.errors import CannotCheckError
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.files import accessing
 from shapecheck.report import FIGURES, SCHEMA, Report, TensorSpec
+from shapecheck.support.files import accessing
 
 SNAPSHOT_VERSION = 1
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
-from shapecheck.trace.graph import Trace
-from shapecheck.trace.storage import Ledger
+from shapecheck.ir.graph import Trace
+from shapecheck.ir.storage import AllocationLog
 
 MIB = 2**20
 CONTEXT = 600 * MIB
@@ -31,16 +31,16 @@ def overhead(trace: Trace, unused: int) -> dict[str, int]:
     return {"reserved but unused": unused, "workspaces": workspaces, "context": CONTEXT}
 
 
-def reserved(ledger: Ledger, state: Sequence[int], temporaries: int) -> int:
+def reserved(allocations: AllocationLog, state: Sequence[int], temporaries: int) -> int:
     """What the caching allocator would take from the card, replaying a step and its optimizer."""
     pool = _LargePool()
     small = small_peak = sum(size for size in state if size <= _SMALL)
     for size in state:
         if size > _SMALL:
             pool.take(size)
-    deaths = {block.died: block.born for block in ledger.blocks if block.size > _SMALL}
+    deaths = {block.died: block.born for block in allocations.blocks if block.size > _SMALL}
     spans = {}
-    for tick, change in enumerate(ledger.changes):
+    for tick, change in enumerate(allocations.changes):
         if change > _SMALL:
             spans[tick] = pool.take(change)
         elif change < -_SMALL:

@@ -9,9 +9,9 @@ import torch.fx
 
 from shapecheck.cost.layers import LayerTable
 from shapecheck.cost.memory import MemoryUse
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.report import FlowNode, Moment, TensorSpec
-from shapecheck.trace.export import fx_graph
-from shapecheck.trace.graph import Call, Trace, Value
+from shapecheck.trace.fx_export import fx_graph
 
 
 def flow_index(trace: Trace, call: Call) -> int:

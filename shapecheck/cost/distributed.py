@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shapecheck.torch_private import own_children
-from shapecheck.trace.graph import Scope, Trace, Weight
+from shapecheck._compat.torch_private import own_children
+from shapecheck.ir.graph import Scope, Trace, Weight
 
 _BUFFERS = "communication"
 
@@ -23,7 +23,7 @@ class Shift(NamedTuple):
 
 @dataclass
 class Spread:
-    """What to add to a single device's ledger."""
+    """What to add to a single device's allocations."""
 
     assumption: str
     ticks: int
@@ -56,7 +56,7 @@ def spread(trace: Trace, strategy: str | None, devices: int) -> Spread | None:
 def _replicated(trace: Trace) -> Spread:
     result = Spread(
         "each device takes the given batch, and DDP's buckets are the size of the gradients",
-        len(trace.ledger.changes),
+        len(trace.allocations.changes),
     )
     result.hold(_BUFFERS, sum(weight.block.size for weight in trace.weights if weight.trainable), 0)
     return result
@@ -81,7 +81,7 @@ class _Unit:
 
 def _sharded(trace: Trace, devices: int) -> Spread:
     root, blocks = _units(trace)
-    ticks, starts = len(trace.ledger.changes), trace.phase_starts
+    ticks, starts = len(trace.allocations.changes), trace.phase_starts
     result = Spread(
         f"each device takes the given batch, and `fully_shard` wraps the model and {len(blocks)} "
         "blocks: each member of its outermost ModuleLists and Sequentials",
@@ -144,8 +144,8 @@ def _units(trace: Trace) -> tuple[_Unit, list[_Unit]]:
     for weight in trace.weights:
         if weight.is_parameter:
             (root if weight.shared else unit_of.get(weight.module, root)).weights.append(weight)
-    backward = trace.phase_starts.get("backward", len(trace.ledger.changes))
-    for storage in trace.ledger.blocks:
+    backward = trace.phase_starts.get("backward", len(trace.allocations.changes))
+    for storage in trace.allocations.blocks:
         if storage.call and (unit := _enclosing(storage.call.scope, unit_of)):
             (unit.forward if storage.born < backward else unit.backward).append(storage.born)
     return root, [unit for unit in blocks.values() if unit.weights]

@@ -10,12 +10,12 @@ from functools import lru_cache
 
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.graph import Trace
 from shapecheck.report import Fit, Memory
 from shapecheck.report.units import size
 from shapecheck.trace import Input, Plan, follow
-from shapecheck.trace.feeding import inputs_in
-from shapecheck.trace.graph import Trace
 from shapecheck.trace.guards import collector_paused
+from shapecheck.trace.inputs import inputs_in
 
 MAX_BATCH = 2**40
 _MAX_ESTIMATES = 12  # tries, before the search falls back on halving

@@ -8,10 +8,10 @@ from itertools import compress
 
 from torch import nn
 
+from shapecheck._compat.torch_private import own_children, own_parameters
+from shapecheck.ir.graph import Call, Scope, Trace, Value, Weight
+from shapecheck.ir.storage import Block
 from shapecheck.report import Layer, TensorSpec
-from shapecheck.torch_private import own_children, own_parameters
-from shapecheck.trace.graph import Call, Scope, Trace, Value, Weight
-from shapecheck.trace.storage import Block
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
 _SCOPE_MARKS = ("called-again", "unregistered", "repaired", "failed")

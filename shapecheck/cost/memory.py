@@ -13,9 +13,9 @@ from typing import Any
 
 from shapecheck.cost import allocator, distributed
 from shapecheck.cost.optimizer import Footprint, footprint
+from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.storage import Block
 from shapecheck.report import Memory, Moment
-from shapecheck.trace.graph import Call, Trace
-from shapecheck.trace.storage import Block
 
 _TIMELINE_POINTS = 400
 
@@ -34,17 +34,17 @@ class MemoryUse:
     def __init__(self, trace: Trace, hardware: Hardware) -> None:
         self.trace = trace
         self.hardware = hardware
-        self.blocks = trace.ledger.blocks
+        self.blocks = trace.allocations.blocks
         self.shards = hardware.devices if hardware.strategy == "fsdp" else 1
         self.optimizer = Footprint(())
         if trace.training and not trace.failure:
-            rounded = trace.ledger.rounded
+            rounded = trace.allocations.rounded
             self.optimizer = footprint(
                 hardware.optimizer, trace.weights, hardware.device, rounded, self.shards
             )
-        self.state = list(map(trace.ledger.rounded, self.optimizer.state))
+        self.state = list(map(trace.allocations.rounded, self.optimizer.state))
         self.spread = distributed.spread(trace, hardware.strategy, hardware.devices)
-        levels = accumulate(trace.ledger.changes or [0], initial=sum(self.state))
+        levels = accumulate(trace.allocations.changes or [0], initial=sum(self.state))
         self.allocated = list(levels)[1:]
         if self.spread:
             self.allocated = list(map(add, self.allocated, self.spread.levels()))
@@ -102,7 +102,7 @@ class MemoryUse:
     def _activations(self) -> int:
         if self.trace.training:
             return sum(block.nbytes for block in self._kept_for_backward())
-        changes = list(self.trace.ledger.changes)
+        changes = list(self.trace.allocations.changes)
         for block in self.blocks:
             if block.kind not in (None, "weight copies"):
                 changes[block.born] = 0
@@ -133,7 +133,9 @@ class MemoryUse:
     def _overhead(self, peak: int) -> dict[str, int]:
         if self.spread:
             return allocator.overhead(self.trace, peak // 10)
-        reserved = allocator.reserved(self.trace.ledger, self.state, self.optimizer.temporaries)
+        reserved = allocator.reserved(
+            self.trace.allocations, self.state, self.optimizer.temporaries
+        )
         return allocator.overhead(self.trace, max(reserved - peak, 0))
 
     def timeline(self) -> Sequence[Moment]:

@@ -12,12 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.ops.spec import Spec, map_leaves
-from shapecheck.spelling import unknown
-from shapecheck.trace.graph import Weight
+from shapecheck.ir.graph import Weight
+from shapecheck.ir.spec import Spec, map_leaves
+from shapecheck.ir.storage import block_of
+from shapecheck.support.spelling import unknown
 from shapecheck.trace.session import Session
-from shapecheck.trace.state import GaveUp, State
-from shapecheck.trace.storage import block_of
+from shapecheck.trace.state import CannotFollow, TraceState
 from shapecheck.trace.values import tensors_in
 
 _COMMON: dict[str, tuple[type[Optimizer], dict[str, Any]]] = {
@@ -130,21 +130,21 @@ def measured_footprint(
     model: type[Optimizer] | Optimizer, groups: Sequence[Group], device: str
 ) -> Footprint:
     """Take two steps of the optimizer's own code on meta, and watch the second."""
-    state = State(device)
-    ledger = state.ledger
+    state = TraceState(device)
+    allocations = state.allocations
     name = model.__name__ if isinstance(model, type) else type(model).__name__
     try:
         with Session(state, building=True).running():
             optimizer = _on_meta(model, groups, device)
             optimizer.step()
-            start = len(ledger.changes)
+            start = len(allocations.changes)
             optimizer.step()
-            ledger.close()
-    except (Exception, GaveUp) as error:
+            allocations.close()
+    except (Exception, CannotFollow) as error:
         raise CannotCheckError(f"cannot follow a step of {name}: {error}") from None
     held = {block_of(tensor) for one in optimizer.state.values() for tensor in tensors_in(one)}
     kept = [block.nbytes for block in held if block and block.nbytes > 4]  # no step counters
-    return Footprint(kept, max(accumulate(ledger.changes[start:]), default=0))
+    return Footprint(kept, max(accumulate(allocations.changes[start:]), default=0))
 
 
 def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device: str) -> Optimizer:
@@ -163,7 +163,7 @@ def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device
         # Its hooks, and a scheduler's wrapper around `step`, belong to the user's own.
         for key, item in vars(model).items():
             if isinstance(item, Optimizer):
-                raise GaveUp("it wraps another optimizer; pass that one")
+                raise CannotFollow("it wraps another optimizer; pass that one")
             if key != "step":
                 vars(optimizer)[key] = type(item)() if key.endswith("hooks") else item
         optimizer.param_groups, optimizer.state = copies, defaultdict(dict)

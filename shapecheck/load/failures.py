@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from types import FrameType
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.files import shown
-from shapecheck.trace.sites import OWNERS, USER
+from shapecheck.ir.sites import OWNERS, USER
+from shapecheck.support.files import shown
 
 _MOST_CALLERS = 3
 

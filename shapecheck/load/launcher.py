@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shapecheck._compat.patches import Patch
+from shapecheck.ir.sites import OURS, OWNERS
 from shapecheck.load.failures import calling_files, is_library
-from shapecheck.patching import Patch
-from shapecheck.trace.sites import OURS, OWNERS
 
 _VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 _ANSWERS = {"init_process_group": None, "barrier": None, "get_rank": 0, "get_world_size": 1}

@@ -21,7 +21,7 @@ from shapecheck.load.discover import top_level_models
 from shapecheck.load.failures import is_library
 from shapecheck.load.project import Project
 from shapecheck.load.target import Target
-from shapecheck.spelling import suggestion
+from shapecheck.support.spelling import suggestion
 
 # For arguments such as `act=nn.GELU`, whatever the file itself imports.
 _CONVENIENCES = SimpleNamespace(torch=torch, nn=nn)

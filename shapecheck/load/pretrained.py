@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from shapecheck._compat.patches import patched
 from shapecheck.load.failures import WithheldError
-from shapecheck.patching import patched
 
 _HUB_OPTIONS = {"cache_dir", "local_files_only", "revision", "subfolder", "token", "proxies"}
 _CONFIG_OPTIONS = {"attn_implementation", "experts_implementation"}

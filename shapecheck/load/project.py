@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.sites import OURS, OWNERS
 from shapecheck.load import footprint
 from shapecheck.load.failures import calling_files, explain, is_library
 from shapecheck.load.notebook import is_notebook
@@ -26,7 +27,6 @@ from shapecheck.load.restraints import restrained
 from shapecheck.load.script import Script
 from shapecheck.load.source import Source, Sources
 from shapecheck.trace import building
-from shapecheck.trace.sites import OURS, OWNERS
 
 
 class Project(MetaPathFinder, Loader):

@@ -19,12 +19,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from shapecheck._compat.patches import Patch, patched_all
+from shapecheck.ir.sites import LIBRARY, OWNERS, TORCH
 from shapecheck.load import footprint
 from shapecheck.load.failures import WithheldError, callers, is_library
 from shapecheck.load.launcher import single_process
 from shapecheck.load.weights import without_weights
-from shapecheck.patching import Patch, patched_all
-from shapecheck.trace.sites import LIBRARY, OWNERS, TORCH
 
 _FILE_OPERATIONS = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "symlink", "chmod")
 # Temporary files, and whatever a library does as it is imported, are not the script's work.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import footprint
-from shapecheck.spelling import suggestion
+from shapecheck.support.spelling import suggestion
 
 _SUFFIXES = (".py", ".ipynb")
 # The colon of a Windows drive is part of the path; pytest's `::` is taken for `:`.

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 
+from shapecheck._compat.patches import patched
 from shapecheck.load.failures import WithheldError, is_library
 from shapecheck.load.pretrained import built_from_config, has_from_pretrained
-from shapecheck.patching import patched
 
 _SMALL_FILE = 2**20  # statistics and tables, whose values a constructor may read
 

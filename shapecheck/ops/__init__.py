@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shapecheck._compat.torch_private import OpOverload
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.spec import RefusalError, Spec, specs_in
 from shapecheck.ops import elementwise, movement, products, spatial  # noqa: F401  (fill the table)
 from shapecheck.ops.fallback import NeedsValuesError, by_meta_kernel
-from shapecheck.ops.spec import RefusalError, Spec, specs_in
-from shapecheck.ops.table import TABLE, Entry, Use
-from shapecheck.torch_private import OpOverload
+from shapecheck.ops.registry import TABLE, Entry, Use
 
 __all__ = ["NeedsValuesError", "Outcome", "RefusalError", "Spec", "entry_for", "outcome"]
 

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.fallback import by_meta_kernel
-from shapecheck.ops.miniature import by_miniature
-from shapecheck.ops.spec import (
+from shapecheck.ir.spec import (
     HALVES,
     Spec,
     axis_order,
@@ -17,7 +15,9 @@ from shapecheck.ops.spec import (
     is_channels_last,
     require,
 )
-from shapecheck.ops.table import Entry, Use, enter, on_arguments, per_input, per_output
+from shapecheck.ops.fallback import by_meta_kernel
+from shapecheck.ops.miniature import by_miniature
+from shapecheck.ops.registry import Entry, Use, enter, on_arguments, per_input, per_output
 
 POINTWISE = Entry(by_miniature, other_flops=per_output())  # for all that torch tags as pointwise
 

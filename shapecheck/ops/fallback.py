@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.miniature import by_miniature, miniature_of
-from shapecheck.ops.real import run_for_real
-from shapecheck.ops.spec import (
+from shapecheck.ir.spec import (
     META,
     RefusalError,
     Spec,
@@ -17,7 +15,9 @@ from shapecheck.ops.spec import (
     spec_of,
     specs_in,
 )
-from shapecheck.ops.table import Use
+from shapecheck.ops.miniature import by_miniature, miniature_of
+from shapecheck.ops.real import run_for_real
+from shapecheck.ops.registry import Use
 
 _KERNEL_BUGS = (AttributeError, KeyError, ImportError, NameError)
 _SIGNS_OF_NEEDING_VALUES = ("meta", "fake", "data-dependent", "data dependent", "symint")

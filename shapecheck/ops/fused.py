@@ -11,7 +11,7 @@ from math import prod
 
 import torch
 
-from shapecheck.ops.spec import (
+from shapecheck.ir.spec import (
     HALVES,
     Spec,
     axis_order,

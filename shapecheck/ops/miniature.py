@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from shapecheck.ops.real import real_result, run_for_real
-from shapecheck.ops.spec import (
+from shapecheck._compat.torch_private import OpOverload, schema
+from shapecheck.ir.spec import (
     RefusalError,
     Spec,
     axis_order,
@@ -21,8 +21,8 @@ from shapecheck.ops.spec import (
     map_leaves,
     specs_in,
 )
-from shapecheck.ops.table import Use
-from shapecheck.torch_private import OpOverload, schema
+from shapecheck.ops.real import real_result, run_for_real
+from shapecheck.ops.registry import Use
 
 _SIZE_ARGUMENTS = {"normalized_shape", "input_sizes", "self_size", "size", "num_weights"}
 _NUMBER = r"(?<![\d.A-Za-wyz_])\d+"  # as in "7x10", but not in "float16"

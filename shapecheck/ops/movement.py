@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.fallback import by_meta_kernel
-from shapecheck.ops.miniature import by_miniature
-from shapecheck.ops.spec import (
+from shapecheck.ir.spec import (
     Spec,
     axis_order,
     channels_last_order,
@@ -21,7 +19,9 @@ from shapecheck.ops.spec import (
     is_channels_last,
     require,
 )
-from shapecheck.ops.table import Use, enter, on_arguments, per_input
+from shapecheck.ops.fallback import by_meta_kernel
+from shapecheck.ops.miniature import by_miniature
+from shapecheck.ops.registry import Use, enter, on_arguments, per_input
 
 
 def _made_to_size(use: Use) -> Spec:

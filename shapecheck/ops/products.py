@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.miniature import by_miniature
-from shapecheck.ops.spec import (
+from shapecheck.ir.spec import (
     Spec,
     dense,
     feature_map,
@@ -17,7 +16,8 @@ from shapecheck.ops.spec import (
     require,
     require_one_dtype,
 )
-from shapecheck.ops.table import Use, enter, on_arguments, per_output
+from shapecheck.ops.miniature import by_miniature
+from shapecheck.ops.registry import Use, enter, on_arguments, per_output
 
 _ONEDNN_THRESHOLD = 20_480  # elements of a single sample, from torch's `use_mkldnn`
 

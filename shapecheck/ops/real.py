@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.spec import HALVES, RefusalError, Spec, map_leaves, spec_of, specs_in
-from shapecheck.ops.table import Use
-from shapecheck.torch_private import OpOverload, autocast_off
+from shapecheck._compat.torch_private import OpOverload, autocast_off
+from shapecheck.ir.spec import HALVES, RefusalError, Spec, map_leaves, spec_of, specs_in
+from shapecheck.ops.registry import Use
 
 
 def real_result(use: Use) -> Any:

@@ -7,8 +7,8 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from shapecheck.ops.real import real_result
-from shapecheck.ops.spec import (
+from shapecheck._compat.torch_private import OpOverload
+from shapecheck.ir.spec import (
     RefusalError,
     Spec,
     dense,
@@ -17,8 +17,8 @@ from shapecheck.ops.spec import (
     map_leaves,
     specs_in,
 )
-from shapecheck.ops.table import Use, enter, per_input, per_output
-from shapecheck.torch_private import OpOverload
+from shapecheck.ops.real import real_result
+from shapecheck.ops.registry import Use, enter, per_input, per_output
 
 _ALWAYS_CONTIGUOUS = ("im2col", "col2im", "grid_sampler")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from shapecheck.render.findings import fix_location
+from shapecheck.render.diagnostics import fix_location
 from shapecheck.report import Finding, Outcome
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shapecheck.render.text import printable
 from shapecheck.report import FIGURES, Change, Diff, LayerChange, units
-from shapecheck.report.figures import brief
+from shapecheck.report.totals import brief
 
 _MOST_LAYERS = 20
 _SIGNS = {"added": "+", "removed": "-"}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from shapecheck.render import changes, standing, table
-from shapecheck.render.findings import render_finding
+from shapecheck.render import changes, status, table
+from shapecheck.render.diagnostics import render_finding
 from shapecheck.render.text import printable
 from shapecheck.report import Outcome
 
@@ -20,14 +20,14 @@ def render(outcomes: Sequence[Outcome], depth: int | None = None) -> str:
 
 def _overview(outcomes: Sequence[Outcome]) -> str:
     rows = [_emphasised(outcome) for outcome in outcomes]
-    headers = standing.headers(rows)
+    headers = status.headers(rows)
     body = ([row.get(header, "") for header in headers] for row in rows)
     lines: Iterable[list[str]] = (headers, ["---"] * len(headers), *body)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _emphasised(outcome: Outcome) -> dict[str, str]:
-    row = standing.row(outcome)
+    row = status.row(outcome)
     result = f"**{row['Result']}**" if outcome.status else row["Result"]
     return row | {"Model": _code(row["Model"]), "Result": result}
 

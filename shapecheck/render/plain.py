@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from shapecheck.render import changes, standing, table
-from shapecheck.render.findings import render_finding
+from shapecheck.render import changes, status, table
+from shapecheck.render.diagnostics import render_finding
 from shapecheck.render.text import painter, printable
 from shapecheck.report import Outcome, Report
 
@@ -27,7 +27,7 @@ def render(outcomes: Sequence[Outcome], *, depth: int | None, colour: bool) -> s
             parts = [render_report(report, depth=depth, colour=colour)]
         if parts:
             sections += [paint(f"== {printable(name or '')} ==", "bold"), *parts]
-    return "\n\n".join([*sections, standing.table([*map(standing.row, outcomes)])])
+    return "\n\n".join([*sections, status.table([*map(status.row, outcomes)])])
 
 
 def render_report(report: Report, *, depth: int | None = None, colour: bool = False) -> str:
@@ -43,7 +43,7 @@ def render_problems(report: Report) -> str:
 def _expectations(report: Report, colour: bool) -> Iterator[str]:
     paint = painter(colour)
     if report.budgets:
-        usages = (f"  {usage}" for usage in standing.usages(report))
+        usages = (f"  {usage}" for usage in status.usages(report))
         yield "\n".join([paint("Budgets", "bold"), *usages])
     if report.checkpoint and report.checkpoint.loads:
         yield f"The weights in {printable(report.checkpoint.file)} load into this model."

@@ -10,9 +10,8 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
 
-from shapecheck import catalog
 from shapecheck.render.annotations import describe, has_lines, repository_path
-from shapecheck.report import Finding, Outcome
+from shapecheck.report import Finding, Outcome, catalog
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 

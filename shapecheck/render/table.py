@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 
 from shapecheck.render import summary
-from shapecheck.render.findings import render_finding
+from shapecheck.render.diagnostics import render_finding
 from shapecheck.render.grid import grid
 from shapecheck.render.outline import Line, outline
 from shapecheck.render.text import Paint, columns, painter, printable

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from shapecheck.ir.graph import Trace
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context, rule_functions
 from shapecheck.trace import Plan, follow
-from shapecheck.trace.graph import Trace
 
 _IGNORE_COMMENT = re.compile(r"#\s*shapecheck:\s*ignore\s*\[([^\]]*)\]", re.IGNORECASE)
 

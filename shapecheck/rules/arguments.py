@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from shapecheck.trace.graph import Call, Value, Weight
+from shapecheck.ir.graph import Call, Value, Weight
 
 
 def operand(call: Call) -> Value:

@@ -8,9 +8,9 @@ from types import CodeType, FunctionType
 
 from torch import nn
 
+from shapecheck.ir.graph import BUILT_AT, Scope
+from shapecheck.ir.sites import OWNERS, USER, Site
 from shapecheck.rules import source
-from shapecheck.trace.graph import BUILT_AT, Scope
-from shapecheck.trace.sites import OWNERS, USER, Site
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "OrderedDict", "dict")
 

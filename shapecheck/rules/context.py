@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shapecheck import catalog
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.graph import Trace
+from shapecheck.report import catalog
 from shapecheck.trace import Plan, follow
-from shapecheck.trace.graph import Trace
 
 
 @dataclass(frozen=True)

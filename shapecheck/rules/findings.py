@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from shapecheck import catalog
 from shapecheck.cost.details import flow_index
-from shapecheck.report import Finding, Severity
+from shapecheck.ir.graph import LOSS, Call, Scope, Trace
+from shapecheck.ir.sites import Site
+from shapecheck.report import Finding, Severity, catalog
 from shapecheck.rules import source
 from shapecheck.rules.building import building_site
-from shapecheck.trace.graph import LOSS, Call, Scope, Trace
-from shapecheck.trace.sites import Site
 
 Place = Call | Scope
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from shapecheck.ir.graph import Call
 from shapecheck.rules.findings import site_of
-from shapecheck.trace.graph import Call
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from shapecheck.ir.graph import Call, Trace, Value, ancestors
 from shapecheck.rules.families import PASSIVE
-from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
 
 def calls_in(trace: Trace, names: Collection[str]) -> list[Call]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.spec import Shape
 
 
 def without_ones(shape: Shape) -> Shape:

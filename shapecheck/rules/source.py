@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import chain
 from types import CodeType
 
-from shapecheck.trace.sites import Site
+from shapecheck.ir.sites import Site
 
 Node = ast.expr | ast.stmt
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from shapecheck.ir.graph import Call
 from shapecheck.rules.findings import Place, is_in_loss, scope_of
-from shapecheck.trace.graph import Call
 
 _MOST_QUOTED = 3
 

@@ -1,7 +1,7 @@
 """Run a model once on meta tensors, and record what it does."""
 
-from shapecheck.trace.attempts import follow
 from shapecheck.trace.plan import Input, Plan
+from shapecheck.trace.retries import follow
 from shapecheck.trace.session import building
 
 __all__ = ["Input", "Plan", "building", "follow"]

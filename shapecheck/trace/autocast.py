@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import RefusalError, map_leaves
-from shapecheck.torch_private import has_autocast_rule
-from shapecheck.trace.state import State
+from shapecheck._compat.torch_private import has_autocast_rule
+from shapecheck.ir.spec import RefusalError, map_leaves
+from shapecheck.trace.state import TraceState
 from shapecheck.trace.values import tensors_in
 
 _LOWER = frozenset(
@@ -47,7 +47,7 @@ def _policy(name: str, device: str) -> str | None:
 
 
 class Autocast:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TraceState) -> None:
         self.state = state
         self.weight_copies: dict[int, tuple[Tensor, Tensor]] = {}
 

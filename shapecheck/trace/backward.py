@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from shapecheck import torch_private
-from shapecheck.trace.graph import Call, Overwrite, Trace
-from shapecheck.trace.state import State
-from shapecheck.trace.storage import block_of
+from shapecheck._compat import torch_private
+from shapecheck.ir.graph import Call, Overwrite, Trace
+from shapecheck.ir.storage import block_of
+from shapecheck.trace.state import TraceState
 
 
-def inspect_saved_tensors(roots: Sequence[Tensor], state: State, trace: Trace) -> None:
+def inspect_saved_tensors(roots: Sequence[Tensor], state: TraceState, trace: Trace) -> None:
     """Fill in `trace.savers` and `trace.overwrites`. Call with torch's modes off."""
     for node in _nodes(roots):
         saved = torch_private.saved_tensors(node, state.saw_saved_tensor_hooks)

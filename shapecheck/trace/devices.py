@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.spec import META, RefusalError
-from shapecheck.trace.graph import Value
-from shapecheck.trace.storage import block_of
+from shapecheck.ir.graph import Value
+from shapecheck.ir.spec import META, RefusalError
+from shapecheck.ir.storage import block_of
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shapecheck.errors import CannotCheckError
-from shapecheck.ops import NeedsValuesError, Outcome, entry_for, outcome
-from shapecheck.ops.spec import META, Spec, map_leaves, require, spec_of
-from shapecheck.torch_private import (
+from shapecheck._compat.torch_private import (
     DispatchMode,
     OpOverload,
     dispatching_to,
@@ -22,11 +19,14 @@ from shapecheck.torch_private import (
     run_composite,
     schema,
 )
+from shapecheck.errors import CannotCheckError
+from shapecheck.ir.contents import UNWRITTEN, Contents, Operand, derived, is_beyond_replay
+from shapecheck.ir.spec import META, Spec, map_leaves, require, spec_of
+from shapecheck.ops import NeedsValuesError, Outcome, entry_for, outcome
 from shapecheck.trace import reads
-from shapecheck.trace.contents import UNWRITTEN, Contents, Operand, derived, is_beyond_replay
 
 if TYPE_CHECKING:
-    from shapecheck.trace.state import State
+    from shapecheck.trace.state import TraceState
 
 _ADD = torch.ops.aten.add.Tensor
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
@@ -76,7 +76,7 @@ def _refuse_collective(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwa
 
 
 class Dispatcher(DispatchMode):
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TraceState) -> None:
         self.state = state
         # Records an operator that no torch function led to: TorchScript, or `torch.Tensor(2, 3)`.
         self.record_stray: Callable[..., Any]
@@ -95,7 +95,7 @@ class Dispatcher(DispatchMode):
             result = self.run(op, args, kwargs or {})
             if op is _ADD and state.call is None and not has_base(args[0]):
                 # Autograd adds up gradients in place, unless a dispatch mode is watching.
-                state.ledger.reuses.append((state.block(result), state.block(args[0])))
+                state.allocations.reuses.append((state.block(result), state.block(args[0])))
             return result
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,7 +151,7 @@ class Dispatcher(DispatchMode):
                     contents = self._contents(op, traits, args, kwargs, known, spec, position)
                     state.block(tensor).contents = contents
         if known.scratch:
-            state.ledger.borrow(known.scratch, state.blamed)
+            state.allocations.borrow(known.scratch, state.blamed)
         return result
 
     def _outcome(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Outcome:
@@ -171,7 +171,7 @@ class Dispatcher(DispatchMode):
         if type(result) is Spec:
             tensor = torch.empty_strided(result[0], result[1], dtype=result[2], device=META)
             state = self.state
-            state.ledger.open(tensor, state.label, state.blamed)
+            state.allocations.open(tensor, state.label, state.blamed)
             made.append((tensor, result))
             return tensor
         if isinstance(result, (tuple, list)):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shapecheck.ops.spec import dense, map_leaves
-from shapecheck.torch_private import OpOverload, autocast_off, dispatch_off, functions_off
-from shapecheck.trace.contents import MAX_ELEMENTS, Contents, Operand
+from shapecheck._compat.torch_private import OpOverload, autocast_off, dispatch_off, functions_off
+from shapecheck.ir.contents import MAX_ELEMENTS, Contents, Operand
+from shapecheck.ir.spec import dense, map_leaves
 
 _CACHE_BYTES = 2**26
 _TYPICAL_DEPTH = 30

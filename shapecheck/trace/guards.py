@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shapecheck.patching import Patch
+from shapecheck._compat.patches import Patch
 
 _CONTAINERS = (list, dict, set)
 _MAX_ITEMS = 100_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from shapecheck.trace import kernels
+from shapecheck.trace import fused_calls
 
 if TYPE_CHECKING:
     from shapecheck.trace.recorder import Recorder
@@ -14,7 +14,7 @@ def run(recorder: Recorder, operator: Any, args: Any, kwargs: dict[str, Any]) ->
     state, name = recorder.state, operator.__name__
     if name == "flex_attention":
         return recorder.record(
-            operator, args[:3], {}, lambda _, qkv, __: kernels.flex_attention(state, *qkv)
+            operator, args[:3], {}, lambda _, qkv, __: fused_calls.flex_attention(state, *qkv)
         )
     with recorder:
         if name == "cond":

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shapecheck.trace import kernels
+from shapecheck.trace import fused_calls
 from shapecheck.trace.autocast import Autocast
-from shapecheck.trace.state import State
+from shapecheck.trace.state import TraceState
 
 _PYTHON_COMPOSITES = ("torch.nn.functional", "torch.functional")
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -39,7 +39,7 @@ def _can_open(func: Any) -> bool:
 
 
 class Lowering:
-    def __init__(self, state: State, mode: TorchFunctionMode) -> None:
+    def __init__(self, state: TraceState, mode: TorchFunctionMode) -> None:
         self.state = state
         self.mode = mode
         self.autocast = Autocast(state)
@@ -47,7 +47,7 @@ class Lowering:
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # A session turns autocast for either device into the CPU's switch.
         autocasting = torch.is_autocast_enabled("cpu")
-        kernel = kernels.KERNELS.get(func)
+        kernel = fused_calls.KERNELS.get(func)
         if kernel is None and (
             func is F.multi_head_attention_forward or (autocasting and _can_open(func))
         ):

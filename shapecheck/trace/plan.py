@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shapecheck.ops.spec import Shape
-from shapecheck.trace.graph import Call, Scope
-from shapecheck.trace.sites import Site
+from shapecheck.ir.graph import Call, Scope
+from shapecheck.ir.sites import Site
+from shapecheck.ir.spec import Shape
 
 MAX_CALLS = 500_000
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from shapecheck._compat.torch_private import OpOverload, run_fake_kernel, schema, to_copy
+from shapecheck.ir.contents import MAX_ELEMENTS, Contents
+from shapecheck.ir.spec import dense, is_strided, map_leaves, meta_tensor, require, spec_of
 from shapecheck.ops import entry_for
-from shapecheck.ops.spec import dense, is_strided, map_leaves, meta_tensor, require, spec_of
-from shapecheck.torch_private import OpOverload, run_fake_kernel, schema, to_copy
-from shapecheck.trace.contents import MAX_ELEMENTS, Contents
 from shapecheck.trace.evaluate import for_real
 
 if TYPE_CHECKING:
     from shapecheck.trace.dispatcher import Dispatcher
-    from shapecheck.trace.state import State
+    from shapecheck.trace.state import TraceState
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
@@ -40,7 +40,7 @@ def _scalar(dispatcher: Dispatcher, op: OpOverload, tensor: Tensor) -> Any:
     return value
 
 
-def _condition(state: State, value: bool) -> bool:
+def _condition(state: TraceState, value: bool) -> bool:
     value ^= state.call is not None and state.call.site in state.flipped
     state.guess("branch", f"a condition that depends on data was taken to be {value}")
     return value
@@ -173,7 +173,7 @@ def _bin_counts(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: An
     return counts
 
 
-def without_meta_kernel(state: State, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
+def without_meta_kernel(state: TraceState, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
     """A custom operator that selects, such as NMS, is taken to keep every row."""
     rows = next((len(arg) for arg in args if isinstance(arg, Tensor) and arg.ndim), 1)
     name = op.overloadpacket.__name__
@@ -198,7 +198,7 @@ def without_meta_kernel(state: State, op: OpOverload, args: Any, kwargs: Any, wh
     return map_leaves(result, Tensor, as_positions)
 
 
-def on_stand_ins(state: State, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
+def on_stand_ins(state: TraceState, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
     """Run an operator for real, to learn what no meta kernel can tell."""
     name = op.overloadpacket.__name__
     guessed = False
@@ -252,7 +252,9 @@ def _class_loss(
     return NotImplemented
 
 
-def _check_range(state: State, indices: Tensor, count: int, of: str, ignored: int | None) -> None:
+def _check_range(
+    state: TraceState, indices: Tensor, count: int, of: str, ignored: int | None
+) -> None:
     state.repeatable = False
     if indices.dtype not in (torch.int64, torch.int32) or not state.operand(indices).is_exact:
         return

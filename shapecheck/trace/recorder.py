@@ -11,23 +11,23 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shapecheck import torch_private
-from shapecheck.ops.spec import META
-from shapecheck.torch_private import (
+from shapecheck._compat import torch_private
+from shapecheck._compat.torch_private import (
     UninitializedTensor,
     in_transform,
     is_higher_order,
     next_sequence_number,
 )
-from shapecheck.trace import higher_order, specials
+from shapecheck.ir.graph import Call, Scope, Value
+from shapecheck.ir.sites import current_site
+from shapecheck.ir.spec import META
+from shapecheck.trace import handlers, higher_order
+from shapecheck.trace.cached_calls import Key
+from shapecheck.trace.call_cache import CallCache, may_repeat
 from shapecheck.trace.devices import CPU, common_label, label_for
-from shapecheck.trace.graph import Call, Scope, Value
 from shapecheck.trace.lowering import Lowering
 from shapecheck.trace.plan import MAX_CALLS, CallRepair
-from shapecheck.trace.recipes import Key
-from shapecheck.trace.repeater import Repeater, may_repeat
-from shapecheck.trace.sites import current_site
-from shapecheck.trace.state import State
+from shapecheck.trace.state import TraceState
 from shapecheck.trace.values import ForeignTensorError, Values
 
 FAILED_CALL = "_shapecheck_call"  # the attribute that ties an exception to its call
@@ -44,18 +44,18 @@ def name_of(func: Any) -> str:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, state: State, values: Values, scope: Scope) -> None:
+    def __init__(self, state: TraceState, values: Values, scope: Scope) -> None:
         self.state = state
         self.values = values
         self.lowering = Lowering(state, self)
-        self.repeater = Repeater(state, values)
+        self.call_cache = CallCache(state, values)
         self.scope = scope
         self.has_backward = False
         self.repairs: Sequence[CallRepair] = ()
         self.max_calls = MAX_CALLS
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in specials.QUERIES:
+        if func in handlers.QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if in_transform():  # its tensors are wrappers; the dispatcher records what they hold
@@ -64,10 +64,10 @@ class Recorder(TorchFunctionMode):
             return self.lowering.run_nested(func, args, kwargs)
         for kind in types:
             if issubclass(kind, UninitializedTensor):
-                return specials.on_lazy_tensor(func, args, kwargs)
+                return handlers.on_lazy_tensor(func, args, kwargs)
         if is_higher_order(func.__class__):
             return higher_order.run(self, func, args, kwargs)
-        special = specials.FUNCTIONS.get(func)
+        special = handlers.FUNCTIONS.get(func)
         return special(self, func, args, kwargs) if special else self.record(func, args, kwargs)
 
     def record(
@@ -139,14 +139,14 @@ class Recorder(TorchFunctionMode):
         self, call: Call, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
         """Follow the call's recipe, or else run it and take one down."""
-        state, repeater = self.state, self.repeater
-        if recipe := repeater.recipe_for(call, key):
+        state, call_cache = self.state, self.call_cache
+        if recipe := call_cache.recipe_for(call, key):
             state.repeatable = True
-            return repeater.follow(recipe, call, args, kwargs, tensors)
-        start = len(state.ledger.changes)
+            return call_cache.follow(recipe, call, args, kwargs, tensors)
+        start = len(state.allocations.changes)
         result = self._run(call, self.lowering.run, args, kwargs, tensors)
         if state.repeatable:
-            repeater.remember(call, key, result, tensors, start)
+            call_cache.remember(call, key, result, tensors, start)
         return result
 
     def _run(self, call: Call, run: Runner, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from shapecheck._compat.torch_private import dispatch_off
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import Spec, contiguous_strides, dense, require
+from shapecheck.ir.storage import AllocationLog
 from shapecheck.ops import MAX_ELEMENTS, outcome
-from shapecheck.ops.spec import Spec, contiguous_strides, dense, require
-from shapecheck.torch_private import dispatch_off
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.recipes import FRESH, Key, Recipe, bounded
-from shapecheck.trace.storage import Ledger
+from shapecheck.trace.cached_calls import FRESH, CachedCall, Key, bounded
 
 _CONVOLUTION = torch.ops.aten.convolution.default
 _MAX_POOL = torch.ops.aten.max_pool2d_with_indices.default
@@ -49,16 +49,16 @@ class _Template(NamedTuple):
 _TEMPLATES: dict[Key, _Template] = {}
 
 
-def foreseen(call: Call, key: Key, ledger: Ledger) -> Recipe | None:
+def foreseen(call: Call, key: Key, allocations: AllocationLog) -> CachedCall | None:
     if call.func in _PROPORTIONAL:
         pattern, sizes = _pattern(key)
         template = _TEMPLATES.get(pattern)
         return template and _scaled(template, sizes, call)
     lower = _LOWERINGS.get(call.func)
-    return lower and _from_table(lower, call, ledger)
+    return lower and _from_table(lower, call, allocations)
 
 
-def learn(call: Call, key: Key, recipe: Recipe) -> None:
+def learn(call: Call, key: Key, recipe: CachedCall) -> None:
     if call.func not in _PROPORTIONAL or recipe.scratch or recipe.opaque or recipe.fill:
         return
     (pattern, sizes), result = _pattern(key), call.outputs[0].spec
@@ -84,29 +84,33 @@ def _pattern(key: Key) -> tuple[Key, list[int]]:
     return (*pattern, *map(sizes.index, sizes)), sizes
 
 
-def _scaled(template: _Template, sizes: Sequence[int], call: Call) -> Recipe | None:
+def _scaled(template: _Template, sizes: Sequence[int], call: Call) -> CachedCall | None:
     kind, axes, dtype, multiplies, other_flops = template
     shape = [sizes[axis] for axis in axes]
     if (count := prod(shape)) > MAX_ELEMENTS:
         return None
     macs = count * call.inputs[0].shape[-1] if multiplies else 0
-    return Recipe(kind, (dense(shape, dtype),), None, macs, count * other_flops)
+    return CachedCall(kind, (dense(shape, dtype),), None, macs, count * other_flops)
 
 
 _Lowered = tuple[Any, tuple[Any, ...]]  # an ATen operator, and its arguments
 
 
-def _from_table(lower: Callable[..., _Lowered], call: Call, ledger: Ledger) -> Recipe | None:
+def _from_table(
+    lower: Callable[..., _Lowered], call: Call, allocations: AllocationLog
+) -> CachedCall | None:
     try:
         with dispatch_off():  # the table may ask a real kernel
-            known = outcome(*lower(*call.args, **call.kwargs), (), ledger.device)
+            known = outcome(*lower(*call.args, **call.kwargs), (), allocations.device)
     except Exception:  # the long way gives torch's own verdict
         return None
     result, *dropped = (known.result,) if type(known.result) is Spec else known.result
     if 0 in result.shape:
         return None
-    scratch = ledger.rounded(known.scratch) + sum([ledger.rounded(s.nbytes) for s in dropped])
-    return Recipe(FRESH, (result,), None, known.macs, known.other_flops, scratch)
+    scratch = allocations.rounded(known.scratch) + sum(
+        [allocations.rounded(s.nbytes) for s in dropped]
+    )
+    return CachedCall(FRESH, (result,), None, known.macs, known.other_flops, scratch)
 
 
 def _numbers(setting: Any) -> tuple[int, ...]:

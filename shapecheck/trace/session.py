@@ -14,19 +14,19 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from shapecheck import torch_private
+from shapecheck._compat import torch_private
+from shapecheck._compat.patches import Patch, intercepted, patched_all
+from shapecheck._compat.torch_private import MODULE_CALL, dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
-from shapecheck.ops.spec import Shape
-from shapecheck.patching import Patch, intercepted, patched_all
-from shapecheck.torch_private import MODULE_CALL, dispatch_off, functions_off
+from shapecheck.ir.graph import BUILT_AT, Scope, Weight
+from shapecheck.ir.sites import building_sites, current_site
+from shapecheck.ir.spec import Shape
 from shapecheck.trace import guards
 from shapecheck.trace.dispatcher import Dispatcher
-from shapecheck.trace.graph import BUILT_AT, Scope, Weight
+from shapecheck.trace.meta_copy import MetaCopies
 from shapecheck.trace.plan import ModuleRepair
 from shapecheck.trace.recorder import Recorder
-from shapecheck.trace.sites import building_sites, current_site
-from shapecheck.trace.state import GaveUp, State
-from shapecheck.trace.twin import Twins
+from shapecheck.trace.state import CannotFollow, TraceState
 from shapecheck.trace.values import Values
 
 T = TypeVar("T")
@@ -39,12 +39,12 @@ _IMPORT = sys.modules["_frozen_importlib"], "_find_and_load"  # runs for each mo
 
 class Session:
     def __init__(
-        self, state: State, *, building: bool = False, dtype: torch.dtype | None = None
+        self, state: TraceState, *, building: bool = False, dtype: torch.dtype | None = None
     ) -> None:
         self.state = state
         self.building = building
-        self.twins = Twins(state, dtype)
-        self.values = Values(state, self.twin_of, building)
+        self.copies = MetaCopies(state, dtype)
+        self.values = Values(state, self.meta_copy_of, building)
         self.recorder = Recorder(state, self.values, Scope(None, None, None))
         self.dispatcher = Dispatcher(state)
         self.dispatcher.record_stray = self.recorder.record
@@ -54,9 +54,9 @@ class Session:
         self.randomness = guards.SeededRandomness()
         self.paused = False
 
-    def twin_of(self, item: T) -> T:
+    def meta_copy_of(self, item: T) -> T:
         with functions_off(), dispatch_off():
-            return self.twins.of(item)
+            return self.copies.of(item)
 
     @contextmanager
     def running(self, guarded: bool = True) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Session:
             return run(module, *args, **kwargs)
         name = self.names.get(module)
         if name is None and module not in self.new_modules:
-            module = self.twin_of(module)  # the model reaches it through a global, say
+            module = self.meta_copy_of(module)  # the model reaches it through a global, say
             name = self.names.get(module)
         parent = recorder.scope
         inputs = self.values.all_in((args, kwargs) if kwargs else args)
@@ -164,7 +164,7 @@ def resize_weight(weight: Weight, shape: Shape) -> torch.Tensor:
     """For repairs: give one of the running twin's weights another shape."""
     session: Session = _thread.session
     with functions_off(), dispatch_off():
-        new = session.twins.resized(weight.tensor, shape)
+        new = session.copies.resized(weight.tensor, shape)
         block = session.state.block(new)
     block.weight, block.kind, block.device = weight, weight.block.kind, weight.block.device
     weight.tensor, weight.block, weight.numel = new, block, prod(shape)
@@ -178,10 +178,10 @@ def building() -> Iterator[None]:
     session: Session | None = getattr(_thread, "session", None)
     try:
         if session is None:
-            with Session(State("cpu"), building=True).running():
+            with Session(TraceState("cpu"), building=True).running():
                 yield
         else:
             with session.pausing(False), torch_private.modes_on():
                 yield
-    except GaveUp as reason:
+    except CannotFollow as reason:
         raise CannotCheckError(f"cannot build the model on meta: {reason}") from None

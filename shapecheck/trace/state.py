@@ -9,28 +9,28 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import dense, meta_tensor, spec_of
-from shapecheck.torch_private import (
+from shapecheck._compat.torch_private import (
     OpOverload,
     current_autograd_node,
     dispatch_off,
     functions_off,
     sequence_number,
 )
-from shapecheck.trace.contents import Contents, Operand, copied_from
+from shapecheck.ir.contents import Contents, Operand, copied_from
+from shapecheck.ir.graph import Call, Guess, Scope
+from shapecheck.ir.sites import Site
+from shapecheck.ir.spec import dense, meta_tensor, spec_of
+from shapecheck.ir.storage import AllocationLog, Block
 from shapecheck.trace.evaluate import Evaluator
-from shapecheck.trace.graph import Call, Guess, Scope
-from shapecheck.trace.sites import Site
-from shapecheck.trace.storage import Block, Ledger
 
 MAX_GUESSES_AT_ONE_LINE = 5_000  # within one call of a module
 
 
-class GaveUp(BaseException):
+class CannotFollow(BaseException):
     """Shapecheck cannot follow the model. No `except Exception` in the model may swallow this."""
 
 
-class State:
+class TraceState:
     def __init__(
         self,
         device: str,
@@ -41,7 +41,7 @@ class State:
         self.device = device
         self.second_guess = second_guess
         self.flipped = flipped
-        self.ledger = Ledger(device)
+        self.allocations = AllocationLog(device)
         self.evaluator = Evaluator(signed=second_guess)
         self.macs = self.other_flops = 0  # running totals
         self.uncounted: set[str] = set()
@@ -69,7 +69,7 @@ class State:
         storage = tensor.untyped_storage()
         block: Block | None = getattr(storage, "block", None)
         if block is None or (regrown and block.nbytes != storage.nbytes()):
-            block = self.ledger.open(tensor, self.label, self.blamed)
+            block = self.allocations.open(tensor, self.label, self.blamed)
         return block
 
     def operand(self, tensor: Tensor) -> Operand:
@@ -107,7 +107,7 @@ class State:
             )
 
     def give_up(self, reason: str) -> NoReturn:
-        raise GaveUp(reason)
+        raise CannotFollow(reason)
 
     def note_uncounted(self, op: OpOverload) -> None:
         self.repeatable = False

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shapecheck import torch_private
+from shapecheck._compat import torch_private
+from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
-from shapecheck.ops.spec import require
-from shapecheck.torch_private import dispatch_off, functions_off
-from shapecheck.trace import census, guards, objective
+from shapecheck.ir.graph import LOSS, Failure, Scope, Trace
+from shapecheck.ir.sites import OWNERS, USER, raising_sites
+from shapecheck.ir.spec import require
+from shapecheck.trace import guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
-from shapecheck.trace.feeding import Feeder
-from shapecheck.trace.graph import LOSS, Failure, Scope, Trace
+from shapecheck.trace.inputs import InputMaker
 from shapecheck.trace.plan import Input, Plan
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
-from shapecheck.trace.sites import OWNERS, USER, raising_sites
-from shapecheck.trace.state import GaveUp, State
+from shapecheck.trace.state import CannotFollow, TraceState
 from shapecheck.trace.values import VALUE, returned_tensors, tensors_in
 
 WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -35,7 +35,7 @@ def run(plan: Plan) -> Trace:
     try:
         with torch.inference_mode(False):
             return _Step(plan).run()
-    except (GaveUp, RecursionError) as error:
+    except (CannotFollow, RecursionError) as error:
         reason = "it recurses without end" if isinstance(error, RecursionError) else error
         site = next((site for site in raising_sites(error) if site.is_users), None)
         where = f" at {site}" if site else ""
@@ -45,17 +45,17 @@ def run(plan: Plan) -> Trace:
 class _Step:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.state = State(plan.device, second_guess=plan.second_guess, flipped=plan.flipped)
+        self.state = TraceState(plan.device, second_guess=plan.second_guess, flipped=plan.flipped)
         dtype = WEIGHT_DTYPES.get(plan.precision or "")
         self.session = session = Session(self.state, dtype=dtype)
-        model = session.twin_of(plan.model)
+        model = session.meta_copy_of(plan.model)
         session.recorder.has_backward = plan.training
         session.recorder.repairs = plan.call_repairs
         session.recorder.max_calls = plan.max_calls
         session.module_repairs = plan.module_repairs
         self.outside = session.recorder.scope
         self.trace = Trace(
-            model, plan.training, self.outside, Scope(None, None, None), self.state.ledger
+            model, plan.training, self.outside, Scope(None, None, None), self.state.allocations
         )
         self.phase = "forward"
 
@@ -63,8 +63,8 @@ class _Step:
         plan, session, trace = self.plan, self.session, self.trace
         self._take_census()
         session.names = trace.modules
-        self.feeder = Feeder(plan, session, trace.weights)
-        args, kwargs = self.feeder.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
+        self.input_maker = InputMaker(plan, session, trace.weights)
+        args, kwargs = self.input_maker.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
         guarded = self._runs_code_beyond_torchs()
         functions = self._users_functions() if guarded else ()
         with guards.globals_restored(functions), _autograd(plan), session.running(guarded):
@@ -75,28 +75,28 @@ class _Step:
                 raise
             except (Exception, SystemExit) as error:
                 self._note_failure(error)
-            self.state.ledger.close()
+            self.state.allocations.close()
         self._finish()
         return trace
 
     def _take_census(self) -> None:
         trace = self.trace
-        trace.modules = census.module_names(trace.model)
-        trace.weights = census.weights_of(trace.modules, self.state, self.session.twins.originals)
+        trace.modules = naming.module_names(trace.model)
+        trace.weights = naming.weights_of(trace.modules, self.state, self.session.copies.originals)
 
     def _runs_code_beyond_torchs(self) -> bool:
         plan = self.plan
         own_loss = plan.loss is None or objective.is_torchs_own(plan.loss)
         has_repairs = bool(plan.call_repairs or plan.module_repairs)
         return (
-            self.session.twins.holds_code
+            self.session.copies.holds_code
             or not own_loss
             or has_repairs
             or torch_private.has_global_hooks()
         )
 
     def _users_functions(self) -> Iterator[FunctionType]:
-        yield from self.session.twins.functions
+        yield from self.session.copies.functions
         for kind in {type(module) for module in self.trace.modules}:
             code = getattr(kind.forward, "__code__", None)
             if code and OWNERS[code.co_filename] is USER:
@@ -112,7 +112,7 @@ class _Step:
             try:
                 model.train(training)
             except NotImplementedError as error:  # an exported program has one mode
-                raise GaveUp(f"it cannot be put in {self.plan.mode} mode: {error}") from None
+                raise CannotFollow(f"it cannot be put in {self.plan.mode} mode: {error}") from None
         else:
             for module in modules:
                 vars(module)["training"] = training
@@ -138,7 +138,7 @@ class _Step:
 
     def _enter(self, phase: str) -> None:
         self.phase = phase
-        self.trace.phase_starts[phase] = len(self.state.ledger.changes)
+        self.trace.phase_starts[phase] = len(self.state.allocations.changes)
         if phase == "loss":
             self.session.recorder.scope = self.trace.loss_scope
 
@@ -177,12 +177,12 @@ class _Step:
 
     def _given_loss(self, output: Any) -> Any:
         plan, trace = self.plan, self.trace
-        loss = self.session.twin_of(plan.loss)
+        loss = self.session.meta_copy_of(plan.loss)
         assert loss is not None
         prediction = objective.prediction_in(output)
         require(output is not None, "`forward` returns None: does it lack a `return`?")
         if prediction is None:
-            raise GaveUp("it returns no tensor to give to the loss")
+            raise CannotFollow("it returns no tensor to give to the loss")
         if objective.is_torchs_own(plan.loss) and prediction is not output:
             shape = tuple(prediction.shape)
             trace.assumptions.append(f"the loss was given the model's {shape} output")
@@ -196,7 +196,7 @@ class _Step:
         )
         if target is None:
             target = objective.inferred_target(plan.loss, prediction, plan.target_by_class)
-        target = self.feeder.feed(
+        target = self.input_maker.feed(
             objective.with_inferred_dtype(target, plan.loss, prediction), trace.targets
         )
         self.kept_alive = target  # its owner holds it for the whole step
@@ -217,7 +217,7 @@ class _Step:
 
     def _note_failure(self, error: BaseException) -> None:
         if not isinstance(error, Exception):
-            raise GaveUp("it exits the process") from error
+            raise CannotFollow("it exits the process") from error
         cause = error.__cause__ or error  # a library may restate torch's complaint
         call = vars(error).get(FAILED_CALL) or vars(cause).get(FAILED_CALL)
         scope = vars(error).get(FAILED_SCOPE) or self.session.recorder.scope
@@ -232,7 +232,7 @@ class _Step:
         trace.made_in_forward = list(session.new_modules)
         if self._model_may_have_changed():
             self._take_census()
-        census.name_scopes(trace.scopes, trace.modules)
+        naming.name_scopes(trace.scopes, trace.modules)
         for scope in trace.loss_scope.walk():
             scope.name = LOSS
         trace.calls, trace.guesses, trace.uncounted = state.calls, state.guesses, state.uncounted
@@ -249,21 +249,23 @@ class _Step:
                     state.block(gradient).kind = "gradients"
         for weight in trace.weights:  # autograd may hold it where the collector cannot look
             vars(weight.tensor).pop(VALUE, None)
-        weakref.finalize(trace, state.ledger.forget_storages).atexit = False
+        weakref.finalize(trace, state.allocations.forget_storages).atexit = False
 
     def _model_may_have_changed(self) -> bool:
         """Lazy layers, late ones and repairs all leave new storages alive after the run."""
-        ledger = self.state.ledger
+        allocations = self.state.allocations
         first = self.trace.phase_starts.get("forward", 0)
         results = {value.block for value in self.trace.outputs}
-        alive = {block for block in ledger.blocks if block.died is None and block.born >= first}
+        alive = {
+            block for block in allocations.blocks if block.died is None and block.born >= first
+        }
         return bool(self.session.new_modules or alive - results)
 
 
 def _remarks_on(losses: list[Tensor]) -> Iterator[str]:
     """Where a plain `loss.backward()` would not do."""
     if not losses:
-        raise GaveUp("the loss returns no tensor, so there is nothing to call `backward` on")
+        raise CannotFollow("the loss returns no tensor, so there is nothing to call `backward` on")
     if any(loss.numel() != 1 for loss in losses):
         yield "the loss is not one number, so backward starts from its mean"
     if not any(loss.requires_grad for loss in losses):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from shapecheck.ops.spec import map_leaves, spec_of
-from shapecheck.torch_private import functions_off, in_transform
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.state import State
-from shapecheck.trace.storage import Block, block_of
+from shapecheck._compat.torch_private import functions_off, in_transform
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import map_leaves, spec_of
+from shapecheck.ir.storage import Block, block_of
+from shapecheck.trace.state import TraceState
 
 VALUE = "_shapecheck_value"  # the tensor attribute that holds it
 
@@ -61,10 +61,12 @@ def updated(old: Tensor, written: Tensor) -> Tensor:
 
 
 class Values:
-    def __init__(self, state: State, twin_of: Callable[[Tensor], Tensor], building: bool) -> None:
+    def __init__(
+        self, state: TraceState, meta_copy_of: Callable[[Tensor], Tensor], building: bool
+    ) -> None:
         self.state = state
-        self.ledger = state.ledger
-        self.twin_of = twin_of
+        self.allocations = state.allocations
+        self.meta_copy_of = meta_copy_of
         self.building = building  # a model may be built in several goes, on the same tensors
 
     def capture(
@@ -109,7 +111,7 @@ class Values:
 
     def of(self, tensor: Tensor) -> Value:
         value: Value | None = getattr(tensor, VALUE, None)
-        if value is None or not (value.block.ledger is self.ledger or self.building):
+        if value is None or not (value.block.allocations is self.allocations or self.building):
             return self._first_sight(tensor)
         return value if value.version == value.block.version else self._refreshed(tensor, value)
 
@@ -117,7 +119,11 @@ class Values:
         """The values that a module takes or returns."""
         only = tree[0] if type(tree) is tuple and len(tree) == 1 else tree
         value = getattr(only, VALUE, None) if type(only) is Tensor else None
-        if value and value.block.ledger is self.ledger and value.version == value.block.version:
+        if (
+            value
+            and value.block.allocations is self.allocations
+            and value.version == value.block.version
+        ):
             return [value]
         with functions_off():
             return [] if in_transform() else [self._of_any(tensor) for tensor in tensors_in(tree)]
@@ -126,11 +132,11 @@ class Values:
         try:
             return self.of(tensor)
         except ForeignTensorError:
-            return self.of(self.twin_of(tensor))
+            return self.of(self.meta_copy_of(tensor))
 
     def adopt(self, tree: Any) -> Any:
-        """Put twins in the place of foreign tensors."""
-        return map_leaves(tree, Tensor, lambda t: t if self._own_block(t) else self.twin_of(t))
+        """Put copies in the place of foreign tensors."""
+        return map_leaves(tree, Tensor, lambda t: t if self._own_block(t) else self.meta_copy_of(t))
 
     def _own_block(self, tensor: Tensor) -> Block | None:
         if not tensor.is_meta:
@@ -138,7 +144,7 @@ class Values:
         if self.building:
             return self.state.block(tensor)
         block = block_of(tensor)
-        return block if block is not None and block.ledger is self.ledger else None
+        return block if block is not None and block.allocations is self.allocations else None
 
     def _first_sight(self, tensor: Tensor) -> Value:
         """A new object for a known storage, as `nn.Parameter(x)` makes, is the same value."""

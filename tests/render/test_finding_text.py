@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shapecheck.render.findings import render_finding
+from shapecheck.render.diagnostics import render_finding
 from shapecheck.report import Finding
 
 FINDING = Finding(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import shapecheck
-from shapecheck import catalog
+from shapecheck.report import catalog
 
 TEMPLATE = """\
 import torch

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from shapecheck import catalog
-from shapecheck.cli import command
+from shapecheck.cli.command import command
+from shapecheck.report import catalog
 
 EXAMPLE = re.compile(r"^## (Wrong|Right)\n.*?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -59,5 +59,5 @@ def test_right_example_has_no_finding(rule, run):
 def test_manual_is_up_to_date():
     manual = Path(__file__).parents[2] / "docs" / "rules.md"
     assert manual.read_text(encoding="utf-8") == catalog.manual() + "\n", (
-        "run: python -m shapecheck.catalog > docs/rules.md"
+        "run: python -m shapecheck.report.catalog > docs/rules.md"
     )

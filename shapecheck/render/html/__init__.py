@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
-from shapecheck.render import changes, findings, standing, summary
+from shapecheck.render import changes, diagnostics, status, summary
 from shapecheck.render.html.boxes import Flow
 from shapecheck.render.html.chart import chart, makeup
-from shapecheck.render.html.graph import graph
-from shapecheck.render.html.layers import layer_table
+from shapecheck.render.html.layer_table import layer_table
 from shapecheck.render.html.markup import Content, Markup, prose, tag
+from shapecheck.render.html.picture import graph
 from shapecheck.render.tree import LayerTree
 from shapecheck.report import Finding, Report
 
@@ -68,7 +68,7 @@ def _sections(report: Report, is_page: bool) -> Iterator[Content]:
 
 def _review(report: Report) -> Iterator[summary.Remarks]:
     if report.budgets:
-        yield summary.Remarks("Budgets", standing.usages(report))
+        yield summary.Remarks("Budgets", status.usages(report))
     if report.checkpoint and report.checkpoint.loads:
         yield summary.Remarks("Checkpoint", [f"`{report.checkpoint.file}` loads into this model"])
     if report.diff:
@@ -109,16 +109,16 @@ def _finding(finding: Finding) -> Markup:
     title = tag(
         "h2", tag("span", f"{finding.severity}[{finding.rule}]"), " ", prose(finding.message)
     )
-    fault = findings.excerpt(finding.source or "", finding.column, finding.end_column)
-    quotes = [_quote(findings.fault_location(finding), fault, finding.label, "fault")]
-    if where := findings.fix_location(finding):
-        fix = findings.excerpt(finding.fix_source or "")
+    fault = diagnostics.excerpt(finding.source or "", finding.column, finding.end_column)
+    quotes = [_quote(diagnostics.fault_location(finding), fault, finding.label, "fault")]
+    if where := diagnostics.fix_location(finding):
+        fix = diagnostics.excerpt(finding.fix_source or "")
         quotes.append(_quote(where, fix, "the line to change", "fix"))
     advice = tag("p.help", tag("b", "help"), " ", prose(finding.help)) if finding.help else None
     return tag(f"article.finding.{finding.severity}", title, tag("div.quotes", quotes), advice)
 
 
-def _quote(where: str, code: findings.Excerpt, label: str, kind: str) -> Markup | None:
+def _quote(where: str, code: diagnostics.Excerpt, label: str, kind: str) -> Markup | None:
     if not (where or code.fault or label):
         return None
     line = tag(

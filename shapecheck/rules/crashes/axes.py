@@ -6,15 +6,15 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.sites import Site
 from shapecheck.rules import source
 from shapecheck.rules.arguments import settings_of
 from shapecheck.rules.crashes import phrases
 from shapecheck.rules.crashes.crash import Crash
-from shapecheck.rules.crashes.intake import map_axes
+from shapecheck.rules.crashes.layer_input import map_axes
 from shapecheck.rules.families import is_pooling, spatial_axes
 from shapecheck.rules.paths import trail
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.sites import Site
 
 _INTERPOLATED_AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _TAKE_AXES = frozenset(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import takewhile
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.sites import Site
+from shapecheck.ir.spec import Shape
 from shapecheck.rules.crashes import origins, phrases, probing
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.paths import calls_behind, trail
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.sites import Site
 
 _STRIDE_MULTIPLES = (8, 32)
 

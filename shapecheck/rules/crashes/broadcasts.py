@@ -7,14 +7,14 @@ from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
-from shapecheck.ops.spec import Shape, expands_to
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.sites import Site
+from shapecheck.ir.spec import Shape, expands_to
 from shapecheck.rules.arguments import writes_in_place
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.families import REGROUPS
 from shapecheck.rules.paths import calls_behind
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.sites import Site
 
 CALLS = frozenset(
     """add sub rsub mul div truediv rdiv floordiv floor_divide pow remainder maximum minimum max min
@@ -93,7 +93,7 @@ def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
         help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
         yield Advice(help, main, origins.shaped_at(other) if adds_axes else None)
     elif origins.is_held(other):
-        name = phrases.origin_of(origins.shaper(other))
+        name = phrases.origin_of(origins.shape_origin(other))
         help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
         yield Advice(help, main, origins.shaped_at(other))
     elif main.ndim == other.ndim > 2 and origins.is_feature_map(main):
@@ -109,7 +109,7 @@ def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
 
 
 def _giving_the_same(main: Value, other: Value, size: str) -> Iterator[Advice]:
-    maker = origins.shaper(main)
+    maker = origins.shape_origin(main)
     if maker.call and maker.call.macs:
         yield Advice(f"make {phrases.origin_of(maker)} give {size}", other, origins.shaped_at(main))
 

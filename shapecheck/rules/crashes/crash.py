@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from shapecheck.ir.graph import Call, Failure, Trace, Value
+from shapecheck.ir.sites import LIBRARY, OWNERS, USER, Site
 from shapecheck.report import Finding
 from shapecheck.rules.crashes import phrases
-from shapecheck.rules.crashes.intake import ATTENTION_LAYERS, Intake, intake_at
+from shapecheck.rules.crashes.layer_input import ATTENTION_LAYERS, LayerInput, layer_input_at
 from shapecheck.rules.findings import Place, best_site, finding
 from shapecheck.trace import Input, Plan
-from shapecheck.trace.feeding import inputs_in
-from shapecheck.trace.graph import Call, Failure, Trace, Value
-from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
+from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.values import VALUE
 
 Repair = Callable[[Plan], Plan]
@@ -57,18 +57,18 @@ class Crash:
         return self.failure.call or self.failure.scope
 
     @cached_property
-    def intake(self) -> Intake | None:
+    def layer_input(self) -> LayerInput | None:
         """That of the layer that failed; a transformer answers for the layers within it."""
         scope = self.failure.scope
         blocks = [outer for outer in scope.lineage() if isinstance(outer.module, ATTENTION_LAYERS)]
         for outer in [*reversed(blocks), scope]:
-            if (intake := intake_at(outer)) and intake.is_misfit:
-                return intake
-        return (self.call and intake_at(self.call)) or intake_at(scope)
+            if (layer := layer_input_at(outer)) and layer.is_misfit:
+                return layer
+        return (self.call and layer_input_at(self.call)) or layer_input_at(scope)
 
     @property
     def is_misfit(self) -> bool:
-        return bool(self.intake and self.intake.is_misfit)
+        return bool(self.layer_input and self.layer_input.is_misfit)
 
     @property
     def raising_site(self) -> Site | None:
@@ -107,6 +107,6 @@ class Crash:
     ) -> Diagnosis:
         """`about` is the tensor at fault, whose shape and origin label the line."""
         label = label or (phrases.provenance(about) if about else "")
-        at = at or (self.intake.place if self.intake and self.is_misfit else self.place)
+        at = at or (self.layer_input.place if self.layer_input and self.is_misfit else self.place)
         found = finding(self.trace, rule, message, help, at=at, fix=fix, label=label, site=site)
         return Diagnosis([found], rank, repair, is_hunch, is_doubtful)

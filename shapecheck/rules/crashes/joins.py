@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules.arguments import dim_of
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.trace.graph import Call, Value
 
 _Explain = Callable[..., Diagnosis]  # takes the help, and the keywords of `Crash.diagnosis`
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from shapecheck.ir.graph import Call, Value, Weight, ancestors
+from shapecheck.ir.sites import Site
 from shapecheck.rules.building import assigning_site, building_site, sizing_site
 from shapecheck.rules.families import (
     CONCATS,
@@ -16,8 +18,6 @@ from shapecheck.rules.families import (
 )
 from shapecheck.rules.findings import Place, is_in_loss, scope_of
 from shapecheck.rules.paths import trail
-from shapecheck.trace.graph import Call, Value, Weight, ancestors
-from shapecheck.trace.sites import Site
 
 _KEEPS_CHANNELS = CONCATS | {"interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"}
 
@@ -31,7 +31,7 @@ def _earliest(value: Value, passes_on: Callable[[Call, Value], bool]) -> Value:
     return value
 
 
-def shaper(value: Value) -> Value:
+def shape_origin(value: Value) -> Value:
     """The value that first had this shape, before any activations, norms and dropout."""
 
     def keeps_shape(call: Call, earlier: Value) -> bool:
@@ -40,25 +40,25 @@ def shaper(value: Value) -> Value:
     return _earliest(value, keeps_shape)
 
 
-def typer(value: Value) -> Value:
+def dtype_origin(value: Value) -> Value:
     """The value that brought this dtype into the model."""
     return _earliest(value, lambda _, earlier: earlier.dtype == value.dtype)
 
 
-def placer(value: Value) -> Value:
+def device_origin(value: Value) -> Value:
     """The value that was first on this device."""
     return _earliest(value, lambda _, earlier: earlier.block.device == value.block.device)
 
 
 def made_by(value: Value) -> str:
     """The name of the call that gave a value its shape, if one did."""
-    call = shaper(value).call
+    call = shape_origin(value).call
     return call.name if call else ""
 
 
 def is_feature_map(value: Value) -> bool:
     """Whether a convolution made it, so that its channels are known to come first."""
-    call = shaper(value).call
+    call = shape_origin(value).call
     if call is None:
         return False
     if call.name in _KEEPS_CHANNELS or is_pooling(call.name):
@@ -100,7 +100,7 @@ def defined_at(weight: Weight) -> Site | None:
 
 def shaped_at(value: Value) -> Site | None:
     """The line that decides a value's shape."""
-    value = shaper(value)
+    value = shape_origin(value)
     if value.call:
         return written_at(value.call)
     return defined_at(value.weight) if value.weight else None

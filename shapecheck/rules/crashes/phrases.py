@@ -10,7 +10,8 @@ from math import prod
 import torch
 from torch import nn
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import Shape
 from shapecheck.rules import source
 from shapecheck.rules.crashes import origins
 from shapecheck.rules.families import CONCATS, RECURRENT, REGROUPS
@@ -18,7 +19,6 @@ from shapecheck.rules.findings import Place, scope_of, site_of
 from shapecheck.rules.paths import trail
 from shapecheck.rules.shapes import without_ones
 from shapecheck.rules.wording import called, is_function
-from shapecheck.trace.graph import Call, Value
 
 _AS_WRITTEN = {
     "invert": "`~`",
@@ -67,7 +67,9 @@ def origin_of(value: Value) -> str:
 
 
 def provenance(*values: Value) -> str:
-    return "; ".join(f"{value.shape}, from {origin_of(origins.shaper(value))}" for value in values)
+    return "; ".join(
+        f"{value.shape}, from {origin_of(origins.shape_origin(value))}" for value in values
+    )
 
 
 def variable(place: Place) -> str:
@@ -148,14 +150,15 @@ def cast_to(dtype: torch.dtype) -> str:
 
 def size_story(value: Value, axis: int) -> str:
     """Why an axis has its size, with the arithmetic."""
-    value = origins.shaper(value)
+    value = origins.shape_origin(value)
     call, size = value.call, value.shape[axis]
     if call and call.name in CONCATS and call.inputs[0].shape[axis] != size:
         parts = " + ".join(str(part.shape[axis]) for part in call.inputs)
         return f"{located(call)} joins {parts} = {size}"
     if call and (factors := flattened_sizes(value)):
         before = call.inputs[0]
-        return f"{origin_of(origins.shaper(before))} gives {before.shape}, and {product(factors)}"
+        origin = origin_of(origins.shape_origin(before))
+        return f"{origin} gives {before.shape}, and {product(factors)}"
     if _is_bidirectional(value, size):
         return f"a bidirectional layer gives both directions: 2 × {size // 2} = {size}"
     return f"{origin_of(value)} {'gives' if call else 'is'} {value.shape}"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Trace, Value, ancestors
+from shapecheck.ir.spec import Shape
 from shapecheck.rules.context import prediction_run
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.crashes.repairs import with_input
-from shapecheck.trace.graph import Trace, Value, ancestors
 
 USUAL_SIDES = (16, 28, 32, 48, 64, 84, 96, 112, 128, 224, 227, 256, 299, 384, 512)
 

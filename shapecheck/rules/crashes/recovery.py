@@ -8,17 +8,17 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.graph import PHASES, Trace
+from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.building import sizing_site_in
 from shapecheck.rules.context import rule_functions
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
 from shapecheck.rules.paths import calls_behind, trail
 from shapecheck.rules.wording import listed
 from shapecheck.trace import Plan, follow
-from shapecheck.trace.graph import PHASES, Trace
-from shapecheck.trace.sites import Site
 
 MAX_REPAIRS = 20
 
@@ -116,7 +116,11 @@ def _place(finding: Finding) -> tuple[object, ...]:
 
 
 def _rests_on_repair(crash: Crash) -> bool:
-    if crash.intake and crash.intake.has_wrong_size and _is_sized_by_a_layer(crash.intake):
+    if (
+        crash.layer_input
+        and crash.layer_input.has_wrong_size
+        and _is_sized_by_a_layer(crash.layer_input)
+    ):
         return False
     if crash.call is None:
         return True
@@ -124,13 +128,13 @@ def _rests_on_repair(crash: Crash) -> bool:
     return any(call.repaired or any(s.repaired for s in call.scope.lineage()) for call in behind)
 
 
-def _is_sized_by_a_layer(intake: Intake) -> bool:
+def _is_sized_by_a_layer(layer: LayerInput) -> bool:
     """A layer that ran as written gives its own number of features, whatever came before it."""
-    call = next((call for call in trail(intake.x) if call.macs), None)
-    earlier = intake_at(call) if call and not call.repaired else None
-    if call is None or earlier is None or call.outputs[0].ndim != intake.x.ndim:
+    call = next((call for call in trail(layer.x) if call.macs), None)
+    earlier = layer_input_at(call) if call and not call.repaired else None
+    if call is None or earlier is None or call.outputs[0].ndim != layer.x.ndim:
         return False
-    return (earlier.axis - intake.axis) % intake.x.ndim == 0
+    return (earlier.axis - layer.axis) % layer.x.ndim == 0
 
 
 def _with_other_layers(finding: Finding, before: Trace, after: Trace) -> Finding:

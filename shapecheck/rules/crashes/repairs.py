@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import Shape
+from shapecheck.ir.storage import block_of
 from shapecheck.rules.crashes import origins
 from shapecheck.rules.crashes.crash import Repair
-from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
 from shapecheck.rules.families import TRANSPOSES
 from shapecheck.rules.findings import Place
 from shapecheck.trace import Input, Plan
-from shapecheck.trace.graph import Call, Value
 from shapecheck.trace.plan import CallRepair, ModuleRepair
 from shapecheck.trace.session import resize_weight
-from shapecheck.trace.storage import block_of
 from shapecheck.trace.values import VALUE
 
 Change = Callable[[Tensor], Tensor]
@@ -116,60 +116,60 @@ def with_operand(place: Place, value: Value, change: Change) -> Repair:
     return wherever(place, lambda held: held.change(held.place.inputs[position], change).run())
 
 
-def at_layer(intake: Intake, instead: Callable[[Held, Intake], Any]) -> Repair:
-    return wherever(intake.place, lambda held: instead(held, intake_at(held.place) or intake))
+def at_layer(layer: LayerInput, instead: Callable[[Held, LayerInput], Any]) -> Repair:
+    return wherever(layer.place, lambda held: instead(held, layer_input_at(held.place) or layer))
 
 
-def at_misfits(intake: Intake, instead: Callable[[Held, Intake], Any]) -> Repair:
+def at_misfits(layer: LayerInput, instead: Callable[[Held, LayerInput], Any]) -> Repair:
     """Intercept the layers with the same mistake: copies of this one, and others on its input."""
-    role, source = origins.role(intake.place), origins.source_of(intake.x)
+    role, source = origins.role(layer.place), origins.source_of(layer.x)
 
-    def misfit(place: Place) -> Intake | None:
-        other = intake_at(place) if origins.is_same_kind(place, intake.place) else None
-        if other is None or not other.is_misfit or other.x.ndim != intake.x.ndim:
+    def misfit(place: Place) -> LayerInput | None:
+        other = layer_input_at(place) if origins.is_same_kind(place, layer.place) else None
+        if other is None or not other.is_misfit or other.x.ndim != layer.x.ndim:
             return None
-        shares_input = other.takes == intake.takes and origins.source_of(other.x) == source
+        shares_input = other.takes == layer.takes and origins.source_of(other.x) == source
         return other if shares_input or origins.role(place) == role else None
 
-    return intercept(intake.place, misfit, lambda held: instead(held, misfit(held.place) or intake))
+    return intercept(layer.place, misfit, lambda held: instead(held, misfit(held.place) or layer))
 
 
-def feeding(intake: Intake, change: Change, undo: Change | None = None) -> Repair:
+def feeding(layer: LayerInput, change: Change, undo: Change | None = None) -> Repair:
     """Change a layer's input, and perhaps change its output back."""
 
-    def instead(held: Held, found: Intake) -> Any:
+    def instead(held: Held, found: LayerInput) -> Any:
         result = held.change(found.x, change).run()
         return undo(result) if undo and isinstance(result, Tensor) else result
 
-    return at_misfits(intake, instead) if intake.is_misfit else at_layer(intake, instead)
+    return at_misfits(layer, instead) if layer.is_misfit else at_layer(layer, instead)
 
 
-def refitting(intake: Intake) -> Repair:
+def refitting(layer: LayerInput) -> Repair:
     """Rebuild a layer to take what it gets."""
-    return at_misfits(intake, lambda held, found: refit(held, found, found.got).run())
+    return at_misfits(layer, lambda held, found: refit(held, found, found.got).run())
 
 
-def refit(held: Held, intake: Intake, size: int) -> Held:
-    if intake.argument == "normalized_shape":
+def refit(held: Held, layer: LayerInput, size: int) -> Held:
+    if layer.argument == "normalized_shape":
         held.set(1, "normalized_shape", (size,))
-    elif size % intake.groups or not (intake.weights or intake.held):
+    elif size % layer.groups or not (layer.weights or layer.held):
         # It cannot be rebuilt, so it gets what it takes.
-        return held.change(intake.x, partial(with_size, axis=intake.axis, size=intake.takes))
-    elif intake.argument == "num_channels":
+        return held.change(layer.x, partial(with_size, axis=layer.axis, size=layer.takes))
+    elif layer.argument == "num_channels":
         held.set(1, "num_groups", gcd(size, held.argument(1, "num_groups")))
-    for weight, axis in intake.weights:
-        resize(held, weight, {axis: size // intake.groups})
-    if intake.held:
-        _refit_module(held.place.module, intake, size)
+    for weight, axis in layer.weights:
+        resize(held, weight, {axis: size // layer.groups})
+    if layer.held:
+        _refit_module(held.place.module, layer, size)
     return held
 
 
-def _refit_module(module: nn.Module, intake: Intake, size: int) -> None:
-    setattr(module, intake.argument, size)
-    for name, axis in intake.held:
+def _refit_module(module: nn.Module, layer: LayerInput, size: int) -> None:
+    setattr(module, layer.argument, size)
+    for name, axis in layer.held:
         tensor = getattr(module, name, None)
         if tensor is not None and (block := block_of(tensor)) and block.weight:
-            shape = (*tensor.shape[:axis], size // intake.groups, *tensor.shape[axis + 1 :])
+            shape = (*tensor.shape[:axis], size // layer.groups, *tensor.shape[axis + 1 :])
             resize_weight(block.weight, shape)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from shapecheck.ops.spec import Shape, expands_to
+from shapecheck.ir.graph import Call, Scope, Value
+from shapecheck.ir.spec import Shape, expands_to
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.trace.graph import Call, Scope, Value
 
 
 def mismatches(crash: Crash, rule: str) -> Iterator[Diagnosis]:

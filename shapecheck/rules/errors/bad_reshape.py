@@ -48,14 +48,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import Shape
 from shapecheck.rules.arguments import settings_of
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.rules.crashes.intake import intake_at
+from shapecheck.rules.crashes.layer_input import layer_input_at
 from shapecheck.rules.families import RECURRENT, REGROUPS, TRANSPOSES
 from shapecheck.rules.paths import calls_behind, trail
-from shapecheck.trace.graph import Call, Value
 
 RULE = "bad-reshape"
 
@@ -122,7 +122,7 @@ def _is_batch(crash: Crash, x: Value) -> bool:
 
 
 def _is_map(x: Value) -> bool:
-    return origins.is_feature_map(x) or x.ndim > 3 or bool(origins.shaper(x).name)
+    return origins.is_feature_map(x) or x.ndim > 3 or bool(origins.shape_origin(x).name)
 
 
 def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Diagnosis:
@@ -151,7 +151,7 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
     relation = "is not a multiple of" if -1 in shape else "is not"
     message += f": {phrases.product(has or (1,))} {relation} {phrases.product(wants)}"
     help = f"change the sizes in {written} to hold {prod(has)} values"
-    maker, fix = origins.shaper(x).call, None
+    maker, fix = origins.shape_origin(x).call, None
     if maker and maker.name == "linear" and x.ndim == 2 and -1 not in shape:
         help += f", or make {phrases.located(maker)} give {prod(wants)} features"
         fix = origins.written_at(maker)
@@ -179,15 +179,15 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
     features = shape[-1]
 
     def is_built_for_it(other: Call) -> bool:
-        intake = intake_at(other)
-        if not (intake and intake.has_wrong_size and intake.x.ndim == 2):
+        layer = layer_input_at(other)
+        if not (layer and layer.has_wrong_size and layer.x.ndim == 2):
             return False
-        return (intake.takes, intake.got) == (assumed, features)
+        return (layer.takes, layer.got) == (assumed, features)
 
     def refit(held: repairs.Held) -> object:
-        intake = intake_at(held.place)
-        assert intake is not None
-        return repairs.refit(held, intake, features).run()
+        layer = layer_input_at(held.place)
+        assert layer is not None
+        return repairs.refit(held, layer, features).run()
 
     reshape = repairs.replacing(call, lambda tensor: tensor.reshape(shape))
     return repairs.together(reshape, repairs.intercept(call, is_built_for_it, refit))
@@ -195,7 +195,7 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
 
 def _is_final_state(x: Value) -> bool:
     """A recurrent layer's is (layers, batch, hidden), whatever its `batch_first`."""
-    x = origins.shaper(x)
+    x = origins.shape_origin(x)
     return bool(x.call and x.call.name in RECURRENT and x in x.call.outputs[1:])
 
 
@@ -260,7 +260,7 @@ def _uneven_shuffle(crash: Crash, call: Call) -> Diagnosis:
     if call.name == "pixel_shuffle":
         need = f"channels that are a multiple of {factor} × {factor} = {factor * factor}"
         got = str(x.shape[-3])
-        help = f"make {phrases.origin_of(origins.shaper(x))} give such a number"
+        help = f"make {phrases.origin_of(origins.shape_origin(x))} give such a number"
     else:
         need = f"a height and width that are multiples of {factor}"
         got, help = phrases.sides(x.shape[-2:]), "pad or crop the map first"

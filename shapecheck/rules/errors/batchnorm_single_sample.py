@@ -31,9 +31,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
-from shapecheck.trace.graph import Call
 
 RULE = "batchnorm-single-sample"
 

@@ -47,16 +47,16 @@ from collections.abc import Iterator
 
 import torch
 
-from shapecheck import torch_private
+from shapecheck._compat import torch_private
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.sites import Site
+from shapecheck.ir.storage import block_of
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.wording import listed
 from shapecheck.trace.devices import CPU, DeviceMismatchError, is_accelerator
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.sites import Site
-from shapecheck.trace.storage import block_of
 
 RULE = "device-mismatch"
 
@@ -83,7 +83,7 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
     weights_first = sorted(placed, key=lambda value: value.weight is None)
     home = next(value for value in weights_first if is_accelerator(value.block.device))
     stray = next(value for value in placed if value.block.device != home.block.device)
-    device, origin = home.block.device, origins.placer(stray)
+    device, origin = home.block.device, origins.device_origin(stray)
     source, role = origins.source_of(origin), origins.role(call)
 
     def strays(other: Call) -> list[Value]:
@@ -93,8 +93,10 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
         if origins.role(other) == role:  # as for an LSTM's two states
             return away
         if origin.weight:  # one call moves the whole model
-            return [value for value in away if origins.placer(value).weight]
-        return [value for value in away if origins.source_of(origins.placer(value)) == source]
+            return [value for value in away if origins.device_origin(value).weight]
+        return [
+            value for value in away if origins.source_of(origins.device_origin(value)) == source
+        ]
 
     def move(held: repairs.Held) -> object:
         for value in strays(held.place):
@@ -102,7 +104,7 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
         return held.run()
 
     help, fix = _advice(call, origin, device)
-    made = dict.fromkeys(phrases.origin_of(origins.placer(value)) for value in strays(call))
+    made = dict.fromkeys(phrases.origin_of(origins.device_origin(value)) for value in strays(call))
     if origin.call and len(made) > 1:
         help += f", and likewise for {listed(list(made)[1:])}"
     return crash.diagnosis(

@@ -45,14 +45,14 @@ from typing import NamedTuple
 
 import torch
 
-from shapecheck.ops.spec import dtype_name
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import dtype_name
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.families import TARGET_LOSSES
 from shapecheck.rules.findings import Place, site_of
 from shapecheck.trace.autocast import UnsafeToAutocastError
-from shapecheck.trace.graph import Call, Value
 
 RULE = "dtype-mismatch"
 
@@ -91,16 +91,16 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 
 def _needs(crash: Crash) -> Iterator[Need]:
-    intake, call = crash.intake, crash.call
-    if intake and intake.dtype and intake.x.dtype != intake.dtype:
-        weight = intake.weights[0][0] if intake.weights else None
-        if weight and weight.dtype != _floating(crash) == intake.x.dtype:
-            yield Need(weight, intake.x.dtype)
+    layer, call = crash.layer_input, crash.call
+    if layer and layer.dtype and layer.x.dtype != layer.dtype:
+        weight = layer.weights[0][0] if layer.weights else None
+        if weight and weight.dtype != _floating(crash) == layer.x.dtype:
+            yield Need(weight, layer.x.dtype)
         else:  # autocast lets the two kinds of half meet float32
-            yield Need(intake.x, intake.dtype, is_certain=intake.x.dtype not in _HALVES)
+            yield Need(layer.x, layer.dtype, is_certain=layer.x.dtype not in _HALVES)
     elif call and (special := list(_indices_and_masks(call))):
         yield from special
-    elif (call and call.name not in TARGET_LOSSES) or (intake and not call):
+    elif (call and call.name not in TARGET_LOSSES) or (layer and not call):
         yield from _odd_ones_out(crash)
 
 
@@ -122,7 +122,9 @@ def _indices_and_masks(call: Call) -> Iterator[Need]:
 def _odd_ones_out(crash: Crash) -> Iterator[Need]:
     """No table can list what each call takes: try those operands that are not the model's dtype."""
     floating, operands = _floating(crash), crash.place.inputs
-    is_attention = bool(crash.intake and crash.intake.argument in ("embed_dim", "d_model"))
+    is_attention = bool(
+        crash.layer_input and crash.layer_input.argument in ("embed_dim", "d_model")
+    )
     takes_indices = crash.call and crash.call.name in _INDICES
     for value in operands:
         if value.dtype == floating or value.dtype.is_complex:
@@ -141,7 +143,7 @@ def _floating(crash: Crash) -> torch.dtype:
 
 def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
     """Cast it as it comes in, where it is made, or where it is refused."""
-    value, dtype, origin = need.value, need.dtype, origins.typer(need.value)
+    value, dtype, origin = need.value, need.dtype, origins.dtype_origin(need.value)
     # A cast would drop the imaginary part.
     cast = "abs()" if value.dtype.is_complex else phrases.cast_to(dtype)
     explain = partial(
@@ -186,14 +188,21 @@ def _beyond_the_cast(need: Need) -> str:
 
 def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
     """Cast at each place of this kind that the same dtype reaches from the same source."""
-    place = crash.intake.place if crash.intake and crash.intake.x is need.value else crash.place
+    place = (
+        crash.layer_input.place
+        if crash.layer_input and crash.layer_input.x is need.value
+        else crash.place
+    )
     source, position = origins.source_of(origin), list(place.inputs).index(need.value)
 
     def applies(other: Place) -> bool:
         if not origins.is_same_kind(other, place) or len(other.inputs) <= position:
             return False
         value = other.inputs[position]
-        return value.dtype == need.value.dtype and origins.source_of(origins.typer(value)) == source
+        return (
+            value.dtype == need.value.dtype
+            and origins.source_of(origins.dtype_origin(value)) == source
+        )
 
     def cast(held: repairs.Held) -> object:
         operands = held.place.inputs

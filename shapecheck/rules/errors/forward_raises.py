@@ -49,14 +49,14 @@ from difflib import get_close_matches
 
 from torch import nn
 
-from shapecheck.ops.spec import RefusalError
+from shapecheck.ir.graph import Call, Scope
+from shapecheck.ir.sites import Site
+from shapecheck.ir.spec import RefusalError
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.wording import listed
-from shapecheck.trace.graph import Call, Scope
-from shapecheck.trace.sites import Site
 
 RULE = "forward-raises"
 

@@ -47,13 +47,13 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
+from shapecheck.ir.graph import Call, Overwrite, Trace
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.arguments import writes_in_place
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.findings import finding
-from shapecheck.trace.graph import Call, Overwrite, Trace
 
 RULE = "inplace-breaks-backward"
 

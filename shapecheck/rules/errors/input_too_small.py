@@ -41,10 +41,10 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules.crashes import origins, phrases, probing, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.rules.families import CONVOLUTIONS, is_pooling, spatial_axes
-from shapecheck.trace.graph import Call, Value
 
 RULE = "input-too-small"
 

@@ -46,7 +46,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shapecheck.ops.spec import Shape, dtype_name
+from shapecheck.ir.graph import Call, Value, ancestors
+from shapecheck.ir.sites import Site
+from shapecheck.ir.spec import Shape, dtype_name
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
@@ -55,8 +57,6 @@ from shapecheck.rules.findings import site_of
 from shapecheck.rules.paths import trail
 from shapecheck.rules.shapes import without_ones
 from shapecheck.rules.wording import listed
-from shapecheck.trace.graph import Call, Value, ancestors
-from shapecheck.trace.sites import Site
 
 RULE = "loss-target-mismatch"
 
@@ -120,7 +120,7 @@ def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Rep
 
 def _not_scores(crash: Crash, loss: Call) -> Diagnosis:
     output = loss.inputs[0]
-    origin = origins.typer(output)
+    origin = origins.dtype_origin(output)
     cause = "the output and the target may be swapped: the output comes first"
     if origin.call:
         cause = f"give it the scores from before {phrases.origin_of(origin)}, which has no gradient"
@@ -243,7 +243,7 @@ def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
             f"the output is {output.shape[-2]} × {output.shape[-1]}: adjust the {setting}, or "
             f"resize it with `F.interpolate(output, size={target.shape[2 - output.ndim :]})`"
         )
-    maker = phrases.origin_of(origins.shaper(output))
+    maker = phrases.origin_of(origins.shape_origin(output))
     return Advice(
         f"make {maker} give what the target has, or pass a {wanted} target",
         fix=origins.shaped_at(output),

@@ -46,13 +46,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
 from shapecheck.rules.families import REGROUPS, TARGET_LOSSES, is_pooling
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.paths import trail
-from shapecheck.trace.graph import Call, Value
 
 RULE = "missing-flatten"
 
@@ -60,33 +60,33 @@ RULE = "missing-flatten"
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if crash.call and crash.call.inputs and crash.call.name in TARGET_LOSSES:
         yield from _ran_on_rows(crash, crash.call)
-    intake = crash.intake
-    if not (intake and intake.family == "dense" and intake.is_misfit and not intake.axes):
+    layer = crash.layer_input
+    if not (layer and layer.family == "dense" and layer.is_misfit and not layer.axes):
         return
-    x = intake.x
-    starts = [start for start in range(1, x.ndim - 1) if prod(x.shape[start:]) == intake.takes]
+    x = layer.x
+    starts = [start for start in range(1, x.ndim - 1) if prod(x.shape[start:]) == layer.takes]
     if starts:
-        yield _fits_once_flat(crash, intake, starts[0])
+        yield _fits_once_flat(crash, layer, starts[0])
     elif x.ndim > 2 and _is_a_map(x):
-        if x.shape[1] == intake.takes:
-            yield _needs_pooling(crash, intake)
-        yield _needs_resizing_too(crash, intake)
+        if x.shape[1] == layer.takes:
+            yield _needs_pooling(crash, layer)
+        yield _needs_resizing_too(crash, layer)
 
 
 def _is_a_map(x: Value) -> bool:
-    source = origins.shaper(x)
+    source = origins.shape_origin(x)
     is_image = x.ndim > 3 and (source.name or is_pooling(origins.made_by(x)))
     return origins.is_feature_map(x) or bool(is_image)
 
 
-def _message(intake: Intake) -> str:
-    kind = "feature map" if origins.is_feature_map(intake.x) else "tensor"
-    return f"{intake.complaint} but got a {intake.x.shape} {kind}"
+def _message(layer: LayerInput) -> str:
+    kind = "feature map" if origins.is_feature_map(layer.x) else "tensor"
+    return f"{layer.complaint} but got a {layer.x.shape} {kind}"
 
 
-def _flattening(crash: Crash, intake: Intake, start: int) -> str:
-    arithmetic = phrases.product(intake.x.shape[start:])
-    for call in crash.trace.users.get(intake.x, ()):
+def _flattening(crash: Crash, layer_input: LayerInput, start: int) -> str:
+    arithmetic = phrases.product(layer_input.x.shape[start:])
+    for call in crash.trace.users.get(layer_input.x, ()):
         if call.name in REGROUPS and call.outputs[0] not in crash.trace.users:
             x = phrases.variable(call) or "x"
             return (
@@ -94,74 +94,74 @@ def _flattening(crash: Crash, intake: Intake, start: int) -> str:
                 f"write `{x} = {x}.flatten({start})`: {arithmetic}"
             )
     layer = "nn.Flatten()" if start == 1 else f"nn.Flatten({start})"
-    return f"{phrases.insertion(intake.place, f'.flatten({start})', layer)}: {arithmetic}"
+    return f"{phrases.insertion(layer_input.place, f'.flatten({start})', layer)}: {arithmetic}"
 
 
-def _flattening_and_resizing(crash: Crash, intake: Intake) -> str:
-    resizing = sizing.resizing(intake, prod(intake.x.shape[1:]))
-    return f"{_flattening(crash, intake, 1)}; then {resizing}"
+def _flattening_and_resizing(crash: Crash, layer: LayerInput) -> str:
+    resizing = sizing.resizing(layer, prod(layer.x.shape[1:]))
+    return f"{_flattening(crash, layer, 1)}; then {resizing}"
 
 
-def _fits_once_flat(crash: Crash, intake: Intake, start: int) -> Diagnosis:
+def _fits_once_flat(crash: Crash, layer: LayerInput, start: int) -> Diagnosis:
     return crash.diagnosis(
         RULE,
-        _message(intake),
-        _flattening(crash, intake, start),
-        about=intake.x,
-        fix=site_of(intake.place),
-        repair=repairs.feeding(intake, lambda x: x.flatten(start)),
+        _message(layer),
+        _flattening(crash, layer, start),
+        about=layer.x,
+        fix=site_of(layer.place),
+        repair=repairs.feeding(layer, lambda x: x.flatten(start)),
     )
 
 
-def _needs_pooling(crash: Crash, intake: Intake) -> Diagnosis:
-    x = intake.x
+def _needs_pooling(crash: Crash, layer: LayerInput) -> Diagnosis:
+    x = layer.x
     axes = tuple(range(2, x.ndim))
     layers = f"nn.AdaptiveAvgPool{len(axes)}d(1), nn.Flatten()"
-    step = phrases.insertion(intake.place, f".mean({axes if axes[1:] else 2})", layers)
+    step = phrases.insertion(layer.place, f".mean({axes if axes[1:] else 2})", layers)
     return crash.diagnosis(
         RULE,
-        _message(intake),
+        _message(layer),
         f"{step}, to average each of the {x.shape[1]} channels\n"
-        f"or flatten it, and {sizing.resizing(intake, prod(x.shape[1:]))}",
+        f"or flatten it, and {sizing.resizing(layer, prod(x.shape[1:]))}",
         rank=Rank.CLEAR if x.ndim > 3 else Rank.GENERAL,  # a sequence may just need transposing
         about=x,
-        fix=site_of(intake.place),
-        repair=repairs.feeding(intake, lambda x: x.mean(axes)),
+        fix=site_of(layer.place),
+        repair=repairs.feeding(layer, lambda x: x.mean(axes)),
     )
 
 
-def _flat_and_resized(held: repairs.Held, intake: Intake) -> object:
-    repairs.refit(held, intake, prod(intake.x.shape[1:]))
-    return held.change(intake.x, lambda x: x.flatten(1)).run()
+def _flat_and_resized(held: repairs.Held, layer: LayerInput) -> object:
+    repairs.refit(held, layer, prod(layer.x.shape[1:]))
+    return held.change(layer.x, lambda x: x.flatten(1)).run()
 
 
 def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
     """A layer that takes a map's width runs on each row, and only the loss objects."""
     for call in trail(loss.inputs[0]):
-        intake = intake_at(call)
-        if intake and intake.family == "dense" and intake.x.ndim > 3 and _is_a_map(intake.x):
+        layer = layer_input_at(call)
+        if layer and layer.family == "dense" and layer.x.ndim > 3 and _is_a_map(layer.x):
             yield crash.diagnosis(
                 RULE,
-                f"{intake.name} runs on each row of a {intake.x.shape} tensor, so the loss gets "
+                f"{layer.name} runs on each row of a {layer.x.shape} tensor, so the loss gets "
                 f"{loss.inputs[0].shape}",
-                _flattening_and_resizing(crash, intake),
+                _flattening_and_resizing(crash, layer),
                 rank=Rank.CAUSE,
-                about=intake.x,
+                about=layer.x,
                 at=call,
-                fix=sizing.definition(intake),
-                repair=repairs.at_layer(intake, _flat_and_resized),
+                fix=sizing.definition(layer),
+                repair=repairs.at_layer(layer, _flat_and_resized),
                 is_hunch=True,
             )
             return
 
 
-def _needs_resizing_too(crash: Crash, intake: Intake) -> Diagnosis:
+def _needs_resizing_too(crash: Crash, layer: LayerInput) -> Diagnosis:
     return crash.diagnosis(
         RULE,
-        _message(intake),
-        _flattening_and_resizing(crash, intake),
+        _message(layer),
+        _flattening_and_resizing(crash, layer),
         rank=Rank.GENERAL,
-        about=intake.x,
-        fix=sizing.definition(intake),
-        repair=repairs.at_misfits(intake, _flat_and_resized),
+        about=layer.x,
+        fix=sizing.definition(layer),
+        repair=repairs.at_misfits(layer, _flat_and_resized),
     )

@@ -38,7 +38,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from shapecheck.report import FIGURES, Budget, Finding, Report, units
-from shapecheck.report.figures import brief
+from shapecheck.report.totals import brief
 
 RULE = "over-budget"
 

@@ -44,13 +44,13 @@ from functools import partial
 
 import torch
 
+from shapecheck.ir.graph import Call
 from shapecheck.rules.crashes import broadcasts, joins, phrases, repairs, sequences
 from shapecheck.rules.crashes.axes import FIXED_RANKS
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.families import JOINS
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.wording import listed
-from shapecheck.trace.graph import Call
 
 RULE = "shape-mismatch"
 

@@ -45,14 +45,14 @@ RULE = "wrong-in-channels"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    intake = crash.intake
-    if not (intake and intake.family == "conv" and intake.has_wrong_size):
+    layer = crash.layer_input
+    if not (layer and layer.family == "conv" and layer.has_wrong_size):
         return
-    yield from sizing.joined_along_the_wrong_axis(crash, intake, RULE)
-    yield from sizing.swapped(crash, intake, RULE)
+    yield from sizing.joined_along_the_wrong_axis(crash, layer, RULE)
+    yield from sizing.swapped(crash, layer, RULE)
     otherwise = ""
-    if name := origins.shaper(intake.x).name:
-        otherwise = f"give `{name}` {phrases.counted(intake.takes, 'channel')}"
-        if intake.got == 1 and intake.x.ndim == 4:
-            otherwise += f": `{name}.repeat(1, {intake.takes}, 1, 1)`"
-    yield sizing.wrong_size(crash, intake, RULE, otherwise)
+    if name := origins.shape_origin(layer.x).name:
+        otherwise = f"give `{name}` {phrases.counted(layer.takes, 'channel')}"
+        if layer.got == 1 and layer.x.ndim == 4:
+            otherwise += f": `{name}.repeat(1, {layer.takes}, 1, 1)`"
+    yield sizing.wrong_size(crash, layer, RULE, otherwise)

@@ -46,34 +46,34 @@ from math import sqrt
 
 from shapecheck.rules.crashes import origins, phrases, probing, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
-from shapecheck.rules.crashes.intake import Intake
+from shapecheck.rules.crashes.layer_input import LayerInput
 
 RULE = "wrong-in-features"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    intake = crash.intake
-    if not (intake and intake.family == "dense" and intake.has_wrong_size):
+    layer = crash.layer_input
+    if not (layer and layer.family == "dense" and layer.has_wrong_size):
         return
-    if origins.is_feature_map(intake.x) and intake.x.ndim > 2 and not intake.axes:
+    if origins.is_feature_map(layer.x) and layer.x.ndim > 2 and not layer.axes:
         return  # its last axis is a width, and no number of features
-    yield from sizing.joined_along_the_wrong_axis(crash, intake, RULE)
-    yield from sizing.swapped(crash, intake, RULE)
-    yield sizing.wrong_size(crash, intake, RULE, _another_input(crash, intake))
+    yield from sizing.joined_along_the_wrong_axis(crash, layer, RULE)
+    yield from sizing.swapped(crash, layer, RULE)
+    yield sizing.wrong_size(crash, layer, RULE, _another_input(crash, layer))
 
 
-def _another_input(crash: Crash, intake: Intake) -> str:
+def _another_input(crash: Crash, layer: LayerInput) -> str:
     """A layer after a flatten is often right, for images of another size."""
-    source = origins.shaper(intake.x)
-    if source.name and source.ndim == 1 == intake.takes:
+    source = origins.shape_origin(layer.x)
+    if source.name and source.ndim == 1 == layer.takes:
         return f"pass each number as a sample of its own: `{source.name}.unsqueeze(1)`"
     if source.name:
-        return f"give `{source.name}` {phrases.counted(intake.takes, 'feature')}"
+        return f"give `{source.name}` {phrases.counted(layer.takes, 'feature')}"
     fed = probing.input_behind(crash, source)
-    if not (phrases.flattened_sizes(source) and fed and fed.ndim == 4 and intake.got):
+    if not (phrases.flattened_sizes(source) and fed and fed.ndim == 4 and layer.got):
         return ""
-    estimate = fed.shape[-1] * sqrt(intake.takes / intake.got)
+    estimate = fed.shape[-1] * sqrt(layer.takes / layer.got)
     sides = (side for side in probing.USUAL_SIDES if side != fed.shape[-1])
     side = min(sides, key=lambda side: abs(side - estimate))
     works = probing.first_that_works(crash, fed, [probing.resized(fed.shape, (2, 3), side)])
-    return f"give it {side} × {side} images, for which {intake.takes} is right" if works else ""
+    return f"give it {side} × {side} images, for which {layer.takes} is right" if works else ""

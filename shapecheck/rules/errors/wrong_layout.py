@@ -48,47 +48,47 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.intake import Intake
+from shapecheck.rules.crashes.layer_input import LayerInput
 from shapecheck.rules.families import TRANSPOSES
 from shapecheck.rules.findings import site_of
-from shapecheck.trace.graph import Call, Value
 
 RULE = "wrong-layout"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    intake = crash.intake
-    if intake and intake.has_wrong_size and intake.x.ndim > 2:
-        found = _axis_that_fits(intake)
+    layer = crash.layer_input
+    if layer and layer.has_wrong_size and layer.x.ndim > 2:
+        found = _axis_that_fits(layer)
         if found is not None:
-            yield from _on_another_axis(crash, intake, found)
+            yield from _on_another_axis(crash, layer, found)
 
 
-def _axis_that_fits(intake: Intake) -> int | None:
-    if _transpose_behind(intake.x) and intake.takes in intake.x.shape[1:]:
-        return intake.x.shape.index(intake.takes, 1)  # no accident: it was moved there
-    return _features_axis(intake) if intake.axis == -1 else _channels_axis(intake)
+def _axis_that_fits(layer: LayerInput) -> int | None:
+    if _transpose_behind(layer.x) and layer.takes in layer.x.shape[1:]:
+        return layer.x.shape.index(layer.takes, 1)  # no accident: it was moved there
+    return _features_axis(layer) if layer.axis == -1 else _channels_axis(layer)
 
 
 def _transpose_behind(x: Value) -> Call | None:
-    call = origins.shaper(x).call
+    call = origins.shape_origin(x).call
     return call if call and call.name in TRANSPOSES else None
 
 
-def _on_another_axis(crash: Crash, intake: Intake, found: int) -> Iterator[Diagnosis]:
-    x, wanted = intake.x, intake.axis % intake.x.ndim
+def _on_another_axis(crash: Crash, layer: LayerInput, found: int) -> Iterator[Diagnosis]:
+    x, wanted = layer.x, layer.axis % layer.x.ndim
     order = [axis for axis in range(x.ndim) if axis != found]
     order.insert(wanted, found)
     back = [order.index(axis) for axis in range(x.ndim)]
     shape = tuple(x.shape[axis] for axis in order)
     message = (
-        f"{intake.complaint} on {_axis_name(wanted, x.ndim)}, but a {x.shape} tensor has "
-        f"{intake.got} there, and {intake.takes} on {_axis_name(found, x.ndim)}"
+        f"{layer.complaint} on {_axis_name(wanted, x.ndim)}, but a {x.shape} tensor has "
+        f"{layer.got} there, and {layer.takes} on {_axis_name(found, x.ndim)}"
     )
     diagnosis = partial(crash.diagnosis, RULE, message, rank=Rank.LIKELY, about=x)
-    if given := crash.given(origins.shaper(x)):
+    if given := crash.given(origins.shape_origin(x)):
         yield diagnosis(
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
@@ -99,29 +99,29 @@ def _on_another_axis(crash: Crash, intake: Intake, found: int) -> Iterator[Diagn
             fix=site_of(move),
             repair=repairs.replacing(move, lambda tensor: tensor),
         )
-    step = f"{phrases.insertion(intake.place, f'.{_moving(order)}')}, to get {shape}"
-    one_way = diagnosis(step, repair=repairs.feeding(intake, lambda x: x.permute(order)))
+    step = f"{phrases.insertion(layer.place, f'.{_moving(order)}')}, to get {shape}"
+    one_way = diagnosis(step, repair=repairs.feeding(layer, lambda x: x.permute(order)))
     round_trip = diagnosis(
         f"{step}, and `.{_moving(back)}` after it",
-        repair=repairs.feeding(intake, lambda x: x.permute(order), lambda y: y.permute(back)),
+        repair=repairs.feeding(layer, lambda x: x.permute(order), lambda y: y.permute(back)),
     )
-    yield from (round_trip, one_way) if intake.family == "norm" else (one_way, round_trip)
+    yield from (round_trip, one_way) if layer.family == "norm" else (one_way, round_trip)
 
 
-def _features_axis(intake: Intake) -> int | None:
-    x = intake.x
-    return 1 if x.shape[1] == intake.takes and not origins.has_features_last(x) else None
+def _features_axis(layer: LayerInput) -> int | None:
+    x = layer.x
+    return 1 if x.shape[1] == layer.takes and not origins.has_features_last(x) else None
 
 
-def _channels_axis(intake: Intake) -> int | None:
+def _channels_axis(layer: LayerInput) -> int | None:
     """A height or a width may equal the channels by chance."""
-    x = intake.x
+    x = layer.x
     if origins.is_feature_map(x):
         return None
     is_square = x.ndim > 3 and x.shape[-1] == x.shape[-2] != x.shape[-3]
-    if x.shape[-1] == intake.takes and not is_square:
+    if x.shape[-1] == layer.takes and not is_square:
         return x.ndim - 1
-    return 2 if x.ndim == 5 and x.shape[2] == intake.takes else None
+    return 2 if x.ndim == 5 and x.shape[2] == layer.takes else None
 
 
 def _axis_name(axis: int, ndim: int) -> str:

@@ -36,17 +36,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from shapecheck.ir.graph import Call
 from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.trace.graph import Call
 
 RULE = "wrong-norm-size"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    intake, call = crash.intake, crash.call
-    if intake and intake.family == "norm" and intake.has_wrong_size:
-        yield sizing.wrong_size(crash, intake, RULE)
+    layer, call = crash.layer_input, crash.call
+    if layer and layer.family == "norm" and layer.has_wrong_size:
+        yield sizing.wrong_size(crash, layer, RULE)
     elif call and call.name in ("layer_norm", "rms_norm"):
         yield from _over_several_axes(crash, call)
     elif call and call.name == "group_norm" and call.inputs[0].ndim > 1:

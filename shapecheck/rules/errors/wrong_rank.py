@@ -46,14 +46,14 @@ from functools import partial
 from math import isqrt, prod
 from operator import methodcaller
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import Shape
 from shapecheck.rules.crashes import axes, origins, phrases, probing, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.crashes.intake import Intake, intake_at
+from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
 from shapecheck.rules.families import RECURRENT
 from shapecheck.rules.findings import scope_of, site_of
 from shapecheck.rules.paths import calls_behind
-from shapecheck.trace.graph import Call, Value
 
 RULE = "wrong-rank"
 
@@ -65,9 +65,9 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         if call.name == "squeeze" and _drops_the_batch(call):
             yield _squeezed_batch(crash, call)
     yield from _no_batch_axis(crash)
-    intake = crash.intake
-    if intake and (intake.has_wrong_rank or _lacks_an_axis(intake)):
-        yield from _for_layer(crash, intake)
+    layer = crash.layer_input
+    if layer and (layer.has_wrong_rank or _lacks_an_axis(layer)):
+        yield from _for_layer(crash, layer)
     else:
         for x, message, help, site in axes.problems(crash):
             yield crash.diagnosis(RULE, message, help, rank=Rank.LIKELY, about=x, site=site)
@@ -100,8 +100,8 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
     if fed and (given := crash.given(fed)):
         shape, got = (1, *fed.shape), crash.place.inputs[0]
         victim = phrases.name_of(crash.place)
-        if crash.intake and crash.intake.has_wrong_size:
-            victim = f"{crash.intake.complaint} but"
+        if crash.layer_input and crash.layer_input.has_wrong_size:
+            victim = f"{crash.layer_input.complaint} but"
         cause = f"{phrases.origin_of(fed)} is {fed.shape}, with no batch axis"
         yield crash.diagnosis(
             RULE,
@@ -117,93 +117,93 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
 def _taken_as_one_sample(crash: Crash) -> Value | None:
     """Layers take one sample without a batch axis, and the code after them does not."""
     for call in reversed(calls_behind(crash.place.inputs)):
-        intake = intake_at(call.scope if call.name in RECURRENT else call)
-        if intake and intake.x.ndim == intake.ranks[0] and not call.repaired:
-            fed = probing.input_behind(crash, intake.x)
-            return fed if fed and fed.ndim == intake.x.ndim else None
+        layer = layer_input_at(call.scope if call.name in RECURRENT else call)
+        if layer and layer.x.ndim == layer.ranks[0] and not call.repaired:
+            fed = probing.input_behind(crash, layer.x)
+            return fed if fed and fed.ndim == layer.x.ndim else None
     return None
 
 
 def _flattened_as_a_batch(crash: Crash) -> Value | None:
     """`flatten(1)` takes an image's first axis for the batch."""
-    intake = crash.intake
-    if not (intake and intake.has_wrong_size and intake.x.spec.numel == intake.takes):
+    layer = crash.layer_input
+    if not (layer and layer.has_wrong_size and layer.x.spec.numel == layer.takes):
         return None
-    fed = probing.input_behind(crash, intake.x)
+    fed = probing.input_behind(crash, layer.x)
     return fed if fed and fed.ndim in (2, 3) else None
 
 
-def _lacks_an_axis(intake: Intake) -> bool:
+def _lacks_an_axis(layer: LayerInput) -> bool:
     """Torch takes a batch that is short of an axis for one sample, and objects to the rest."""
-    x = intake.x
-    if not (intake.axes and x.ndim == len(intake.axes) - 1):
+    x = layer.x
+    if not (layer.axes and x.ndim == len(layer.axes) - 1):
         return False
-    if not intake.has_wrong_size:  # but a recurrent layer's state may have all its axes
-        states = intake.place.inputs[1:] if intake.argument == "input_size" else ()
-        return len(intake.place.inputs) < 4 and any(state.ndim > x.ndim for state in states)
-    if intake.family == "dense":
-        return intake.takes == 1
-    is_one_image = x.ndim == 3 and (x.shape[0] in _IMAGE_CHANNELS or x.shape[2] == intake.takes)
-    is_one_map = origins.is_feature_map(x) and x.shape[1] != intake.takes
-    return intake.takes == 1 or not (is_one_image or is_one_map)
+    if not layer.has_wrong_size:  # but a recurrent layer's state may have all its axes
+        states = layer.place.inputs[1:] if layer.argument == "input_size" else ()
+        return len(layer.place.inputs) < 4 and any(state.ndim > x.ndim for state in states)
+    if layer.family == "dense":
+        return layer.takes == 1
+    is_one_image = x.ndim == 3 and (x.shape[0] in _IMAGE_CHANNELS or x.shape[2] == layer.takes)
+    is_one_map = origins.is_feature_map(x) and x.shape[1] != layer.takes
+    return layer.takes == 1 or not (is_one_image or is_one_map)
 
 
-def _for_layer(crash: Crash, intake: Intake) -> Iterator[Diagnosis]:
-    x, takes, twin = intake.x, _axes_taken(intake), _layer_for(intake)
-    message = f"{intake.name} takes {takes} but got {phrases.with_rank(x)}"
-    if intake.has_wrong_size:
-        got = f"{intake.got} {intake.unit}s"
-        message += f": it reads that as one sample with {got}, not {intake.takes}"
+def _for_layer(crash: Crash, layer: LayerInput) -> Iterator[Diagnosis]:
+    x, takes, twin = layer.x, _axes_taken(layer), _layer_for(layer)
+    message = f"{layer.name} takes {takes} but got {phrases.with_rank(x)}"
+    if layer.has_wrong_size:
+        got = f"{layer.got} {layer.unit}s"
+        message += f": it reads that as one sample with {got}, not {layer.takes}"
     diagnosis = partial(crash.diagnosis, RULE, message, about=x)
-    if twin and intake.family == "norm":
-        repair = repairs.at_misfits(intake, _as_any_rank)
-        yield diagnosis(f"use `{twin}` here", fix=sizing.definition(intake), repair=repair)
+    if twin and layer.family == "norm":
+        repair = repairs.at_misfits(layer, _as_any_rank)
+        yield diagnosis(f"use `{twin}` here", fix=sizing.definition(layer), repair=repair)
         return
-    for expression, shape in _reshapes(intake):
-        if given := crash.given(origins.shaper(x)):
+    for expression, shape in _reshapes(layer):
+        if given := crash.given(origins.shape_origin(x)):
             help = f"pass `{given.name}{expression}`, which is {shape}"
             yield diagnosis(help, repair=repairs.with_input(given, shape=shape))
-        help = f"{phrases.insertion(intake.place, expression)}, to get {shape}"
-        yield diagnosis(help, repair=repairs.feeding(intake, methodcaller("reshape", shape)))
-    help = f"give it {takes}, with {phrases.counted(intake.takes, intake.unit)}"
+        help = f"{phrases.insertion(layer.place, expression)}, to get {shape}"
+        yield diagnosis(help, repair=repairs.feeding(layer, methodcaller("reshape", shape)))
+    help = f"give it {takes}, with {phrases.counted(layer.takes, layer.unit)}"
     if twin:
         help = f"use `{twin}` here, or {help}"
-    elif intake.family == "conv" and x.ndim > len(intake.axes):
+    elif layer.family == "conv" and x.ndim > len(layer.axes):
         help += "; to run it on each frame, fold the frames into the batch with `flatten(0, 1)`"
-    yield diagnosis(help, rank=Rank.LIKELY, fix=sizing.definition(intake) if twin else None)
+    yield diagnosis(help, rank=Rank.LIKELY, fix=sizing.definition(layer) if twin else None)
 
 
-def _axes_taken(intake: Intake) -> str:
-    if intake.axes:
-        return f"({', '.join(intake.axes)})"
-    if len(intake.ranks) == 1:
+def _axes_taken(layer: LayerInput) -> str:
+    if layer.axes:
+        return f"({', '.join(layer.axes)})"
+    if len(layer.ranks) == 1:
         return "a matrix"
-    return f"{phrases.counted(intake.ranks[0], 'axis')} or more"
+    return f"{phrases.counted(layer.ranks[0], 'axis')} or more"
 
 
-def _layer_for(intake: Intake) -> str:
+def _layer_for(layer: LayerInput) -> str:
     """The 1d, 2d or 3d layer of the same family that takes this input."""
-    x, kind = intake.x, type(scope_of(intake.place).module).__name__
+    x, kind = layer.x, type(scope_of(layer.place).module).__name__
     is_map = x.ndim > 2 or (x.ndim == 2 and kind.startswith("Batch"))
     if not (kind.endswith(("1d", "2d", "3d")) and is_map and x.ndim <= 5):
         return ""
-    fits = x.shape[1] == intake.takes or (intake.family == "norm" and not origins.is_unbatched(x))
+    fits = x.shape[1] == layer.takes or (layer.family == "norm" and not origins.is_unbatched(x))
     return f"nn.{kind[:-2]}{max(1, x.ndim - 2)}d" if fits else ""
 
 
-def _as_any_rank(held: repairs.Held, intake: Intake) -> object:
-    shape = intake.x.shape
-    ones = [1] * (len(intake.axes) - 3)
-    return held.change(intake.x, lambda x: x.reshape(*shape[:2], -1, *ones)).run().reshape(shape)
+def _as_any_rank(held: repairs.Held, layer: LayerInput) -> object:
+    shape = layer.x.shape
+    ones = [1] * (len(layer.axes) - 3)
+    return held.change(layer.x, lambda x: x.reshape(*shape[:2], -1, *ones)).run().reshape(shape)
 
 
-def _reshapes(intake: Intake) -> Iterator[tuple[str, Shape]]:
+def _reshapes(layer: LayerInput) -> Iterator[tuple[str, Shape]]:
     """Ways to give a layer the axes that it takes, each with its size in the right place."""
-    if not intake.axes:
+    if not layer.axes:
         return
-    rank = len(intake.axes)
-    for expression, shape in _rearrangements(intake.x.shape, rank, intake.takes):
-        if len(shape) == rank and shape[intake.axis] == intake.takes:
+    rank = len(layer.axes)
+    for expression, shape in _rearrangements(layer.x.shape, rank, layer.takes):
+        if len(shape) == rank and shape[layer.axis] == layer.takes:
             yield expression, shape
 
 

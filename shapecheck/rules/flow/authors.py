@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import nn
 
+from shapecheck.ir.graph import Call
+from shapecheck.ir.sites import OWNERS, TORCH, USER, Site
 from shapecheck.rules import source
-from shapecheck.trace.graph import Call
-from shapecheck.trace.sites import OWNERS, TORCH, USER, Site
 
 
 def author_of(module: nn.Module | None) -> str:

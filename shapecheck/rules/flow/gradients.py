@@ -6,11 +6,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from shapecheck.ir.graph import Call, Trace, Value, Weight, ancestors
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import ELEMENTWISE, LOSSES
 from shapecheck.rules.flow.authors import makes_parameter
 from shapecheck.rules.paths import calls_in, maker, upstream
-from shapecheck.trace.graph import Call, Trace, Value, Weight, ancestors
 
 # The gradient of these is zero.
 STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn", "bernoulli", "normal"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from math import inf
 
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.report import Finding
 from shapecheck.rules.arguments import operand
 from shapecheck.rules.families import (
@@ -21,7 +22,6 @@ from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.paths import among, calls_in, maker, upstream
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Trace, Value
 
 _PICKS = SPLITS | {"getitem", "select", "narrow", "unbind", "gather", "index_select"}
 # Clamped, masked, resized or averaged probabilities are still probabilities.

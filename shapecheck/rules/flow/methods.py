@@ -8,8 +8,8 @@ from types import CodeType
 
 from torch import nn
 
+from shapecheck.ir.sites import OWNERS, TORCH, USER
 from shapecheck.rules import source
-from shapecheck.trace.sites import OWNERS, TORCH, USER
 
 _BRANCHES = (ast.If, ast.IfExp, ast.While, ast.Try, ast.Match)
 _LOOP_WORDS = {"self", "range", "len", "zip", "enumerate", "reversed"}

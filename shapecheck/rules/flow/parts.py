@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from shapecheck.ir.graph import Scope, Trace, Weight
+from shapecheck.ir.sites import Site
 from shapecheck.report import units
 from shapecheck.rules.building import assigning_site, building_site
-from shapecheck.trace.graph import Scope, Trace, Weight
-from shapecheck.trace.sites import Site
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _TEACHER = re.compile(

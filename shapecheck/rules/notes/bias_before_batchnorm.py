@@ -30,6 +30,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call, Trace
 from shapecheck.report import Finding
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
@@ -38,7 +39,6 @@ from shapecheck.rules.findings import finding, is_layer
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.paths import is_only_reader
 from shapecheck.rules.wording import quoted
-from shapecheck.trace.graph import Call, Trace
 
 RULE = "bias-before-batchnorm"
 

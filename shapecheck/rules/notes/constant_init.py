@@ -36,6 +36,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.contents import is_constant
+from shapecheck.ir.graph import Call, Weight
 from shapecheck.report import Finding
 from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.building import building_site
@@ -45,8 +47,6 @@ from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.paths import calls_in, maker
 from shapecheck.rules.wording import quoted
-from shapecheck.trace.contents import is_constant
-from shapecheck.trace.graph import Call, Weight
 
 RULE = "constant-init"
 

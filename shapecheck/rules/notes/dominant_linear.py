@@ -35,6 +35,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call
 from shapecheck.report import Finding
 from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.building import building_site
@@ -44,7 +45,6 @@ from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.paths import maker
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call
 
 RULE = "dominant-linear"
 

@@ -32,6 +32,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call, Trace
 from shapecheck.report import Finding
 from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.context import Context
@@ -41,7 +42,6 @@ from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import is_only_reader, maker
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Trace
 
 RULE = "stacked-linear"
 

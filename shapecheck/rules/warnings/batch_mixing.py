@@ -55,6 +55,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import families
 from shapecheck.rules.context import Context
@@ -66,8 +68,6 @@ from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.paths import maker
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Value
-from shapecheck.trace.sites import Site
 
 RULE = "batch-mixing"
 

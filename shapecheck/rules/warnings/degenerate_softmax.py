@@ -46,6 +46,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.report import Finding
 from shapecheck.rules import families
 from shapecheck.rules.arguments import axis_order, reduced_axes, softmax_axis
@@ -56,7 +57,6 @@ from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import among, calls_in, downstream, maker
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Trace, Value
 
 RULE = "degenerate-softmax"
 

@@ -51,6 +51,8 @@ import ast
 import re
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call, Scope, Trace
+from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.building import building_site
@@ -60,8 +62,6 @@ from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import calls_in, downstream
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Scope, Trace
-from shapecheck.trace.sites import Site
 
 RULE = "dropout-in-eval"
 

@@ -52,6 +52,8 @@ import linecache
 import re
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.sites import LIBRARY, Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.arguments import operand
@@ -66,8 +68,6 @@ from shapecheck.rules.grouping import grouped
 from shapecheck.rules.paths import among, downstream
 from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
-from shapecheck.trace.graph import Call, Trace, Value
-from shapecheck.trace.sites import LIBRARY, Site
 
 RULE = "gradient-blocked"
 

@@ -34,7 +34,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from shapecheck.ops.spec import Shape
+from shapecheck.ir.graph import Call, Trace, Value, ancestors
+from shapecheck.ir.spec import Shape
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES, PASSIVE
@@ -46,7 +47,6 @@ from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
 from shapecheck.rules.shapes import broadcast, without_ones
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
 RULE = "loss-broadcast"
 

@@ -36,6 +36,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.report import Finding
 from shapecheck.rules import families
 from shapecheck.rules.arguments import operand, softmax_axis
@@ -47,7 +48,6 @@ from shapecheck.rules.flow.logits import activation_behind, activation_called
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
 from shapecheck.rules.wording import called
-from shapecheck.trace.graph import Call, Trace, Value
 
 RULE = "nll-without-log-softmax"
 

@@ -36,6 +36,8 @@ import ast
 import re
 from collections.abc import Iterator
 
+from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.arguments import softmax_axis
@@ -52,8 +54,6 @@ from shapecheck.rules.flow.logits import (
 )
 from shapecheck.rules.paths import calls_in, maker
 from shapecheck.rules.source import code_lines
-from shapecheck.trace.graph import Call, Trace
-from shapecheck.trace.sites import Site
 
 RULE = "softmax-before-cross-entropy"
 

@@ -52,6 +52,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from shapecheck.ir.graph import Call, Scope, Trace, Value
+from shapecheck.ir.storage import Block, block_of
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.building import assigning_site, building_site
@@ -61,8 +63,6 @@ from shapecheck.rules.flow.authors import makes_parameter
 from shapecheck.rules.grouping import first_of_each, grouped, one_per_line
 from shapecheck.rules.paths import calls_in
 from shapecheck.rules.wording import quoted
-from shapecheck.trace.graph import Call, Scope, Trace, Value
-from shapecheck.trace.storage import Block, block_of
 
 RULE = "unregistered-module"
 

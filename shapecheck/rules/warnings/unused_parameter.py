@@ -51,6 +51,8 @@ from types import CodeType
 
 from torch import nn
 
+from shapecheck.ir.graph import Call, Scope, Trace, Weight
+from shapecheck.ir.sites import LIBRARY, OWNERS, USER, Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.context import Context
@@ -62,8 +64,6 @@ from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
 from shapecheck.rules.grouping import grouped
 from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
-from shapecheck.trace.graph import Call, Scope, Trace, Weight
-from shapecheck.trace.sites import LIBRARY, OWNERS, USER, Site
 
 RULE = "unused-parameter"
 

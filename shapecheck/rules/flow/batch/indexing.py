@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules.flow.batch.moves import keeps_whole_batches, moves
 from shapecheck.rules.flow.batch.rows import LOST, PAIRS, Pooled, Rows, State, Track
-from shapecheck.trace.graph import Call, Value
 
 
 class Selection(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from shapecheck.ir.graph import Call, Trace, Value, ancestors
 from shapecheck.rules import families
 from shapecheck.rules.families import PASSIVE
 from shapecheck.rules.flow.batch.rows import PAIRS, Crossing, Pooled, Rows, Track
 from shapecheck.rules.flow.batch.statistics import EXTREMES
 from shapecheck.rules.paths import among, downstream, maker
-from shapecheck.trace.graph import Call, Trace, Value, ancestors
 
 _SCALING = PASSIVE | {"mul"}
 _EXPONENTIALS = families.SOFTMAXES | families.LOG_SOFTMAXES | {"exp", "logsumexp"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules import families
 from shapecheck.rules.flow.batch.moves import moves, moves_rows
 from shapecheck.rules.flow.batch.rows import (
@@ -17,7 +18,6 @@ from shapecheck.rules.flow.batch.rows import (
     aligned,
     merged,
 )
-from shapecheck.trace.graph import Call, Value
 
 _CELLS = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
 

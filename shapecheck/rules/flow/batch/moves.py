@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from shapecheck.ir.contents import is_constant
+from shapecheck.ir.graph import Call, Value, Weight
 from shapecheck.rules import families
 from shapecheck.rules.arguments import axis_order, dim_of, reduced_axes, softmax_axis
 from shapecheck.rules.families import PASSIVE
@@ -20,8 +22,6 @@ from shapecheck.rules.flow.batch.rows import (
 )
 from shapecheck.rules.flow.batch.statistics import note_statistic
 from shapecheck.rules.paths import maker
-from shapecheck.trace.contents import is_constant
-from shapecheck.trace.graph import Call, Value, Weight
 
 # A move gets the state of each of the call's inputs, and gives one for all outputs, or a list.
 Move = Callable[[Track, Call, Sequence[State]], "State | list[State]"]

@@ -8,8 +8,8 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
-from shapecheck.ops.spec import Shape
-from shapecheck.trace.graph import Call, Value
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.spec import Shape
 
 
 class Rows(NamedTuple):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from shapecheck.ir.graph import Call, Value
 from shapecheck.rules import families
 from shapecheck.rules.families import PASSIVE
 from shapecheck.rules.flow.batch.rows import Rows, Track
 from shapecheck.rules.paths import among, maker, upstream
-from shapecheck.trace.graph import Call, Value
 
 EXTREMES = frozenset(["max", "amax", "min", "amin"])
 

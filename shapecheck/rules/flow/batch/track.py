@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.rules.flow.batch import indexing, layers  # noqa: F401  (they register their moves)
 from shapecheck.rules.flow.batch.moves import MOVES
 from shapecheck.rules.flow.batch.rows import LOST, PAIRS, Rows, State, Track
-from shapecheck.trace.graph import Call, Trace, Value
 
 
 def first_input(trace: Trace) -> Value | None:

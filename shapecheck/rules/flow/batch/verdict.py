@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.rules import families
 from shapecheck.rules.flow.batch.judge import (
     SEQUENCE_LAYERS,
@@ -16,8 +17,7 @@ from shapecheck.rules.flow.batch.judge import (
 from shapecheck.rules.flow.batch.rows import LOST, Crossing, Rows, Track
 from shapecheck.rules.flow.batch.track import first_input, follow_axis
 from shapecheck.rules.paths import among, downstream, maker
-from shapecheck.trace.feeding import inputs_in
-from shapecheck.trace.graph import Call, Trace, Value
+from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.plan import Plan
 
 _BATCH_NAMES = ("b", "bs", "bsz", "batch", "batch_size")

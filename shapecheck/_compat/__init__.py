@@ -1,0 +1,1 @@
+"""Torch's private names, and every patch that shapecheck makes."""

@@ -1,0 +1,1 @@
+"""From a request, through any entry point, to its report."""

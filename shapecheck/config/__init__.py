@@ -1,0 +1,1 @@
+"""What users type: options, shapes and quantities. Nothing here imports torch."""

@@ -1,0 +1,161 @@
+"""The options of an analysis, which every door shares."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from shapecheck.config.quantities import parse_bytes, parse_count
+from shapecheck.errors import CannotCheckError
+from shapecheck.report import catalog
+from shapecheck.support.spelling import unknown
+
+MODES = ("train", "eval")
+DEVICES = ("cuda", "cpu")
+PRECISIONS = ("32", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+STRATEGIES = ("ddp", "fsdp")
+
+
+class Options(NamedTuple):
+    mode: Literal["train", "eval"] | None = None  # None: the model's own
+    loss: Any = None  # a `torch.nn` loss's name, "file.py:name", or any callable
+    target: Any = None  # like an input
+    device: Literal["cuda", "cpu"] = "cuda"
+    precision: str | None = None
+    optimizer: Any = "adamw"  # a name, or a live `torch.optim` optimizer
+    strategy: Literal["ddp", "fsdp"] | None = None
+    devices: int = 1
+    fit: int | None = None  # bytes
+    dim: Mapping[str, int] = {}
+    ignore: frozenset[str] = frozenset()
+    budgets: Mapping[str, int] = {}  # `max-params` is under "params"
+    baseline: Path | None = None
+    checkpoint: Path | None = None
+    depth: int | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Options:
+        """Options from what a user gave to any door. None stands for an option left out."""
+        values = read_values(given)
+        budgets = {figure: values.pop(key) for key, figure in _BUDGETS.items() if key in values}
+        options = cls(**values, budgets=budgets)
+        if options.devices > 1 and options.strategy is None:
+            raise CannotCheckError("`devices` needs a `strategy`: ddp or fsdp")
+        if options.strategy and "devices" not in values:
+            raise CannotCheckError(f"strategy {options.strategy} needs the number of `devices`")
+        return options
+
+
+def read_values(given: Mapping[str, object], also_valid: Iterable[str] = ()) -> dict[str, Any]:
+    """Each option checked on its own, under its Python name. Reading twice changes nothing."""
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        if name not in _READERS:
+            spelt = (valid.replace("_", "_" if "_" in key else "-") for valid in _READERS)
+            raise unknown("option", key, [*spelt, *also_valid])
+        if name in values:
+            raise CannotCheckError(f"`{key}` is given twice")
+        try:
+            if value is not None:
+                values[name] = _READERS[name](value)
+        except CannotCheckError as error:
+            raise CannotCheckError(f"{key}: {error}") from None
+    return values
+
+
+def _choice(valid: tuple[str, ...], value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in valid:
+        raise unknown("value", value, valid)
+    return word
+
+
+def _device(value: object) -> str:
+    return _choice(DEVICES, re.sub(r":\d+$", "", str(value)))  # each card is described alike
+
+
+def _precision(value: object) -> str:
+    return _choice(PRECISIONS, "32" if value == "32-true" else value)  # Lightning's name for it
+
+
+def _integer(value: object, least: int = 1) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(r"\d{1,18}", text) or int(text) < least:
+        raise CannotCheckError(f"`{value}` is not a whole number of at least {least}")
+    return int(text)
+
+
+def _words(value: object) -> list[str]:
+    """The items of a list, of a comma-separated string, or of a list of such strings."""
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+
+
+def _rules(value: object) -> frozenset[str]:
+    return frozenset(catalog.find(name).name for name in _words(value))
+
+
+def _dims(value: object) -> dict[str, int]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={size}" for name, size in value.items()]
+    sizes: dict[str, int] = {}
+    for word in _words(value):
+        name, equals, size = map(str.strip, word.partition("="))
+        if not (equals and name.isidentifier()):
+            raise CannotCheckError(f"`{word}` is not a name and a size, such as T=128")
+        if sizes.setdefault(name, _integer(size)) != _integer(size):
+            raise CannotCheckError(f"`{name}` is given two sizes: {sizes[name]} and {size}")
+    return sizes
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise CannotCheckError(f"expected a file's path, got {type(value).__name__}")
+    return Path(value).expanduser()
+
+
+def _loss(value: object) -> object:
+    if not (isinstance(value, str) or callable(value)):
+        raise CannotCheckError(f"`{value}` is neither the name of a loss nor a callable")
+    return value.strip() if isinstance(value, str) else value
+
+
+def _optimizer(value: object) -> object:
+    if isinstance(value, type) and value.__module__.startswith("torch.optim"):
+        value = value.__name__
+    if isinstance(value, str):
+        return value.strip().lower()
+    if not hasattr(value, "param_groups"):
+        kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise CannotCheckError(f"expected a name or one live optimizer, got {kind}")
+    return value
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "mode": partial(_choice, MODES),
+    "loss": _loss,
+    "target": lambda value: value,
+    "device": _device,
+    "precision": _precision,
+    "optimizer": _optimizer,
+    "strategy": partial(_choice, STRATEGIES),
+    "devices": _integer,
+    "fit": parse_bytes,
+    "dim": _dims,
+    "ignore": _rules,
+    "max_params": partial(parse_count, noun="params"),
+    "max_trainable_params": partial(parse_count, noun="params"),
+    "max_flops": partial(parse_count, noun="flops"),
+    "max_macs": partial(parse_count, noun="macs"),
+    "max_memory": parse_bytes,
+    "baseline": _path,
+    "checkpoint": _path,
+    "depth": partial(_integer, least=0),
+}
+NAMES = tuple(_READERS)
+_BUDGETS = {name: name.removeprefix("max_") for name in NAMES if name.startswith("max_")}

@@ -1,0 +1,1 @@
+"""What shapecheck knows of other libraries, in one small file for each."""

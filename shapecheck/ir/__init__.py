@@ -1,0 +1,1 @@
+"""What a trace records, and what is known of the operators in it."""

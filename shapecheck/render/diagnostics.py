@@ -1,0 +1,119 @@
+"""A finding as a compiler would print it: the message, the user's line, carets and the fix."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from shapecheck.render.text import Paint, clip, columns, painter, printable
+from shapecheck.report import Finding
+from shapecheck.support.files import shown
+
+_MAX_SOURCE = 120  # columns; a longer line is cut down to the part around the fault
+_LEAD_IN = 30  # characters kept before the fault in such a line
+
+
+class Excerpt(NamedTuple):
+    """A printable line of source, split around the expression at fault."""
+
+    before: str
+    fault: str
+    after: str
+
+
+def render_finding(finding: Finding, colour: bool = False) -> str:
+    paint = painter(colour)
+    gutter = _Gutter(len(str(max(finding.line or 0, finding.fix_line or 0))), paint)
+    title = paint(f"{finding.severity}[{finding.rule}]", finding.severity)
+    lines = [f"{title}: {paint(_hanging(finding.message, gutter.width + 3), 'bold')}"]
+    lines += _fault_lines(finding, gutter)
+    lines += _fix_lines(finding, gutter)
+    if finding.help:
+        advice = _hanging(finding.help, gutter.width + len(" = help: "))
+        lines.append(gutter.line("=", f"{paint('help', 'bold')}: {advice}"))
+    return "\n".join(lines)
+
+
+def location(file: str | None, line: int | None, cell: str = "") -> str:
+    """`model.py:19`, relative to the working directory when the file is beneath it."""
+    if not file:
+        return f"line {line}" if line else ""
+    place = printable(shown(file)) + (f":{line}" if line else "")
+    return f"{place} ({cell})" if cell else place
+
+
+def fault_location(finding: Finding) -> str:
+    """The line at fault or, when that is not known, the module."""
+    module = f"in `{printable(finding.module)}`" if finding.module else ""
+    return location(finding.file, finding.line, finding.cell) or module
+
+
+def fix_location(finding: Finding) -> str:
+    """Where the line to change is; empty if there is none, or it is the line at fault."""
+    place = (finding.fix_file or finding.file, finding.fix_line)
+    is_elsewhere = finding.fix_line and place != (finding.file, finding.line)
+    return location(*place, finding.fix_cell) if is_elsewhere else ""
+
+
+def excerpt(source: str, start: int | None = None, end: int | None = None) -> Excerpt:
+    """Split a line at `start` and `end`. Without a usable span, the whole statement is at fault."""
+    source = source.rstrip()
+    if start is None or not source[start:end].strip():
+        start, end = len(source) - len(source.lstrip()), None
+    before, fault = printable(source[:start]), printable(source[start:end])
+    after = printable(source[end:]) if end else ""
+    if columns(before + fault + after) > _MAX_SOURCE:
+        if len(before) > _LEAD_IN:
+            before = "…" + before[-_LEAD_IN:]
+        fault = clip(fault, _MAX_SOURCE - columns(before) - 1)
+        after = clip(after, _MAX_SOURCE - columns(before + fault))
+    return Excerpt(before, fault, after)
+
+
+class _Gutter(NamedTuple):
+    width: int
+    paint: Paint
+
+    def line(self, sign: str, text: str = "", number: int | None = None) -> str:
+        margin = self.paint(f"{number or '':>{self.width}} {sign}", "gutter")
+        return f"{margin} {text}" if text else margin
+
+    def place(self, arrow: str, text: str) -> str:
+        return f"{' ' * self.width}{self.paint(arrow, 'gutter')} {text}"
+
+    def quote(
+        self, number: int | None, code: Excerpt, sign: str, label: str, style: str
+    ) -> list[str]:
+        underline = f"{sign * max(columns(code.fault), 1)} {printable(label)}".rstrip()
+        return [
+            self.line("|"),
+            self.line("|", "".join(code), number),
+            self.line("|", " " * columns(code.before) + self.paint(underline, style)),
+            self.line("|"),
+        ]
+
+
+def _fault_lines(finding: Finding, gutter: _Gutter) -> list[str]:
+    where = fault_location(finding)
+    lines = [gutter.place("-->", where)] if where else []
+    if finding.source:
+        code = excerpt(finding.source, finding.column, finding.end_column)
+        lines += gutter.quote(finding.line, code, "^", finding.label, finding.severity)
+    elif finding.label:
+        lines.append(gutter.line("=", printable(finding.label)))
+    return lines
+
+
+def _fix_lines(finding: Finding, gutter: _Gutter) -> list[str]:
+    where = fix_location(finding)
+    if not where:
+        return []
+    if not finding.fix_source:
+        return [gutter.place(":::", f"{where} is the line to change")]
+    code = excerpt(finding.fix_source)
+    quoted = gutter.quote(finding.fix_line, code, "-", "the line to change", "gutter")
+    return [gutter.place(":::", where), *quoted]
+
+
+def _hanging(text: str, indent: int) -> str:
+    """Printable text whose lines after the first are indented."""
+    return ("\n" + " " * indent).join(map(printable, text.splitlines()))

@@ -1,0 +1,1 @@
+"""Keeps checked code from changing files or using the network."""

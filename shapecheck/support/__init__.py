@@ -1,0 +1,1 @@
+"""Files, terminals and spelling: plumbing that knows nothing of models."""

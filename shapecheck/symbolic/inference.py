@@ -1,0 +1,100 @@
+"""Derive formulas from some runs, and keep those that other runs bear out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import product
+
+from shapecheck.ir.graph import Trace
+from shapecheck.symbolic.alignment import Alignment
+from shapecheck.symbolic.expressions import Sizes, kinks, next_steps
+from shapecheck.symbolic.formulas import Derivation, Evidence, Formulas, Typed
+from shapecheck.symbolic.probes import Probe, Prober
+from shapecheck.symbolic.region import Region
+
+_FRESH_PROBES = 3
+_ROUNDS = 4
+_MOST_TURNS = 6
+_LARGE_SIZES = (1301, 2902)
+
+
+class Inference:
+    def __init__(self, trace: Trace, typed: Typed, prober: Prober) -> None:
+        self._trace = trace
+        self._typed = typed
+        self._prober = prober
+        self._evidence = cache(self._aligned)
+
+    def widest(self, accepted: Region) -> tuple[Formulas, Region]:
+        """Formulas for all the accepted sizes if there are any, or else for the anchor's branch."""
+        best = self._verified(accepted), accepted
+        if not best[0].gaps:
+            return best
+        for region in self._branches(accepted, has_total=self._has_total(best[0])):
+            region.try_corners()
+            formulas = self._verified(region)
+            if len(region.members) > 1 and formulas.gaps < best[0].gaps:
+                best = formulas, region
+                if self._has_total(formulas):
+                    break
+        return best
+
+    def _has_total(self, formulas: Formulas) -> bool:
+        return formulas.macs[self._trace.root] is not None
+
+    def _branches(self, accepted: Region, has_total: bool) -> Iterator[Region]:
+        """Most branches change which statements run. Others only set a number, such as a stride."""
+        anchor = accepted.anchor
+        around = partial(Region, self._prober, anchor)
+        if any(probe.path != anchor.path for probe in accepted.members):
+            yield around(lambda probe: probe.runs and probe.path == anchor.path)
+        if has_total:
+            return
+        for factor in (2, 1 / 2):
+            local = self._verified(around(in_bounds=partial(_is_between, anchor.sizes, factor)))
+            if self._has_total(local):
+                yield around(partial(self._bears_out, local))
+
+    def _bears_out(self, formulas: Formulas, probe: Probe) -> bool:
+        return probe.runs and not formulas.copy().drop_refuted(self._evidence(probe))
+
+    def _aligned(self, probe: Probe) -> Evidence:
+        assert probe.trace is not None
+        return Evidence(probe.sizes, Alignment(self._trace, probe.trace))
+
+    def _verified(self, region: Region) -> Formulas:
+        """A fresh run that refutes a formula joins those that the next attempt is derived from."""
+        for attempt in range(_ROUNDS):
+            evidence = [*map(self._evidence, region.members)]
+            formulas = Derivation(self._trace, self._typed, evidence, region.multiples).formulas
+            region.sample(_FRESH_PROBES)
+            region.visit(_telling_sizes(formulas, region.anchor.sizes))
+            if formulas.gaps:  # a coarse rounding shows its steps only at large sizes
+                for wanted in product(region.anchor.sizes, _LARGE_SIZES):
+                    region.visit([wanted])
+            fresh = [*region.members][len(evidence) :]
+            refuted = [formulas.drop_refuted(self._evidence(probe)) for probe in fresh]
+            if not any(refuted) and (attempt or not formulas.gaps):  # more runs may fill a gap
+                break
+        return formulas
+
+
+def _telling_sizes(formulas: Formulas, sizes: Sizes) -> set[tuple[str, int]]:
+    """Those on either side of each turn and each uncertain step, which chance would miss.
+
+    A branch can pass for a `min`, and rounding up for rounding down and adding one.
+    """
+    axes = {axis for axes in formulas.axes.values() for axis in axes if axis is not None}
+    turns = sorted({turn for axis in axes for turn in kinks(axis, sizes)})[-_MOST_TURNS:]
+    steps = {step for rounding in formulas.loose for step in next_steps(rounding, sizes)}
+    return {
+        *((name, near) for name, size in turns for near in (max(size - 2, 1), size + 1, 3 * size)),
+        *((name, near) for name, size in steps for near in (size - 1, size)),
+    }
+
+
+def _is_between(anchor: Sizes, factor: float, sizes: Sizes) -> bool:
+    """Whether each size lies between the anchor's and `factor` times that."""
+    low, high = sorted((1, factor))
+    return all(low <= sizes[name] / size <= high for name, size in anchor.items())

@@ -1,0 +1,262 @@
+"""Stand-ins for kernels that meta tensors would never reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shapecheck._compat import torch_private
+from shapecheck.ir.spec import META, dense, meta_tensor, require, spec_of
+from shapecheck.ops import fused
+from shapecheck.trace.devices import CPU, is_accelerator
+from shapecheck.trace.evaluate import for_real
+from shapecheck.trace.state import TraceState
+
+
+class _Fused(torch.autograd.Function):
+    """Takes, keeps and costs what a `fused.Kernel` says."""
+
+    @staticmethod
+    def forward(ctx: Any, state: TraceState, kernel: fused.Kernel, *operands: Tensor | None) -> Any:
+        outputs = tuple(_unknown(state, meta_tensor(spec)) for spec in kernel.outputs)
+        if any(ctx.needs_input_grad):
+            kept = torch.empty(kernel.kept_bytes, dtype=torch.uint8, device=META)
+            ctx.save_for_backward(outputs[0], kept, *operands)
+            ctx.state, ctx.kernel = state, kernel
+        state.allocations.borrow(kernel.forward_scratch, state.blamed)
+        state.macs += kernel.macs
+        state.other_flops += kernel.other_flops
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        operands, needed = ctx.saved_tensors[2:], ctx.needs_input_grad[2:]
+        state, kernel = ctx.state, ctx.kernel
+        with torch_private.functions_off():
+            results = [
+                torch.empty_like(x) if need else None
+                for x, need in zip(operands, needed, strict=True)
+            ]
+        state.allocations.borrow(kernel.backward_scratch, state.blamed)
+        costs = zip(kernel.operand_macs, needed, strict=True)
+        state.macs += kernel.shared_macs + sum(macs for macs, need in costs if need)
+        return None, None, *results
+
+
+def _unknown(state: TraceState, tensor: Tensor) -> Tensor:
+    state.block(tensor).contents = None
+    return tensor
+
+
+def _run_fused(state: TraceState, kernel: fused.Kernel, *operands: Tensor | None) -> Any:
+    if not torch.is_grad_enabled():
+        operands = ()  # or `ctx.needs_input_grad` would still be true of weights
+    return _Fused.apply(state, kernel, *operands)
+
+
+def _attention(
+    state: TraceState,
+    func: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    q, k, v = spec_of(query), spec_of(key), spec_of(value)
+    name = fused.attention_kernel_name(
+        q,
+        k,
+        v,
+        None if attn_mask is None else spec_of(attn_mask),
+        mask_learns=attn_mask is not None and attn_mask.requires_grad,
+        dropout=dropout_p,
+        causal=is_causal,
+        grouped=options.get("enable_gqa", False),
+        device=state.device,
+    )
+    if name == "math":
+        result: Tensor = func(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        return result
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = attn_mask.to(query.dtype)
+    kernel = fused.attention(q, k, v, name, state.device)
+    return _run_fused(state, kernel, query, key, value, attn_mask)[0]  # type: ignore[no-any-return]
+
+
+def flex_attention(
+    state: TraceState, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, ...]:
+    """Its output, and each row's log-sum-exp and highest score."""
+    q, k, v = spec_of(query), spec_of(key), spec_of(value)
+    require(
+        q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3],
+        f"cannot attend with {q}, {k} and {v}",
+    )
+    kernel = fused.attention(q, k, v, "flash", state.device)
+    per_row = dense(q.shape[:3], torch.float32)
+    kernel = replace(kernel, outputs=(*kernel.outputs, per_row, per_row))
+    return tuple(_run_fused(state, kernel, query, key, value, None))
+
+
+def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    packed = not isinstance(args[2], bool)
+    if packed:
+        batch_sizes, _ = state.read(args[0])
+        with for_real():
+            batch = int(batch_sizes[0])
+    start, weights, _, layers, _, _, bidirectional, *rest = args[packed:]
+    batch_first = bool(rest and rest[0])
+    if batch_first:
+        x = x.transpose(0, 1).contiguous()
+    states = list(start) if isinstance(start, (tuple, list)) else [start]
+    kernel = fused.recurrent(
+        func.__name__,
+        spec_of(x),
+        [*map(spec_of, states)],
+        [*map(spec_of, weights)],
+        layers=layers,
+        directions=1 + bidirectional,
+        batch=batch if packed else x.shape[1],
+        device=state.device,
+    )
+    output, *ends = _run_fused(state, kernel, x, *states, *weights)
+    return output.transpose(0, 1) if batch_first else output, *ends
+
+
+def _cpu_constant(state: TraceState, real: Tensor) -> Tensor:
+    tensor = state.lifted(real)
+    state.block(tensor).device = CPU
+    return tensor
+
+
+def _pack(state: TraceState, func: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    steps = x.transpose(0, 1) if batch_first else x
+    require(not is_accelerator(state.block(lengths).device), "the lengths must be on the CPU")
+    values, exact = state.read(lengths)
+    if not exact:
+        state.guess("size", f"every sequence was taken to have the full length, {len(steps)}")
+    with for_real():
+        values = values if exact else torch.full_like(values, len(steps))
+        require(values.numel() == 0 or values.max() <= len(steps), "a length exceeds the sequence")
+        _, batch_sizes = func(torch.empty(*steps.shape[:2], 1, device=CPU), values, False)
+        total = int(batch_sizes.sum())
+    return steps.flatten(0, 1)[:total].clone(), _cpu_constant(state, batch_sizes)
+
+
+def _unpack(
+    state: TraceState,
+    func: Any,
+    data: Tensor,
+    batch_sizes: Tensor,
+    batch_first: bool,
+    padding: float,
+    length: int,
+) -> Any:
+    sizes, _ = state.read(batch_sizes)
+    with for_real():
+        padded, lengths = func(torch.empty(len(data), device=CPU), sizes, False, 0.0, length)
+    rows = F.pad(data, [0, 0] * (data.ndim - 1) + [0, padded.numel() - len(data)])
+    steps = _unknown(state, rows).unflatten(0, padded.shape)
+    return steps.transpose(0, 1) if batch_first else steps, _cpu_constant(state, lengths)
+
+
+def _dropout(
+    state: TraceState, func: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any
+) -> Any:
+    """CUDA keeps a one-byte mask; the CPU, like meta, keeps one of the input's dtype."""
+    training = args[0] if args else kwargs.get("training", kwargs.get("train", True))
+    in_place = kwargs.get("inplace") or any(args[1:])
+    fusable = training and not in_place and 0 < p < 1 and torch.is_floating_point(input)
+    if state.device == "cuda" and fusable:
+        return torch.native_dropout(input, p, True)[0]
+    return func(input, p, *args, **kwargs)
+
+
+def _rms_norm(state: TraceState, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """CUDA has one kernel for it, which keeps a number for each row."""
+    given = dict(zip(("normalized_shape", "weight"), args, strict=False)) | kwargs
+    shape, weight = tuple(given["normalized_shape"]), given.get("weight")
+    fits = weight is None or (weight.dtype, weight.shape) == (input.dtype, shape)
+    if (
+        state.device == "cpu"
+        or not (fits and input.is_floating_point())
+        or input.shape[-len(shape) :] != shape
+    ):
+        return func(input, *args, **kwargs)
+    rows = input.shape[: -len(shape)].numel()
+    output = dense(input.shape, input.dtype)
+    kernel = fused.Kernel((output,), 0, 4 * input.numel(), (0, 0), kept_bytes=4 * rows)
+    return _run_fused(state, kernel, input, weight)[0]
+
+
+def _cross_entropy(
+    state: TraceState, func: Any, scores: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
+) -> Any:
+    """Under CUDA's autocast, the log-softmax stays in half precision, and is then widened."""
+    if state.device == "cpu" or scores.dtype.itemsize != 2 or not torch.is_autocast_enabled("cpu"):
+        return func(scores, target, weight, *rest)
+    if target.is_floating_point() or scores.ndim < 2:
+        return func(scores.float(), target, weight, *rest)
+    widened = scores.log_softmax(1).float()
+    return torch_private.nll_loss(widened, target, weight, *rest[:2])
+
+
+def _check_lengths(state: TraceState, lengths: Any, most: int, of: str) -> None:
+    if isinstance(lengths, Tensor):
+        values, exact = state.read(lengths)
+        with for_real():
+            lengths = values.flatten().tolist() if exact else []
+    longest = max(lengths, default=0)
+    require(longest <= most, f"a length is {longest}, but the {of} have only {most} steps")
+
+
+def _ctc_loss(
+    state: TraceState,
+    func: Any,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    reduction: str = "mean",
+    **options: Any,
+) -> Tensor:
+    require(
+        log_probs.ndim in (2, 3),
+        f"ctc_loss needs (time, batch, classes), not {tuple(log_probs.shape)}",
+    )
+    require(log_probs.is_floating_point(), "ctc_loss needs floating log-probabilities")
+    batch = log_probs.shape[1] if log_probs.ndim == 3 else 1
+    for lengths in (input_lengths, target_lengths):
+        count = lengths.numel() if isinstance(lengths, Tensor) else len(lengths)
+        require(count == batch, f"there are {count} lengths for a batch of {batch}")
+    require(
+        targets.ndim == 1 or len(targets) == batch, f"there are {len(targets)} targets, not {batch}"
+    )
+    _check_lengths(state, input_lengths, len(log_probs), "inputs")
+    _check_lengths(state, target_lengths, targets.shape[-1], "targets")
+    longest = targets.shape[-1] if targets.ndim == 2 else -(-len(targets) // batch)
+    paths = batch * len(log_probs) * (2 * longest + 1)
+    losses = dense(log_probs.shape[1:-1], log_probs.dtype)
+    kernel = fused.Kernel((losses,), 0, 10 * paths, (0,), kept_bytes=paths * losses.dtype.itemsize)
+    loss: Tensor = _run_fused(state, kernel, log_probs)[0]
+    return loss if reduction == "none" else loss.sum()
+
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: _attention,
+    F.ctc_loss: _ctc_loss,
+    torch_private.cross_entropy: _cross_entropy,
+    torch_private.pack_sequences: _pack,
+    torch_private.unpack_sequences: _unpack,
+    **dict.fromkeys([F.dropout, torch.dropout], _dropout),
+    **dict.fromkeys([F.rms_norm, torch.rms_norm], _rms_norm),
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _recurrent),
+}

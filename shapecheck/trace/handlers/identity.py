@@ -1,0 +1,39 @@
+"""Functions that depend on which tensor object or storage they are given."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from shapecheck.ir.spec import require
+from shapecheck.trace.handlers.registry import handles, properties
+from shapecheck.trace.values import VALUE
+
+if TYPE_CHECKING:
+    from shapecheck.trace.recorder import Recorder
+
+
+@handles(Tensor.data_ptr)
+def _address(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> int:
+    """All meta tensors have the address 0, so they would all look tied."""
+    return id(args[0].untyped_storage()) * 2**16 + int(args[0].storage_offset())
+
+
+@handles(properties.data.__set__, properties.requires_grad.__set__, properties.grad.__set__)
+def _assign(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> None:
+    tensor, new = recorder.values.adopt(tuple(args))
+    func(tensor, new)
+    if func == properties.data.__set__:
+        vars(tensor).pop(VALUE, None)
+    elif value := getattr(tensor, VALUE, None):
+        value.requires_grad = tensor.requires_grad
+
+
+@handles(Tensor.__deepcopy__)
+def _deep_copy(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    tensor, memo = args
+    require(tensor.is_leaf, "only leaf tensors can be deep-copied")
+    with recorder:
+        memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return memo[id(tensor)]
