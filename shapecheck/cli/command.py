@@ -29,12 +29,23 @@ _SOURCES = (".py", ".ipynb", ".toml")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
+class _Command(click.Command):
+    """Keeps what follows `--` apart from MODEL, which click would not."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["args"] = args[cut + 1 :] or None
+        return rest
+
+
 @click.command(
+    cls=_Command,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
         "allow_extra_args": True,
-    }
+    },
 )
 @click.argument("model", required=False)
 @click.option(
@@ -55,9 +66,17 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--device", metavar="cuda|cpu", help="Whose memory to describe. Default: cuda.")
 @click.option("--precision", metavar="NAME", help="32, bf16-mixed, 16-mixed, bf16-true or 16-true.")
 @click.option("--optimizer", metavar="NAME", help="adamw (default), adam, sgd, sgd-momentum, ...")
+@click.option("--accumulate", metavar="N", help="Accumulate gradients over N batches.")
+@click.option(
+    "--checkpointing", is_flag=True, default=None, help="Recompute each repeated block in backward."
+)
+@click.option(
+    "--gpu", metavar="NAME", help="Time the step on a card: h100, t4, ... or a TOML file."
+)
 @click.option("--strategy", metavar="ddp|fsdp", help="Give the memory per device.")
 @click.option("--devices", metavar="N", help="The number of devices for --strategy.")
-@click.option("--fit", metavar="SIZE", help="Find the largest batch that fits, as in 24GiB.")
+@click.option("--fit", metavar="SIZE|gpu", help="Find the largest batch that runs, as in 24GiB.")
+@click.option("--vary", metavar="NAME", help="The named dimension for --fit to vary.")
 @click.option("--dim", metavar="NAME=N", multiple=True, help="The size of a named dimension.")
 @click.option("--max-params", metavar="N", help="A budget for parameters, as in 5M.")
 @click.option("--max-trainable-params", metavar="N", help="A budget for trainable parameters.")

@@ -1,9 +1,10 @@
-"""The options of an analysis, which every door shares."""
+"""The options of an analysis, which every entry point shares."""
 
 from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -21,33 +22,58 @@ STRATEGIES = ("ddp", "fsdp")
 
 
 class Options(NamedTuple):
+    """Everything that a user can set for one check, validated. `parse` makes one."""
+
     mode: Literal["train", "eval"] | None = None  # None: the model's own
     loss: Any = None  # a `torch.nn` loss's name, "file.py:name", or any callable
     target: Any = None  # like an input
     device: Literal["cuda", "cpu"] = "cuda"
     precision: str | None = None
     optimizer: Any = "adamw"  # a name, or a live `torch.optim` optimizer
+    optimizer_given: bool = False  # False if `optimizer` is only the default
+    accumulate: int = 1  # batches for each step of the optimizer
+    checkpointing: bool = False  # recompute each repeated block in backward
+    gpu: Any = None  # a card's name, or the TOML file that describes it
     strategy: Literal["ddp", "fsdp"] | None = None
     devices: int = 1
     fit: int | None = None  # bytes
+    vary: str | None = None  # the named dimension that `fit` varies; None: the batch
     dim: Mapping[str, int] = {}
     ignore: frozenset[str] = frozenset()
     budgets: Mapping[str, int] = {}  # `max-params` is under "params"
     baseline: Path | None = None
     checkpoint: Path | None = None
     depth: int | None = None
+    args: tuple[str, ...] = ()  # `sys.argv[1:]` of the script, or of the file that builds the model
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> Options:
-        """Options from what a user gave to any door. None stands for an option left out."""
+        """Options from what a user gave to any entry point. None stands for an option left out."""
         values = read_values(given)
-        budgets = {figure: values.pop(key) for key, figure in _BUDGETS.items() if key in values}
-        options = cls(**values, budgets=budgets)
+        options = cls._of(values)
         if options.devices > 1 and options.strategy is None:
             raise CannotCheckError("`devices` needs a `strategy`: ddp or fsdp")
         if options.strategy and "devices" not in values:
             raise CannotCheckError(f"strategy {options.strategy} needs the number of `devices`")
+        if options.vary and options.fit is None:
+            raise CannotCheckError("`vary` needs `fit`, the size of the card to fill")
         return options
+
+    @classmethod
+    def parse_for_script(cls, given: Mapping[str, object]) -> Options:
+        """The same for a dry run, in which the script itself sets the loss, the mode and so on."""
+        values = read_values(given)
+        for name in values:
+            if name not in SCRIPT_NAMES:
+                raise CannotCheckError(f"`{name}` is an option for a model, not for a script")
+        return cls._of(values)
+
+    @classmethod
+    def _of(cls, values: dict[str, Any]) -> Options:
+        if "gpu" in values and values.get("device") == "cpu":
+            raise CannotCheckError("`gpu` describes a CUDA card, but `device` is cpu")
+        budgets = {figure: values.pop(key) for key, figure in _BUDGETS.items() if key in values}
+        return cls(**values, budgets=budgets, optimizer_given="optimizer" in values)
 
 
 def read_values(given: Mapping[str, object], also_valid: Iterable[str] = ()) -> dict[str, Any]:
@@ -88,6 +114,31 @@ def _integer(value: object, least: int = 1) -> int:
     if not re.fullmatch(r"\d{1,18}", text) or int(text) < least:
         raise CannotCheckError(f"`{value}` is not a whole number of at least {least}")
     return int(text)
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise CannotCheckError(f"`{value}` is neither true nor false")
+    return value
+
+
+def _dim_name(value: object) -> str:
+    name = str(value).strip()
+    if not name.isidentifier():
+        raise CannotCheckError(f"`{value}` is not the name of a dimension, such as T")
+    return name
+
+
+def _arguments(value: object) -> tuple[str, ...]:
+    """A list of a program's arguments, or one string of them as a shell would split it."""
+    if isinstance(value, list | tuple):
+        return tuple(map(str, value))
+    if not isinstance(value, str):
+        raise CannotCheckError(f'expected a list such as ["--epochs", "90"], got `{value}`')
+    try:
+        return tuple(shlex.split(value))
+    except ValueError as error:
+        raise CannotCheckError(f"cannot split `{value}`: {error}") from None
 
 
 def _words(value: object) -> list[str]:
@@ -143,9 +194,13 @@ _READERS: dict[str, Callable[[object], object]] = {
     "device": _device,
     "precision": _precision,
     "optimizer": _optimizer,
+    "accumulate": _integer,
+    "checkpointing": _flag,
+    "gpu": str,
     "strategy": partial(_choice, STRATEGIES),
     "devices": _integer,
     "fit": parse_bytes,
+    "vary": _dim_name,
     "dim": _dims,
     "ignore": _rules,
     "max_params": partial(parse_count, noun="params"),
@@ -156,6 +211,8 @@ _READERS: dict[str, Callable[[object], object]] = {
     "baseline": _path,
     "checkpoint": _path,
     "depth": partial(_integer, least=0),
+    "args": _arguments,
 }
 NAMES = tuple(_READERS)
+SCRIPT_NAMES = ("args", "device", "gpu", "devices", "max_memory", "ignore", "depth")
 _BUDGETS = {name: name.removeprefix("max_") for name in NAMES if name.startswith("max_")}
