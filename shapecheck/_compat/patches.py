@@ -1,38 +1,104 @@
-"""Replace functions for one thread, for a while."""
+"""The registry of patches: functions of torch and other libraries, replaced for a while."""
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from importlib import import_module
 from threading import RLock, get_ident
-from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
-Patch = tuple[Any, str, Callable[..., Any]]  # an owner, its attribute, and the replacement
+from shapecheck.errors import CannotCheckError
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+Patch = tuple[Any, str, Function]  # an owner, its attribute, and the replacement
+
+REGISTRY: list[Patches] = []
 
 # Patches must be undone in the order in which they were made, so threads take turns.
 _turn = RLock()
 _INHERITED = object()
 
 
-def patched(
-    owner: object, name: str, replacement: Callable[..., Any]
-) -> AbstractContextManager[None]:
+class Patches:
+    """A group of patches that are applied together. Make one at the top level of a module.
+
+    A target is written "module:attribute", as in "torch.nn:Module.train". Its handler is called as
+    `handler(*context, original, *args, **kwargs)`, where `context` is what `applied` was given.
+    """
+
+    def __init__(self, all_threads: bool = False) -> None:
+        self.all_threads = all_threads
+        self.handlers: dict[str, Function] = {}
+        REGISTRY.append(self)
+
+    def replaces(self, *targets: str) -> Callable[[F], F]:
+        def register(handler: F) -> F:
+            self.handlers.update(dict.fromkeys(targets, handler))
+            return handler
+
+        return register
+
+    def returns(self, value: Any, *targets: str) -> None:
+        """Make these functions do nothing but return the value."""
+        self.replaces(*targets)(lambda *args, **kwargs: value)
+
+    def applied(
+        self, *context: Any, unless: Callable[[], bool] = bool
+    ) -> AbstractContextManager[None]:
+        def bound(target: str, handler: Function) -> Patch:
+            owner, name = resolve(target)
+            return owner, name, partial(handler, *context, _function_at(owner, name))
+
+        patches = (bound(*entry) for entry in self.handlers.items())
+        return patched_all(patches, unless, self.all_threads)
+
+
+def resolve(target: str) -> tuple[Any, str]:
+    """The owner of a target, and its name there."""
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    try:
+        owner = sys.modules.get(module) or import_module(module)
+        for parent in parents:
+            owner = getattr(owner, parent)
+        getattr(owner, name)
+    except (ImportError, AttributeError):
+        raise unsupported(module.partition(".")[0], f"it has no `{module}.{path}`") from None
+    return owner, name
+
+
+def unsupported(library: str, reason: str) -> CannotCheckError:
+    version = getattr(sys.modules.get(library), "__version__", None)
+    name = f"{library} {version}" if version else f"this version of {library}"
+    return CannotCheckError(
+        f"shapecheck does not work with {name}: {reason}. "
+        f"Upgrade shapecheck, or install an earlier {library}"
+    )
+
+
+def patched(owner: object, name: str, replacement: Function) -> AbstractContextManager[None]:
     return patched_all([(owner, name, replacement)])
 
 
 @contextmanager
-def patched_all(patches: Iterable[Patch], unless: Callable[[], bool] = bool) -> Iterator[None]:
+def patched_all(
+    patches: Iterable[Patch], unless: Callable[[], bool] = bool, all_threads: bool = False
+) -> Iterator[None]:
     """Send this thread's calls to the replacements; other threads get the originals.
 
-    Once the block ends, a reference that someone took in the meantime calls the original too.
+    Use it directly only for owners that are not known until run time. Once the block ends, a
+    reference that someone took in the meantime calls the original too.
     """
-    thread: int | None = get_ident()
+    thread, is_on = get_ident(), True
 
-    def switch_between(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    def switch_between(original: Any, replacement: Function) -> Function:
         def switch(*args: Any, **kwargs: Any) -> Any:
-            applies = get_ident() == thread and not unless()
+            applies = is_on and (all_threads or get_ident() == thread) and not unless()
             return (replacement if applies else original)(*args, **kwargs)
 
         switch.__wrapped__ = original  # type: ignore[attr-defined]
@@ -44,12 +110,13 @@ def patched_all(patches: Iterable[Patch], unless: Callable[[], bool] = bool) -> 
     with _turn:
         try:
             for owner, name, replacement in patches:
-                switch = switch_between(getattr(owner, name), replacement)
+                switch = switch_between(_function_at(owner, name), replacement)
+                descriptor = _descriptor_at(owner, name)
                 undo.append((owner, name, vars(owner).get(name, _INHERITED)))
-                setattr(owner, name, switch)
+                setattr(owner, name, type(descriptor)(switch) if descriptor else switch)
             yield
         finally:
-            thread = None
+            is_on = False
             for owner, name, stored in reversed(undo):
                 if stored is _INHERITED:
                     delattr(owner, name)
@@ -57,37 +124,18 @@ def patched_all(patches: Iterable[Patch], unless: Callable[[], bool] = bool) -> 
                     setattr(owner, name, stored)
 
 
-def intercepted(
-    owner: type, name: str, handler: Callable[..., Any]
-) -> AbstractContextManager[None]:
-    """Send this thread's calls of a method to `handler(original, self, ...)`.
-
-    Assigning to a class makes Python visit all its subclasses, which for `nn.Module` is a tenth of
-    a small model's check. So where it can, the class keeps its function, which gets other code.
-    """
-    method = getattr(owner, name)
-    if type(method) is FunctionType and not (method.__closure__ or method.__defaults__):
-        return _detoured(method, handler)
-    return patched(owner, name, partial(handler, method))
+def _descriptor_at(owner: object, name: str) -> Any:
+    """The class method or static method of this name, if it is one."""
+    if not isinstance(owner, type):
+        return None
+    found = vars(owner).get(name) or inspect.getattr_static(owner, name, None)
+    return found if type(found) in (classmethod, staticmethod) else None
 
 
-@contextmanager
-def _detoured(function: FunctionType, handler: Callable[..., Any]) -> Iterator[None]:
-    with _turn:
-        original = FunctionType(function.__code__, function.__globals__)
-        original.__kwdefaults__ = function.__kwdefaults__
-        function.__kwdefaults__ = {"_route": (get_ident, get_ident(), handler, original)}
-        try:
-            function.__code__ = _detour.__code__
-            yield
-        finally:
-            function.__code__ = original.__code__
-            function.__kwdefaults__ = original.__kwdefaults__
+def _function_at(owner: object, name: str) -> Any:
+    descriptor = _descriptor_at(owner, name)
+    return descriptor.__func__ if descriptor else getattr(owner, name)
 
 
-def _detour(*args: Any, _route: Any, **kwargs: Any) -> Any:
-    """It runs among another module's globals, so all that it needs comes in `_route`."""
-    current_thread, thread, handler, original = _route
-    if current_thread() == thread:
-        return handler(original, *args, **kwargs)
-    return original(*args, **kwargs)
+def intercepted(owner: type, name: str, handler: Function) -> AbstractContextManager[None]:
+    return patched(owner, name, partial(handler, getattr(owner, name)))

@@ -13,24 +13,29 @@ import torch.utils._device
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shapecheck._compat.patches import unsupported
+
 _C: Any = torch._C
 
-OpOverload = torch._ops.OpOverload
-UninitializedTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
+try:
+    OpOverload = torch._ops.OpOverload
+    UninitializedTensor: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
-functions_off = _C.DisableTorchFunction
-dispatch_off = _C._DisableTorchDispatch
-autocast_off = _C._DisableAutocast
-next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
-current_autograd_node = _C._current_autograd_node
-in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
-set_grad_enabled = _C._set_grad_enabled
-cross_entropy, nll_loss = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd
-pack_sequences = _C._VariableFunctions._pack_padded_sequence
-unpack_sequences = _C._VariableFunctions._pad_packed_sequence
-to_copy = torch.ops.aten._to_copy.default
-parse_to = _C._nn._parse_to  # gives the device, dtype, `non_blocking` and memory format
-factories = torch.utils._device._device_constructors
+    functions_off = _C.DisableTorchFunction
+    dispatch_off = _C._DisableTorchDispatch
+    autocast_off = _C._DisableAutocast
+    next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+    current_autograd_node = _C._current_autograd_node
+    in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
+    set_grad_enabled = _C._set_grad_enabled
+    cross_entropy, nll_loss = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd
+    pack_sequences = _C._VariableFunctions._pack_padded_sequence
+    unpack_sequences = _C._VariableFunctions._pad_packed_sequence
+    to_copy = torch.ops.aten._to_copy.default
+    parse_to = _C._nn._parse_to  # gives the device, dtype, `non_blocking` and memory format
+    factories = torch.utils._device._device_constructors
+except AttributeError as error:
+    raise unsupported("torch", str(error)) from None
 
 MODULE_BIRTH = _C, "_log_api_usage_once"  # `Module.__init__` calls it, with this event
 MODULE_BIRTH_EVENT = "python.nn_module"
