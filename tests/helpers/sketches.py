@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import shapecheck
+from shapecheck.trace import Input, Plan, follow
 
 
 @cache
@@ -19,6 +20,14 @@ def sketch(forward, **layers):
     for name, layer in layers.items():
         setattr(model, name, layer)
     return model
+
+
+def traced(forward, *shapes, **layers):
+    """The trace of a sketch in eval mode, with inputs named x, y and z."""
+    inputs = [Input(name, shape) for name, shape in zip("xyz", shapes, strict=False)]
+    trace, _ = follow(Plan(sketch(forward, **layers), inputs, {}, mode="eval"))
+    assert trace.failure is None, trace.failure
+    return trace
 
 
 def findings(model, *inputs, **options):

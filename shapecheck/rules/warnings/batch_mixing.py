@@ -55,10 +55,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from shapecheck.ir import families
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import maker
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
-from shapecheck.rules import families
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
@@ -66,7 +67,6 @@ from shapecheck.rules.flow.batch.judge import Mixing, is_unbatched
 from shapecheck.rules.flow.batch.rows import Rows, Track
 from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.grouping import first_of_each
-from shapecheck.rules.paths import maker
 from shapecheck.rules.wording import called
 
 RULE = "batch-mixing"

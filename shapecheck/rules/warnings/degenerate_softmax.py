@@ -46,16 +46,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir import families
+from shapecheck.ir.arguments import permutation, reduced_axes, softmax_axis
+from shapecheck.ir.families import PASSIVE
 from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import calls_in, downstream, maker
 from shapecheck.report import Finding
-from shapecheck.rules import families
-from shapecheck.rules.arguments import axis_order, reduced_axes, softmax_axis
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import PASSIVE
 from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.grouping import one_per_line
-from shapecheck.rules.paths import among, calls_in, downstream, maker
 from shapecheck.rules.wording import called
 
 RULE = "degenerate-softmax"
@@ -121,7 +121,7 @@ def _axis_before(call: Call, result: Value, axis: int) -> tuple[Value, int] | No
         are_matrices = all(value.ndim > 1 for value in call.inputs)
         return (factor, axis) if are_matrices and axis >= 0 else None
     if call.name in families.TRANSPOSES:
-        return first, axis_order(call)[axis]
+        return first, permutation(call)[axis]
     if call.name in families.ELEMENTWISE or call.name in _KEEP_CHANNELS:
         return next((value for value in call.inputs if value.ndim == result.ndim), first), axis
     return None
@@ -143,7 +143,7 @@ def _has_one_key(trace: Trace, softmax: Call) -> bool:
     source = maker(softmax.inputs[0], families.ELEMENTWISE)
     if source is None or source.name not in _MATRIX_PRODUCTS:
         return False
-    readers = downstream(trace, softmax.outputs, among(PASSIVE))
+    readers = downstream(trace, softmax.outputs, PASSIVE)
     return any(c.name in _MATRIX_PRODUCTS and c.inputs[0].shape[-1] == 1 for c in readers)
 
 

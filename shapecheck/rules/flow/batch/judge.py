@@ -5,12 +5,12 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from shapecheck.ir.graph import Call, Trace, Value, ancestors
-from shapecheck.rules import families
-from shapecheck.rules.families import PASSIVE
+from shapecheck.ir import families
+from shapecheck.ir.families import PASSIVE
+from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import ancestors, downstream, maker
 from shapecheck.rules.flow.batch.rows import PAIRS, Crossing, Pooled, Rows, Track
 from shapecheck.rules.flow.batch.statistics import EXTREMES
-from shapecheck.rules.paths import among, downstream, maker
 
 _SCALING = PASSIVE | {"mul"}
 _EXPONENTIALS = families.SOFTMAXES | families.LOG_SOFTMAXES | {"exp", "logsumexp"}
@@ -172,13 +172,13 @@ class Judge:
         return not is_cloud and not self._is_batch_norm(crossing, statistic)
 
     def _cancels_in_softmax(self, crossing: Crossing, statistic: Call) -> bool:
-        readers = downstream(self.trace, crossing.call.outputs, among(_SCALING))
+        readers = downstream(self.trace, crossing.call.outputs, _SCALING)
         is_shift = statistic.outputs[0].spec.numel == 1
         return is_shift and any(call.name in _EXPONENTIALS for call in readers)
 
     def _is_quantised(self, crossing: Crossing) -> bool:
         """Whether the statistic only sets the grid that values are rounded to."""
-        later = downstream(self.trace, crossing.call.outputs, among(_UNLEARNED))
+        later = downstream(self.trace, crossing.call.outputs, _UNLEARNED)
         return any(call.name in ("round", "floor") for call in later)
 
     def _updates_running_value(self, statistic: Call) -> bool:
@@ -194,6 +194,6 @@ class Judge:
         """Whether each feature is centred over the batch, and then scaled by its spread."""
         if crossing.kind != "centre" or statistic.outputs[0].spec.numel == 1:
             return False
-        later = downstream(self.trace, crossing.call.outputs, among(_SCALING))
+        later = downstream(self.trace, crossing.call.outputs, _SCALING)
         scales = [value for call in later if call.name in ("div", "mul") for value in call.inputs]
         return any(type(self.track.states.get(value)) is Pooled for value in scales)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
+from shapecheck.ir import families
+from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call, Value
-from shapecheck.rules import families
 from shapecheck.rules.flow.batch.moves import moves, moves_rows
 from shapecheck.rules.flow.batch.rows import (
     LOST,
@@ -53,7 +54,7 @@ def _linear_terms(call: Call) -> tuple[list[str], str]:
 
 @moves(*families.CONVOLUTIONS)
 def _convolution(track: Track, call: Call, states: Sequence[State]) -> State:
-    state, groups = states[0], call.arg(6, "groups", 1)
+    state, groups = states[0], argument(call, "groups", 1)
     if states[1] or (type(state) is Rows and state.fold and state.axes != (0,) and groups > 1):
         return LOST  # each sample may have a kernel, or a group, of its own
     is_batched = call.inputs[0].ndim == call.inputs[1].ndim
@@ -72,7 +73,7 @@ def _channel_norm(track: Track, call: Call, rows: Rows) -> State | list[State]:
 
 @moves_rows("layer_norm", "rms_norm")
 def _layer_norm(track: Track, call: Call, rows: Rows) -> State:
-    value, shape = call.inputs[0], call.arg(1, "normalized_shape")
+    value, shape = call.inputs[0], argument(call, "normalized_shape")
     first = value.ndim - (1 if type(shape) is int else len(shape))
     if max(rows.axes) >= first and len(call.inputs) == 1 and not rows.fold:
         track.cross("normalise", call, value, rows)
@@ -91,7 +92,7 @@ def _resample(track: Track, call: Call, rows: Rows) -> State:
 
 @moves_rows("unfold", "fold")
 def _windows(track: Track, call: Call, rows: Rows) -> State:
-    axis = call.arg(1, "dimension")  # the method takes an axis, and the function a kernel size
+    axis = argument(call, "dimension")  # the method takes an axis, and the function a kernel size
     if "kernel_size" in call.kwargs or "dilation" in call.kwargs or type(axis) is not int:
         return rows if rows.axes == (0,) and call.inputs[0].ndim > 2 else LOST
     if axis % call.inputs[0].ndim not in rows.axes:

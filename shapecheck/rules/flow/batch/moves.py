@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from shapecheck.ir import families
+from shapecheck.ir.arguments import argument, permutation, reduced_axes, softmax_axis
 from shapecheck.ir.contents import is_constant
+from shapecheck.ir.families import PASSIVE
 from shapecheck.ir.graph import Call, Value, Weight
-from shapecheck.rules import families
-from shapecheck.rules.arguments import axis_order, dim_of, reduced_axes, softmax_axis
-from shapecheck.rules.families import PASSIVE
+from shapecheck.ir.queries import maker
 from shapecheck.rules.flow.batch.rows import (
     LOST,
     Pooled,
@@ -21,7 +22,6 @@ from shapecheck.rules.flow.batch.rows import (
     reshaped,
 )
 from shapecheck.rules.flow.batch.statistics import note_statistic
-from shapecheck.rules.paths import maker
 
 # A move gets the state of each of the call's inputs, and gives one for all outputs, or a list.
 Move = Callable[[Track, Call, Sequence[State]], "State | list[State]"]
@@ -103,7 +103,7 @@ def _reshape(track: Track, call: Call, rows: Rows) -> State:
 
 @moves_rows(*families.TRANSPOSES)
 def _transpose(track: Track, call: Call, rows: Rows) -> State:
-    return rows.moved(axis_order(call).index)
+    return rows.moved(permutation(call).index)
 
 
 @moves(*families.REDUCTIONS)
@@ -130,7 +130,7 @@ def _compare(track: Track, call: Call, states: Sequence[State]) -> State:
     ndim = max(value.ndim for value in call.inputs)
     parts = aligned(call.inputs, states, ndim)
     rows = merged(track, call, parts)
-    axis = call.arg(2, "dim", 1) if call.name == "cosine_similarity" else -1
+    axis = argument(call, "dim", 1) if call.name == "cosine_similarity" else -1
     if type(rows) is not Rows or call.inputs[0].ndim != ndim:
         return LOST if type(rows) is Rows else rows
     return _across(track, call, rows, [axis % ndim])
@@ -152,29 +152,17 @@ def _normalise(track: Track, call: Call, rows: Rows) -> State:
     return rows
 
 
-# Calls that run along one axis and keep the rank: where they take that axis, and its default.
-_ALONG: dict[str, tuple[int, int]] = {
-    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], (1, -1)),
-    **dict.fromkeys(["sort", "argsort", "glu", "flip", "gather", "index_select"], (1, -1)),
-    **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce", "index_add"], (1, -1)),
-    **dict.fromkeys(["topk", "diff", "roll", "take_along_dim"], (2, -1)),
-    **dict.fromkeys(["fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"], (2, -1)),
-    **dict.fromkeys(families.SPLITS, (2, 0)),
-    "narrow": (1, 0),
-    "multinomial": (9, -1),  # it takes no axis
-}
 _REORDERS = ("index_select", "flip", "roll", "sort", "argsort")
 
 
-@moves(*_ALONG)
+@moves(*families.ALONG_AXIS)
 def _along(track: Track, call: Call, states: Sequence[State]) -> State:
     ndim = call.outputs[0].ndim
     held = zip(call.inputs, states, strict=True)
     value, rows = next(((v, s) for v, s in held if s and v.ndim == ndim), (call.inputs[0], LOST))
     if type(rows) is not Rows:
         return rows
-    position, default = _ALONG[call.name]
-    given: Any = call.arg(position, "dim", call.kwargs.get("dims", default))
+    given = argument(call, "dim", argument(call, "dims", -1))
     axes = [given] if type(given) is int else given
     if axes and not rows.meets(axis % ndim for axis in axes):
         return rows
@@ -196,12 +184,12 @@ def keeps_whole_batches(track: Track, rows: Rows, pieces: Sequence[Value]) -> bo
 
 @moves_rows("unbind", "select")
 def _pick(track: Track, call: Call, rows: Rows) -> State:
-    return _across(track, call, rows, [call.arg(1, "dim", 0) % call.inputs[0].ndim])
+    return _across(track, call, rows, [argument(call, "dim", 0) % call.inputs[0].ndim])
 
 
 @moves(*families.JOINS)
 def _join(track: Track, call: Call, states: Sequence[State]) -> State:
-    axis = dim_of(call, default=0) % call.outputs[0].ndim
+    axis = argument(call, "dim", 0) % call.outputs[0].ndim
     picks = [s for s in states if type(s) is Pooled and s.call.name not in families.REDUCTIONS]
     if len(picks) >= track.size:
         track.summarised = False  # a loop has dealt with the samples one at a time
@@ -229,7 +217,7 @@ def _repeat(track: Track, call: Call, rows: Rows) -> State:
 
 @moves_rows("repeat_interleave")
 def _repeat_each(track: Track, call: Call, rows: Rows) -> State:
-    times, axis = call.arg(1, "repeats"), call.arg(2, "dim")
+    times, axis = argument(call, "repeats"), argument(call, "dim")
     if axis is not None and axis % call.inputs[0].ndim not in rows.axes:
         return rows
     if type(times) is not int or len(rows.axes) > 1 or call.inputs[0].ndim != call.outputs[0].ndim:

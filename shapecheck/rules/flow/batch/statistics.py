@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from shapecheck.ir import families
+from shapecheck.ir.families import PASSIVE
 from shapecheck.ir.graph import Call, Value
-from shapecheck.rules import families
-from shapecheck.rules.families import PASSIVE
+from shapecheck.ir.queries import maker, upstream
 from shapecheck.rules.flow.batch.rows import Rows, Track
-from shapecheck.rules.paths import among, maker, upstream
 
 EXTREMES = frozenset(["max", "amax", "min", "amin"])
 
@@ -51,12 +51,12 @@ def _scale_of(track: Track, value: Value, pooled: Value) -> Call | None:
     if statistic is None or statistic.name not in _SCALES:
         return None
     if (summed := maker(value)) and summed.name == statistic.name == "sum":
-        own = set(upstream([value, *summed.inputs], among(_SPREADS | {"mul"})))
+        own = set(upstream([value, *summed.inputs], _SPREADS | {"mul"}))
     else:
         own = set(upstream([value], _shifts_or_gains))
     if any(c.kind == "centre" and c.call.outputs[0] in own for c in track.crossings):
         return None  # the second half of a standardisation, which is judged by its first
-    measured = upstream(statistic.inputs, among(_MAGNITUDES))
+    measured = upstream(statistic.inputs, _MAGNITUDES)
     return None if own.isdisjoint(measured) else statistic
 
 

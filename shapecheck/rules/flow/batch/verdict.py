@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir import families
+from shapecheck.ir.batch import batch_name
 from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.rules import families
+from shapecheck.ir.queries import downstream, maker
 from shapecheck.rules.flow.batch.judge import (
     SEQUENCE_LAYERS,
     Judge,
@@ -16,11 +18,8 @@ from shapecheck.rules.flow.batch.judge import (
 )
 from shapecheck.rules.flow.batch.rows import LOST, Crossing, Rows, Track
 from shapecheck.rules.flow.batch.track import first_input, follow_axis
-from shapecheck.rules.paths import among, downstream, maker
 from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.plan import Plan
-
-_BATCH_NAMES = ("b", "bs", "bsz", "batch", "batch_size")
 
 
 def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
@@ -78,9 +77,10 @@ def _if_either_is_batch(trace: Trace, first: Track, second: Track) -> list[Mixin
 
 
 def _named_axis(plan: Plan, source: Value) -> int | None:
-    given = (i for i in inputs_in((plan.args, plan.kwargs)) if i.dims and i.name == source.name)
-    dims = next((found.dims for found in given), ())
-    return next((at for at, dim in enumerate(dims) if str(dim).lower() in _BATCH_NAMES), None)
+    inputs = inputs_in((plan.args, plan.kwargs))
+    dims = next((given.dims for given in inputs if given.name == source.name), ())
+    name = batch_name([given.dims for given in inputs])
+    return dims.index(name) if name and name in dims else None
 
 
 def _if_sequence_first(trace: Trace, first: Track, second: Track) -> list[Mixing]:
@@ -109,7 +109,7 @@ def _at_outputs(trace: Trace, track: Track) -> Iterator[Crossing]:
 def _cuts_feature_map(trace: Trace, fold: Call) -> bool:
     """Whether a `view(-1, n)` before a Linear takes an `n` that is not one whole feature map."""
     old, new = fold.inputs[0].shape, fold.outputs[0].shape
-    readers = downstream(trace, fold.outputs, among(families.DROPOUTS))
+    readers = downstream(trace, fold.outputs, families.DROPOUTS)
     if len(new) != 2 or len(old) < 3 or not any(call.name == "linear" for call in readers):
         return False
     layer = maker(fold.inputs[0], families.ELEMENTWISE | families.POOLS | families.NORMS)
