@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import calls_behind, trail
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape
+from shapecheck.ir.windows import windows_of
 from shapecheck.rules.crashes import origins, phrases, probing
 from shapecheck.rules.crashes.crash import Crash
-from shapecheck.rules.paths import calls_behind, trail
 
 _STRIDE_MULTIPLES = (8, 32)
 
@@ -27,11 +28,11 @@ def intended(first: Value, second: Value) -> tuple[Value, Value]:
     return (smaller, larger) if overshoots else (larger, smaller)
 
 
-def evening_out(crash: Crash, right: Value, wrong: Value) -> tuple[str, Site | None]:
+def size_advice(crash: Crash, right: Value, wrong: Value) -> tuple[str, Site | None]:
     """How to make them agree, and the line to change."""
     if convs := list(_resizing_convolutions(wrong, right)):
         conv, others = convs[-1], len(convs) - 1
-        padding = _last(conv, 4, "padding", 0) - _growth(conv) // 2
+        padding = windows_of(conv)[-1].padding - _growth(conv) // 2
         verb = "grows" if _growth(conv) > 0 else "shrinks"
         help = f"{phrases.located(conv)} {verb} the map: give it `padding={padding}`"
         help += f", and pad the {others} after it likewise" if others else ""
@@ -47,21 +48,13 @@ def _resizing_convolutions(own: Value, other: Value) -> Iterator[Call]:
     shared = set(calls_behind([other]))
     excess = own.shape[-1] - other.shape[-1]
     for call in takewhile(lambda call: call not in shared, trail(own)):
-        is_plain = call.name in ("conv1d", "conv2d", "conv3d") and _last(call, 3, "stride", 1) == 1
+        is_plain = call.name in ("conv1d", "conv2d", "conv3d") and windows_of(call)[-1].stride == 1
         if is_plain and _growth(call) * excess > 0 and _growth(call) % 2 == 0:
             yield call
 
 
 def _growth(conv: Call) -> int:
     return conv.outputs[0].shape[-1] - conv.inputs[0].shape[-1]
-
-
-def _last(conv: Call, position: int, keyword: str, default: int) -> int:
-    """A convolution's setting for its last axis."""
-    setting = conv.arg(position, keyword, default)
-    if isinstance(setting, str):  # "same" or "valid"
-        return default
-    return int(setting if isinstance(setting, int) else setting[-1])
 
 
 def _rounder_input(crash: Crash, value: Value) -> Shape | None:

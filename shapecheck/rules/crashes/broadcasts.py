@@ -7,14 +7,14 @@ from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
+from shapecheck.ir.arguments import writes_in_place
+from shapecheck.ir.families import REGROUPS
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape, expands_to
-from shapecheck.rules.arguments import writes_in_place
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.rules.families import REGROUPS
-from shapecheck.rules.paths import calls_behind
 
 CALLS = frozenset(
     """add sub rsub mul div truediv rdiv floordiv floor_divide pow remainder maximum minimum max min
@@ -24,10 +24,12 @@ CALLS = frozenset(
 
 
 class Advice(NamedTuple):
+    """One way to make two operands broadcast."""
+
     help: str
     kept: Value  # the operand whose shape the result then has
     fix: Site | None = None
-    is_doubtful: bool = False
+    is_approximate: bool = False
 
 
 def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
@@ -39,10 +41,10 @@ def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
             )
             label = phrases.provenance(first, second)
             explain = partial(crash.diagnosis, rule, message, label=label)
-            other, main = sorted((first, second), key=_authority)
-            for help, kept, fix, is_doubtful in _advice(crash, main, other):
+            other, main = sorted((first, second), key=_precedence)
+            for help, kept, fix, is_approximate in _advice(crash, main, other):
                 repair = _fitting(call, kept, other if kept is main else main)
-                yield explain(help, fix=fix, repair=repair, is_doubtful=is_doubtful)
+                yield explain(help, fix=fix, repair=repair, is_approximate=is_approximate)
             return
     if writes_in_place(call):
         yield from _enlargements(crash, rule, call)
@@ -67,10 +69,10 @@ def _clash(first: Shape, second: Shape) -> tuple[int, int] | None:
     return next((pair for pair in pairs if pair[0] != pair[1] and 1 not in pair), None)
 
 
-def _authority(value: Value) -> tuple[bool, bool, int, int]:
+def _precedence(value: Value) -> tuple[bool, bool, int, int]:
     """The operand that the rest of the model was most likely written for sorts last."""
     depth = sum(bool(call.macs) for call in calls_behind([value]))
-    return value.dtype.is_floating_point, not origins.is_held(value), value.ndim, depth
+    return value.dtype.is_floating_point, not origins.is_input_free(value), value.ndim, depth
 
 
 def _fitting(call: Call, kept: Value, changed: Value) -> Repair:
@@ -80,9 +82,9 @@ def _fitting(call: Call, kept: Value, changed: Value) -> Repair:
         shapes = [same.inputs[at].shape for at in positions if at < len(same.inputs)]
         return len(shapes) == 2 and _clash(*shapes) is not None
 
-    def instead(held: repairs.Held) -> object:
-        guide, stray = (held.place.inputs[at] for at in positions)
-        return held.change(stray, partial(repairs.stand_in, shape=guide.shape)).run()
+    def instead(pending: repairs.PendingCall) -> object:
+        guide, stray = (pending.place.inputs[at] for at in positions)
+        return pending.change(stray, partial(repairs.with_shape, shape=guide.shape)).run()
 
     return repairs.wherever(call, instead, clashes)
 
@@ -92,11 +94,11 @@ def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
         adds_axes = origins.made_by(other) in {"getitem", "unsqueeze", *REGROUPS}
         help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
         yield Advice(help, main, origins.shaped_at(other) if adds_axes else None)
-    elif origins.is_held(other):
-        name = phrases.origin_of(origins.shape_origin(other))
+    elif origins.is_input_free(other):
+        name = phrases.origin_of(shape_origin(other))
         help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
         yield Advice(help, main, origins.shaped_at(other))
-    elif main.ndim == other.ndim > 2 and origins.is_feature_map(main):
+    elif main.ndim == other.ndim > 2 and is_feature_map(main):
         yield from _for_shortcut(crash, main, other)
     elif main.shape[:-1] == other.shape[:-1]:
         layer = f"nn.Linear({other.shape[-1]}, {main.shape[-1]})"
@@ -105,11 +107,13 @@ def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
     elif sorted(main.shape) == sorted(other.shape):
         yield Advice("they have the same sizes in another order: `transpose` one of them", main)
     else:
-        yield Advice("each pair of sizes must be equal, or one of them 1", main, is_doubtful=True)
+        yield Advice(
+            "each pair of sizes must be equal, or one of them 1", main, is_approximate=True
+        )
 
 
 def _giving_the_same(main: Value, other: Value, size: str) -> Iterator[Advice]:
-    maker = origins.shape_origin(main)
+    maker = shape_origin(main)
     if maker.call and maker.call.macs:
         yield Advice(f"make {phrases.origin_of(maker)} give {size}", other, origins.shaped_at(main))
 
@@ -118,7 +122,7 @@ def _for_shortcut(crash: Crash, main: Value, shortcut: Value) -> Iterator[Advice
     is_halved = 2 * main.shape[-1] in (shortcut.shape[-1], shortcut.shape[-1] + 1)
     if main.shape[1] == shortcut.shape[1] and not is_halved:
         right, wrong = branches.intended(main, shortcut)
-        help, fix = branches.evening_out(crash, right, wrong)
+        help, fix = branches.size_advice(crash, right, wrong)
         yield Advice(help, right, fix)
         return
     stride = ", stride=2" if is_halved and shortcut.shape[-1] > 1 else ""

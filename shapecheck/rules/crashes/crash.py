@@ -1,4 +1,4 @@
-"""What an error rule is shown, and what it answers."""
+"""The input of an error rule, a `Crash`, and its output, a `Diagnosis`."""
 
 from __future__ import annotations
 
@@ -35,15 +35,19 @@ class Rank(IntEnum):
 
 
 class Diagnosis(NamedTuple):
+    """One explanation of a failure, with a repair that would let the run go on."""
+
     findings: Sequence[Finding]
     rank: Rank
     repair: Repair | None = None
-    is_hunch: bool = False  # it counts only if its repair gets the run past the failure
-    is_doubtful: bool = False  # the real fix may give other shapes than the repair does
+    needs_proof: bool = False  # it counts only if its repair gets the run past the failure
+    is_approximate: bool = False  # the real fix may give other shapes than the repair does
 
 
 @dataclass(frozen=True)
 class Crash:
+    """A run that failed: its trace, its plan and what stopped it."""
+
     trace: Trace
     plan: Plan
     failure: Failure
@@ -62,13 +66,13 @@ class Crash:
         scope = self.failure.scope
         blocks = [outer for outer in scope.lineage() if isinstance(outer.module, ATTENTION_LAYERS)]
         for outer in [*reversed(blocks), scope]:
-            if (layer := layer_input_at(outer)) and layer.is_misfit:
+            if (layer := layer_input_at(outer)) and layer.is_mismatched:
                 return layer
         return (self.call and layer_input_at(self.call)) or layer_input_at(scope)
 
     @property
-    def is_misfit(self) -> bool:
-        return bool(self.layer_input and self.layer_input.is_misfit)
+    def is_mismatched(self) -> bool:
+        return bool(self.layer_input and self.layer_input.is_mismatched)
 
     @property
     def raising_site(self) -> Site | None:
@@ -102,11 +106,13 @@ class Crash:
         site: Site | None = None,
         fix: Site | None = None,
         repair: Repair | None = None,
-        is_hunch: bool = False,
-        is_doubtful: bool = False,
+        needs_proof: bool = False,
+        is_approximate: bool = False,
     ) -> Diagnosis:
         """`about` is the tensor at fault, whose shape and origin label the line."""
         label = label or (phrases.provenance(about) if about else "")
-        at = at or (self.layer_input.place if self.layer_input and self.is_misfit else self.place)
+        at = at or (
+            self.layer_input.place if self.layer_input and self.is_mismatched else self.place
+        )
         found = finding(self.trace, rule, message, help, at=at, fix=fix, label=label, site=site)
-        return Diagnosis([found], rank, repair, is_hunch, is_doubtful)
+        return Diagnosis([found], rank, repair, needs_proof, is_approximate)

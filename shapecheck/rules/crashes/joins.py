@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 
+from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call, Value
-from shapecheck.rules.arguments import dim_of
+from shapecheck.ir.queries import is_feature_map
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 
@@ -15,12 +16,12 @@ _Explain = Callable[..., Diagnosis]  # takes the help, and the keywords of `Cras
 
 
 def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
-    first, axis = call.inputs[0], dim_of(call, default=0)
+    first, axis = call.inputs[0], argument(call, "dim", 0)
     if not (isinstance(axis, int) and first.ndim):
         return
     joined = None if call.name == "stack" else axis % first.ndim
-    misfits = (v for v in call.inputs if v.ndim != first.ndim or _differing(first, v, joined))
-    if (other := next(misfits, None)) is None:
+    mismatched = (v for v in call.inputs if v.ndim != first.ndim or _differing(first, v, joined))
+    if (other := next(mismatched, None)) is None:
         return
     message = f"{phrases.name_of(call)} cannot join {first.shape} and {other.shape}"
     if other.ndim != first.ndim:
@@ -47,12 +48,12 @@ def _along_another_axis(
 ) -> Iterator[Diagnosis]:
     axis, *more = _differing(first, other, None)
     if axis and not more:
-        is_spatial = axis > 1 and origins.is_feature_map(first)
+        is_spatial = axis > 1 and is_feature_map(first)
         yield explain(
             f"use `torch.cat(…, dim={axis})`, the only axis on which they differ",
             rank=Rank.LIKELY if is_spatial else Rank.CLEAR,
             repair=repairs.joining(call, axis),
-            is_doubtful=is_spatial,
+            is_approximate=is_spatial,
         )
 
 
@@ -60,29 +61,29 @@ def _of_sizes(
     explain: _Explain, crash: Crash, call: Call, pair: tuple[Value, Value], joined: int | None
 ) -> Diagnosis:
     axes = _differing(*pair, joined)
-    if axes[0] > 1 and any(map(origins.is_feature_map, pair)):
+    if axes[0] > 1 and any(map(is_feature_map, pair)):
         right, wrong = branches.intended(*pair)
-        help, fix = branches.evening_out(crash, right, wrong)
+        help, fix = branches.size_advice(crash, right, wrong)
         return explain(help, fix=fix, repair=_fitting(call, call.inputs.index(right), joined))
-    smaller, guide = sorted(pair, key=lambda v: (not origins.is_held(v), v.shape[axes[0]]))
+    smaller, guide = sorted(pair, key=lambda v: (not origins.is_input_free(v), v.shape[axes[0]]))
     repair = _fitting(call, call.inputs.index(guide), joined)
     if axes == [0] and smaller.shape[0] == 1:
         sizes = phrases.numbers(["x.size(0)", *[-1] * (smaller.ndim - 1)])
         return explain(f"joining does not broadcast: use `.expand({sizes})`", repair=repair)
     help = "all axes must agree" + ("" if joined is None else f" but axis {joined}")
-    return explain(help, repair=repair, is_doubtful=True)
+    return explain(help, repair=repair, is_approximate=True)
 
 
 def _fitting(call: Call, position: int, joined: int | None) -> Repair:
     """Give every part the sizes of the one at a position."""
 
-    def instead(held: repairs.Held) -> object:
-        parts = held.place.inputs
+    def instead(pending: repairs.PendingCall) -> object:
+        parts = pending.place.inputs
         for part in parts:
             sizes = enumerate(parts[position].shape)
             shape = [part.shape[axis] if axis == joined else size for axis, size in sizes]
-            held.change(part, partial(repairs.stand_in, shape=shape))
-        return held.run()
+            pending.change(part, partial(repairs.with_shape, shape=shape))
+        return pending.run()
 
     ranks = [part.ndim for part in call.inputs]
     return repairs.wherever(call, instead, lambda same: [v.ndim for v in same.inputs] == ranks)
@@ -105,7 +106,7 @@ def _of_ranks(explain: _Explain, call: Call, fewer: Value, more: Value) -> Itera
     expansion = f".expand{shape}" if prod(shape) > fewer.spec.numel else ""
     yield explain(
         f"give the {fewer.shape} tensor the other's axes: `[{index}]{expansion}`",
-        repair=repairs.with_operand(call, fewer, partial(repairs.stand_in, shape=shape)),
-        is_hunch=True,
+        repair=repairs.with_operand(call, fewer, partial(repairs.with_shape, shape=shape)),
+        needs_proof=True,
     )
     yield explain("give both the same number of axes", rank=Rank.LIKELY)

@@ -1,16 +1,18 @@
-"""What a layer takes, set beside what it was given."""
+"""Read a layer's expected and actual input from its call or its module."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import CONVOLUTIONS, spatial_axes
 from shapecheck.ir.graph import Call, Scope, Value, Weight
+from shapecheck.ir.windows import conv_channels
 from shapecheck.rules.crashes import origins, phrases
-from shapecheck.rules.families import CONVOLUTIONS, spatial_axes
 from shapecheck.rules.findings import Place
 
 _SPATIAL_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
@@ -30,6 +32,8 @@ ATTENTION_LAYERS = (
 
 
 class LayerInput(NamedTuple):
+    """A layer's expected and actual input size and rank."""
+
     place: Place
     family: str  # "dense" (linear, recurrent, attention), "conv" or "norm"
     x: Value
@@ -41,7 +45,7 @@ class LayerInput(NamedTuple):
     axes: tuple[str, ...] = ()  # what a batch's axes mean, if their number is fixed
     ranks: Sequence[int] = range(1, 65)
     groups: int = 1
-    held: Sequence[tuple[str, int]] = ()  # a module's weights are known by name, not as operands
+    named_weights: Sequence[tuple[str, int]] = ()  # the same for a module, by name
 
     @property
     def got(self) -> int:
@@ -56,7 +60,7 @@ class LayerInput(NamedTuple):
         return not self.has_wrong_rank and self.got != self.takes
 
     @property
-    def is_misfit(self) -> bool:
+    def is_mismatched(self) -> bool:
         return self.has_wrong_rank or self.has_wrong_size
 
     @property
@@ -65,7 +69,7 @@ class LayerInput(NamedTuple):
 
     @property
     def name(self) -> str:
-        if not phrases.is_a_layers_own(self.place) and self.weight:
+        if not phrases.is_builtin_layer(self.place) and self.weight:
             return f"`{self.weight.name}`"
         return phrases.name_of(self.place)
 
@@ -75,7 +79,7 @@ class LayerInput(NamedTuple):
         return "feature" if self.axis == -1 or is_flat else "channel"
 
     @property
-    def complaint(self) -> str:
+    def expectation(self) -> str:
         """Such as "`fc` takes 400 features"."""
         return f"{self.name} takes {phrases.counted(self.takes, self.unit)}"
 
@@ -94,7 +98,7 @@ def map_axes(spatial: int) -> tuple[str, ...]:
 
 
 def _linear(call: Call) -> LayerInput | None:
-    x, weight = call.arg(0, "input"), call.arg(1, "weight")
+    x, weight = argument(call, "input"), argument(call, "weight")
     if not (isinstance(x, Value) and isinstance(weight, Value) and weight.ndim == 2):
         return None
     takes = weight.shape[1]
@@ -106,8 +110,8 @@ def _product(call: Call) -> LayerInput | None:
     if len(call.inputs) < 2:
         return None
     x, weight = call.inputs[-2:]
-    held = origins.weight_behind(weight) if weight.ndim == 2 and not x.weight else None
-    if not (held and held.is_parameter):
+    source = origins.weight_behind(weight) if weight.ndim == 2 and not x.weight else None
+    if not (source and source.is_parameter):
         return None
     layer = LayerInput(call, "dense", x, -1, weight.shape[0], "", [(weight, 0)], weight.dtype)
     return layer if call.name == "matmul" else layer._replace(ranks=[2])
@@ -115,39 +119,28 @@ def _product(call: Call) -> LayerInput | None:
 
 def _convolution(call: Call) -> LayerInput | None:
     transposed, spatial = "transpose" in call.name, spatial_axes(call.name)
-    x, weight, groups = call.arg(0, "input"), call.arg(1, "weight"), call.arg(6, "groups", 1)
+    x, weight = argument(call, "input"), argument(call, "weight")
     if not (isinstance(x, Value) and isinstance(weight, Value) and weight.ndim == spatial + 2):
         return None
-    takes = weight.shape[0] if transposed else weight.shape[1] * groups
-    return LayerInput(
-        call,
-        "conv",
-        x,
-        axis=-spatial - 1,
-        takes=takes,
-        argument="in_channels",
-        weights=[(weight, 0 if transposed else 1)],
-        dtype=weight.dtype,
-        axes=map_axes(spatial),
-        ranks=(spatial + 1, spatial + 2),
-        groups=1 if transposed else groups,
-    )
+    groups = argument(call, "groups", 1)
+    takes, _ = conv_channels(weight.shape, groups, transposed)
+    layer = _on_maps(call, "conv", spatial, takes, "in_channels")
+    axis, groups = (0, 1) if transposed else (1, groups)
+    return layer._replace(x=x, weights=[(weight, axis)], dtype=weight.dtype, groups=groups)
 
 
 def _channel_norm(call: Call) -> LayerInput | None:
     x, *weights = call.inputs
     if not weights or weights[0].ndim != 1:
         return None
-    argument = "num_channels" if call.name == "group_norm" else "num_features"
-    sized, takes = [(weight, 0) for weight in weights], weights[0].shape[0]
-    return LayerInput(
-        call, "norm", x, 1, takes, argument, sized, weights[0].dtype, ranks=range(2, 65)
-    )
+    name = "num_channels" if call.name == "group_norm" else "num_features"
+    sized, (takes,) = [(weight, 0) for weight in weights], weights[0].shape
+    return LayerInput(call, "norm", x, 1, takes, name, sized, weights[0].dtype, ranks=range(2, 65))
 
 
 def _layer_norm(call: Call) -> LayerInput | None:
     x, *weights = call.inputs
-    shape = call.arg(1, "normalized_shape")
+    shape = argument(call, "normalized_shape")
     if not (isinstance(shape, Sequence) and len(shape) == 1):
         return None
     sized = [(weight, 0) for weight in weights]
@@ -172,45 +165,37 @@ def _of_module(scope: Scope) -> LayerInput | None:
     if isinstance(module, ATTENTION_LAYERS):
         return _attention(scope, module)
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.padding_mode != "zeros":
-        layer = _on_maps(scope, "conv", len(module.kernel_size), "in_channels")
-        return layer._replace(held=[("weight", 1)], groups=module.groups)
+        layer = _on_maps(scope, "conv", len(module.kernel_size), module.in_channels, "in_channels")
+        return layer._replace(named_weights=[("weight", 1)], groups=module.groups)
     return _map_norm(scope)
 
 
 def _map_norm(scope: Scope) -> LayerInput | None:
-    module = scope.module
-    for spatial, (batch_norm, instance_norm) in _MAP_NORMS.items():
-        if isinstance(module, instance_norm):
-            layer = _on_maps(scope, "norm", spatial, "num_features")
-            held = [(name, 0) for name in ("weight", "bias", "running_mean", "running_var")]
-            return layer._replace(held=held) if module.affine or layer.has_wrong_rank else None
-        if isinstance(module, batch_norm):
-            layer = _on_maps(scope, "norm", spatial, "num_features")
-            layer = layer._replace(axis=1, ranks=(2, 3) if spatial == 1 else (spatial + 2,))
-            return layer if layer.has_wrong_rank else None
-    return None
+    module: Any = scope.module
+    spatial = next((rank for rank, kinds in _MAP_NORMS.items() if isinstance(module, kinds)), None)
+    if spatial is None:
+        return None
+    layer = _on_maps(scope, "norm", spatial, module.num_features, "num_features")
+    if isinstance(module, _MAP_NORMS[spatial][1]):
+        named = [(name, 0) for name in ("weight", "bias", "running_mean", "running_var")]
+        return (
+            layer._replace(named_weights=named) if module.affine or layer.has_wrong_rank else None
+        )
+    layer = layer._replace(axis=1, ranks=(2, 3) if spatial == 1 else (spatial + 2,))
+    return layer if layer.has_wrong_rank else None
 
 
-def _on_maps(scope: Scope, family: str, spatial: int, argument: str) -> LayerInput:
-    takes = getattr(scope.module, argument)
-    layer = LayerInput(scope, family, scope.inputs[0], -spatial - 1, takes, argument)
+def _on_maps(place: Place, family: str, spatial: int, takes: int, argument: str) -> LayerInput:
+    layer = LayerInput(place, family, place.inputs[0], -spatial - 1, takes, argument)
     return layer._replace(axes=map_axes(spatial), ranks=(spatial + 1, spatial + 2))
 
 
-def _recurrent(scope: Scope, layer: nn.RNNBase | nn.RNNCellBase) -> LayerInput:
-    axes = ("batch", "features") if isinstance(layer, nn.RNNCellBase) else _sequence_axes(layer)
-    return LayerInput(
-        scope,
-        "dense",
-        scope.inputs[0],
-        axis=-1,
-        takes=layer.input_size,
-        argument="input_size",
-        dtype=next(layer.parameters()).dtype,
-        axes=axes,
-        ranks=(len(axes) - 1, len(axes)),
-        held=[(name, 1) for name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse")],
-    )
+def _recurrent(scope: Scope, module: nn.RNNBase | nn.RNNCellBase) -> LayerInput:
+    axes = ("batch", "features") if isinstance(module, nn.RNNCellBase) else _sequence_axes(module)
+    dtype, ranks = next(module.parameters()).dtype, (len(axes) - 1, len(axes))
+    named = [(name, 1) for name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse")]
+    layer = LayerInput(scope, "dense", scope.inputs[0], -1, module.input_size, "input_size")
+    return layer._replace(dtype=dtype, axes=axes, ranks=ranks, named_weights=named)
 
 
 def _attention(scope: Scope, module: nn.Module) -> LayerInput | None:
@@ -223,11 +208,11 @@ def _attention(scope: Scope, module: nn.Module) -> LayerInput | None:
         is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
         wanted = [("d_model", heads.embed_dim)] * (1 if is_encoder else 2)
     dtype, axes = heads.out_proj.weight.dtype, _sequence_axes(heads)
-    intakes = [
+    inputs = [
         LayerInput(scope, "dense", x, -1, size, argument, dtype=dtype, axes=axes, ranks=(2, 3))
         for x, (argument, size) in zip(scope.inputs, wanted, strict=False)
     ]
-    return next((layer for layer in intakes if layer.is_misfit), intakes[0])
+    return next((layer for layer in inputs if layer.is_mismatched), inputs[0])
 
 
 def _sequence_axes(module: nn.Module) -> tuple[str, ...]:

@@ -3,67 +3,33 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
-from shapecheck.ir.graph import Call, Value, Weight, ancestors
-from shapecheck.ir.sites import Site
-from shapecheck.rules.building import assigning_site, building_site, sizing_site
-from shapecheck.rules.families import (
-    CONCATS,
+from shapecheck.ir.families import (
     CONVOLUTIONS,
     RECURRENT,
-    TRANSPOSES,
-    is_pooling,
     spatial_axes,
 )
+from shapecheck.ir.graph import Call, Value, Weight
+from shapecheck.ir.queries import ancestors, earliest, shape_origin, trail
+from shapecheck.ir.sites import Site
+from shapecheck.rules.building import assigning_site, building_site, sizing_site
 from shapecheck.rules.findings import Place, is_in_loss, scope_of
-from shapecheck.rules.paths import trail
-
-_KEEPS_CHANNELS = CONCATS | {"interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"}
-
-
-def _earliest(value: Value, passes_on: Callable[[Call, Value], bool]) -> Value:
-    while call := value.call:
-        earlier = next((item for item in call.inputs if passes_on(call, item)), None)
-        if earlier is None:
-            break
-        value = earlier
-    return value
-
-
-def shape_origin(value: Value) -> Value:
-    """The value that first had this shape, before any activations, norms and dropout."""
-
-    def keeps_shape(call: Call, earlier: Value) -> bool:
-        return earlier.shape == value.shape and not call.macs and call.name not in TRANSPOSES
-
-    return _earliest(value, keeps_shape)
 
 
 def dtype_origin(value: Value) -> Value:
     """The value that brought this dtype into the model."""
-    return _earliest(value, lambda _, earlier: earlier.dtype == value.dtype)
+    return earliest(value, lambda _, earlier: earlier.dtype == value.dtype)
 
 
 def device_origin(value: Value) -> Value:
     """The value that was first on this device."""
-    return _earliest(value, lambda _, earlier: earlier.block.device == value.block.device)
+    return earliest(value, lambda _, earlier: earlier.block.device == value.block.device)
 
 
 def made_by(value: Value) -> str:
     """The name of the call that gave a value its shape, if one did."""
     call = shape_origin(value).call
     return call.name if call else ""
-
-
-def is_feature_map(value: Value) -> bool:
-    """Whether a convolution made it, so that its channels are known to come first."""
-    call = shape_origin(value).call
-    if call is None:
-        return False
-    if call.name in _KEEPS_CHANNELS or is_pooling(call.name):
-        return is_feature_map(call.inputs[0])
-    return call.name in CONVOLUTIONS
 
 
 def is_unbatched(value: Value) -> bool:
@@ -76,14 +42,14 @@ def has_features_last(value: Value) -> bool:
     return made_by(value) in {"linear", "embedding", "multi_head_attention_forward", *RECURRENT}
 
 
-def is_held(value: Value) -> bool:
+def is_input_free(value: Value) -> bool:
     """Whether it is a weight, or made from weights and constants alone."""
     return not any(earlier.name for earlier in ancestors([value]))
 
 
 def weight_behind(value: Value) -> Weight | None:
     """The weight that a value is, or was computed from without any input."""
-    if value.weight or not is_held(value):
+    if value.weight or not is_input_free(value):
         return value.weight
     operands = (operand for call in trail(value) for operand in call.inputs)
     return next((operand.weight for operand in operands if operand.weight), None)
@@ -115,7 +81,7 @@ def _kind(place: Place) -> object:
     return place.name if isinstance(place, Call) else type(place.module)
 
 
-def role(place: Place) -> object:
+def place_key(place: Place) -> object:
     """What identifies a place from one run to the next, and in each copy of a repeated block."""
     if isinstance(place, Call) and place.site:
         return place.site
@@ -125,8 +91,8 @@ def role(place: Place) -> object:
     return type(scope.module), sizing_site(scope) or re.sub(r"\d+(?=\.)", "", name)
 
 
-def source_of(value: Value) -> object:
+def value_key(value: Value) -> object:
     """The same, for where a value comes from."""
     if value.call:
-        return role(value.call), value.shape
+        return place_key(value.call), value.shape
     return value.weight.name if value.weight else value.name or value.spec

@@ -10,14 +10,13 @@ from math import prod
 import torch
 from torch import nn
 
+from shapecheck.ir.families import CONCATS, RECURRENT, REGROUPS
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import shape_origin, trail
+from shapecheck.ir.shapes import without_ones
 from shapecheck.ir.spec import Shape
 from shapecheck.rules import source
-from shapecheck.rules.crashes import origins
-from shapecheck.rules.families import CONCATS, RECURRENT, REGROUPS
 from shapecheck.rules.findings import Place, scope_of, site_of
-from shapecheck.rules.paths import trail
-from shapecheck.rules.shapes import without_ones
 from shapecheck.rules.wording import called, is_function
 
 _AS_WRITTEN = {
@@ -34,7 +33,7 @@ _AS_WRITTEN = {
 _CASTS = {torch.float32: "float", torch.float64: "double", torch.int64: "long", torch.bool: "bool"}
 
 
-def is_a_layers_own(place: Place) -> bool:
+def is_builtin_layer(place: Place) -> bool:
     """Whether it is a module, or a call within one of torch's, and so has no line of its own."""
     return not isinstance(place, Call) or place.site is None
 
@@ -67,9 +66,7 @@ def origin_of(value: Value) -> str:
 
 
 def provenance(*values: Value) -> str:
-    return "; ".join(
-        f"{value.shape}, from {origin_of(origins.shape_origin(value))}" for value in values
-    )
+    return "; ".join(f"{value.shape}, from {origin_of(shape_origin(value))}" for value in values)
 
 
 def variable(place: Place) -> str:
@@ -102,7 +99,7 @@ def insertion(place: Place, step: str, layer: str = "") -> str:
 
 def is_in_sequential(place: Place) -> bool:
     parent = scope_of(place).parent
-    return is_a_layers_own(place) and bool(parent and isinstance(parent.module, nn.Sequential))
+    return is_builtin_layer(place) and bool(parent and isinstance(parent.module, nn.Sequential))
 
 
 def sides(sizes: Sequence[int]) -> str:
@@ -148,16 +145,16 @@ def cast_to(dtype: torch.dtype) -> str:
     return f"{_CASTS[dtype]}()" if dtype in _CASTS else f"to({dtype})"
 
 
-def size_story(value: Value, axis: int) -> str:
+def size_explanation(value: Value, axis: int) -> str:
     """Why an axis has its size, with the arithmetic."""
-    value = origins.shape_origin(value)
+    value = shape_origin(value)
     call, size = value.call, value.shape[axis]
     if call and call.name in CONCATS and call.inputs[0].shape[axis] != size:
         parts = " + ".join(str(part.shape[axis]) for part in call.inputs)
         return f"{located(call)} joins {parts} = {size}"
     if call and (factors := flattened_sizes(value)):
         before = call.inputs[0]
-        origin = origin_of(origins.shape_origin(before))
+        origin = origin_of(shape_origin(before))
         return f"{origin} gives {before.shape}, and {product(factors)}"
     if _is_bidirectional(value, size):
         return f"a bidirectional layer gives both directions: 2 × {size // 2} = {size}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from shapecheck.ir.graph import Trace, Value, ancestors
+from shapecheck.ir.graph import Trace, Value
+from shapecheck.ir.queries import ancestors
 from shapecheck.ir.spec import Shape
 from shapecheck.rules.context import prediction_run
 from shapecheck.rules.crashes.crash import Crash

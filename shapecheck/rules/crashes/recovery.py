@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import PHASES, Trace
+from shapecheck.ir.queries import calls_behind, trail
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
@@ -16,7 +17,6 @@ from shapecheck.rules.building import sizing_site_in
 from shapecheck.rules.context import rule_functions
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
-from shapecheck.rules.paths import calls_behind, trail
 from shapecheck.rules.wording import listed
 from shapecheck.trace import Plan, follow
 
@@ -26,6 +26,8 @@ _MOST_NAMED = 3
 
 
 class Run(NamedTuple):
+    """A plan and its trace."""
+
     trace: Trace
     plan: Plan
 
@@ -44,6 +46,8 @@ class Run(NamedTuple):
 
 
 class Recovery(NamedTuple):
+    """The errors that repeated repairs have found, and the last run."""
+
     run: Run  # the furthest that could be trusted
     findings: list[Finding]  # if the run is unfinished, the last is what stopped it
     repaired: bool
@@ -72,14 +76,14 @@ def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:
     best: tuple[Diagnosis, Run] | None = None
     unproven: tuple[Diagnosis, Run | None] | None = None
     for diagnosis in sorted(_diagnoses(run), key=lambda diagnosis: diagnosis.rank):
-        if best and (diagnosis.is_doubtful or best[1].trace.failure is None):
+        if best and (diagnosis.is_approximate or best[1].trace.failure is None):
             continue
         after = _repaired(run, diagnosis)
-        if diagnosis.rank is Rank.CAUSE and not diagnosis.is_hunch:
+        if diagnosis.rank is Rank.CAUSE and not diagnosis.needs_proof:
             return diagnosis, after
         if after and after.progress > (best[1] if best else run).progress:
             best = diagnosis, after
-        elif not diagnosis.is_hunch:
+        elif not diagnosis.needs_proof:
             unproven = unproven or (diagnosis, after)
             if diagnosis.repair is None:
                 break
@@ -108,7 +112,7 @@ def _is_cascade(diagnosis: Diagnosis, before: Run, after: Run, following: Diagno
     if after.progress <= before.progress:  # one call may have two faults, each with its rule
         is_another = following.findings[0].rule != diagnosis.findings[0].rule
         return not (after.progress == before.progress and is_another and following.rank < Rank.LAST)
-    return diagnosis.is_doubtful and _rests_on_repair(after.crash())
+    return diagnosis.is_approximate and _rests_on_repair(after.crash())
 
 
 def _place(finding: Finding) -> tuple[object, ...]:

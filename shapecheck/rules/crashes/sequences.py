@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call, Scope, Value
 from shapecheck.ir.spec import Shape, expands_to
 from shapecheck.rules.building import building_site
@@ -41,10 +42,10 @@ def _states(scope: Scope) -> list[tuple[Value, Shape]]:
     return [(state, (rows, *batch, size)) for state, size in zip(states, sizes, strict=False)]
 
 
-def _fitting_states(held: repairs.Held) -> object:
-    for state, shape in _states(held.place):
-        held.change(state, partial(repairs.stand_in, shape=shape))
-    return held.run()
+def _fitting_states(pending: repairs.PendingCall) -> object:
+    for state, shape in _states(pending.place):
+        pending.change(state, partial(repairs.with_shape, shape=shape))
+    return pending.run()
 
 
 def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
@@ -73,16 +74,16 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         at=scope,
         fix=origins.shaped_at(state),
         repair=repairs.wherever(scope, _fitting_states),
-        is_doubtful=x.ndim < state.ndim,
+        is_approximate=x.ndim < state.ndim,
     )
 
 
 def _batch_first(
     crash: Crash, rule: str, scope: Scope, message: str, about: Value
 ) -> Iterator[Diagnosis]:
-    def instead(held: repairs.Held) -> object:
-        held.place.module.batch_first = True
-        return held.run()
+    def instead(pending: repairs.PendingCall) -> object:
+        pending.place.module.batch_first = True
+        return pending.run()
 
     x = scope.inputs[0]
     if any(given.shape[:1] == x.shape[:1] for given in crash.trace.inputs):
@@ -95,16 +96,16 @@ def _batch_first(
             at=scope,
             fix=building_site(scope),
             repair=repairs.wherever(scope, instead, lambda _: True),
-            is_hunch=True,
+            needs_proof=True,
         )
 
 
 def _attention_layer(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
     """By now the operands are (steps, batch, features), whatever the layer's `batch_first`."""
-    query, key, value = call.args[:3]
+    query, key, value = (argument(call, name) for name in ("query", "key", "value"))
     if not query.ndim == key.ndim == value.ndim == 3:
         return
-    (queries, batch, _), keys, heads = query.shape, key.shape[0], call.args[4]
+    (queries, batch, _), keys, heads = query.shape, key.shape[0], argument(call, "num_heads")
     name, scope = phrases.name_of(call), call.scope
     may_be_swapped = not getattr(scope.module, "batch_first", True)
     if key.shape[1] != batch:
@@ -116,23 +117,23 @@ def _attention_layer(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]
         "attn_mask": ("(queries, keys)", [(queries, keys), (batch * heads, queries, keys)]),
         "key_padding_mask": ("(batch, keys)", [(batch, keys)]),
     }
-    for argument, (meaning, shapes) in masks.items():
-        mask = call.kwargs.get(argument)
+    for keyword, (meaning, shapes) in masks.items():
+        mask = argument(call, keyword)
         if mask is None or mask.shape in shapes:
             continue
-        message = f"{name} takes a {shapes[0]} `{argument}` but got {mask.shape}"
+        message = f"{name} takes a {shapes[0]} `{keyword}` but got {mask.shape}"
         if may_be_swapped:
             yield from _batch_first(crash, rule, scope, message, mask)
         help = f"make it {meaning} = {shapes[0]}"
-        if argument == "attn_mask" and mask.shape == (batch, keys):
+        if keyword == "attn_mask" and mask.shape == (batch, keys):
             help = "a (batch, keys) mask hides padding: pass it as the `key_padding_mask`"
-        elif argument == "attn_mask" and mask.ndim == 3:
+        elif keyword == "attn_mask" and mask.ndim == 3:
             help += f", or (batch × heads, queries, keys) = {shapes[1]}"
         yield _wrong_mask(crash, rule, call, mask, shapes[0], message, help)
 
 
 def _fused_attention(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
-    mask, (query, key) = call.arg(3, "attn_mask"), call.inputs[:2]
+    mask, (query, key) = argument(call, "attn_mask"), call.inputs[:2]
     scores = (*query.shape[:-1], *key.shape[-2:-1])
     if mask is not None and not expands_to(mask.shape, scores):
         help = "size it from the input"
@@ -145,7 +146,7 @@ def _fused_attention(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]
 def _wrong_mask(
     crash: Crash, rule: str, call: Call, mask: Value, shape: Shape, message: str, help: str
 ) -> Diagnosis:
-    repair = repairs.with_operand(call, mask, partial(repairs.stand_in, shape=shape))
+    repair = repairs.with_operand(call, mask, partial(repairs.with_shape, shape=shape))
     fix = origins.shaped_at(mask)
     return crash.diagnosis(
         rule, message, help, rank=Rank.LIKELY, about=mask, fix=fix, repair=repair

@@ -6,23 +6,24 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import CONCATS
 from shapecheck.ir.graph import Call
+from shapecheck.ir.queries import shape_origin
 from shapecheck.ir.sites import Site
-from shapecheck.rules.arguments import dim_of
 from shapecheck.rules.building import sizing_site, users_methods
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.layer_input import ATTENTION_LAYERS, LayerInput, layer_input_at
-from shapecheck.rules.families import CONCATS
 from shapecheck.rules.findings import scope_of, site_of
 from shapecheck.rules.source import text_at
 
 
 def wrong_size(crash: Crash, layer: LayerInput, rule: str, otherwise: str = "") -> Diagnosis:
     """`otherwise` is a second way to fix it, which leaves the layer as it is."""
-    message = f"{layer.complaint} but got {layer.got}"
+    message = f"{layer.expectation} but got {layer.got}"
     diagnosis = partial(crash.diagnosis, rule, message, rank=Rank.GENERAL, about=layer.x)
-    stand_in = partial(repairs.with_size, axis=layer.axis, size=layer.takes)
+    resized = partial(repairs.with_size, axis=layer.axis, size=layer.takes)
     spare = _spare_layers(layer)
     if earlier := _earlier_use(crash, layer):
         reason = f"this layer has already run{phrases.on_line(earlier)}, with {layer.takes}"
@@ -30,11 +31,11 @@ def wrong_size(crash: Crash, layer: LayerInput, rule: str, otherwise: str = "") 
             repair = _calling(layer, name, then_own=False)
             return diagnosis(f"{reason}: did you mean `self.{name}`?", repair=repair)
         help = f"{reason}: call another one here, built for {layer.got}"
-        return diagnosis(help, repair=repairs.feeding(layer, stand_in), is_doubtful=True)
+        return diagnosis(help, repair=repairs.feeding(layer, resized), is_approximate=True)
     if name := next((name for name, gives in spare.items() if gives == layer.takes), None):
         help = f"`self.{name}` turns {layer.got} into {layer.takes}, but is never called"
         return diagnosis(f"{help}: call it first", repair=_calling(layer, name, then_own=True))
-    help = f"{resizing(layer, layer.got)}: {phrases.size_story(layer.x, layer.axis)}"
+    help = f"{resizing(layer, layer.got)}: {phrases.size_explanation(layer.x, layer.axis)}"
     if layer.weight and layer.weight.shared:
         help += f"; its weight is tied to `{layer.weight.name}`, so both must change"
     if layer.got % layer.groups:
@@ -46,8 +47,8 @@ def wrong_size(crash: Crash, layer: LayerInput, rule: str, otherwise: str = "") 
     return diagnosis(
         help + (f"\nor {otherwise}" if otherwise else ""),
         fix=definition(layer),
-        repair=repairs.refitting(layer),
-        is_doubtful=is_attention or layer.got % layer.groups > 0,
+        repair=repairs.resizing_layer(layer),
+        is_approximate=is_attention or layer.got % layer.groups > 0,
     )
 
 
@@ -71,9 +72,9 @@ def _spare_layers(layer_input: LayerInput) -> dict[str, int]:
 
 
 def _calling(layer: LayerInput, sibling: str, then_own: bool) -> Repair:
-    def instead(held: repairs.Held) -> object:
-        result = getattr(held.place.parent.module, sibling)(*held.args)
-        return held.func(result) if then_own else result
+    def instead(pending: repairs.PendingCall) -> object:
+        result = getattr(pending.place.parent.module, sibling)(*pending.args)
+        return pending.func(result) if then_own else result
 
     return repairs.wherever(scope_of(layer.place), instead)
 
@@ -81,18 +82,18 @@ def _calling(layer: LayerInput, sibling: str, then_own: bool) -> Repair:
 def swapped(crash: Crash, layer: LayerInput, rule: str) -> Iterator[Diagnosis]:
     """The layer gives the size that it should take."""
 
-    def instead(held: repairs.Held, found: LayerInput) -> object:
+    def instead(pending: repairs.PendingCall, found: LayerInput) -> object:
         weight = found.weights[0][0]
-        repairs.resize(held, weight, {0: weight.shape[1], 1: weight.shape[0]})
-        if held.place.name != "addmm" and (bias := held.place.arg(2, "bias")):
-            repairs.resize(held, bias, {0: found.takes})
-        return held.run()
+        repairs.resize(pending, weight, {0: weight.shape[1], 1: weight.shape[0]})
+        if pending.place.name != "addmm" and (bias := argument(pending.place, "bias")):
+            repairs.resize(pending, bias, {0: found.takes})
+        return pending.run()
 
     shape = layer.weights[0][0].shape if layer.weights else ()
     if layer.got not in shape[:2] or layer.groups > 1 or _earlier_use(crash, layer):
         return
-    message = f"{layer.complaint} but got {layer.got}"
-    if phrases.is_a_layers_own(layer.place):
+    message = f"{layer.expectation} but got {layer.got}"
+    if phrases.is_builtin_layer(layer.place):
         kind = type(scope_of(layer.place).module).__name__
         sizes = f"{layer.got}, {layer.takes}" + (", …" if len(shape) > 2 else "")
         message += f": its `in_{layer.unit}s` and `out_{layer.unit}s` are swapped"
@@ -107,14 +108,14 @@ def swapped(crash: Crash, layer: LayerInput, rule: str) -> Iterator[Diagnosis]:
         rank=Rank.LIKELY,
         about=layer.x,
         fix=definition(layer),
-        repair=repairs.at_misfits(layer, instead),
-        is_hunch=True,
+        repair=repairs.at_mismatches(layer, instead),
+        needs_proof=True,
     )
 
 
 def resizing(layer: LayerInput, size: int) -> str:
     """Such as "set `in_features` to 256"."""
-    if not phrases.is_a_layers_own(layer.place) and layer.weights:
+    if not phrases.is_builtin_layer(layer.place) and layer.weights:
         return f"make {layer.name} take {size}, not {layer.takes}"
     scope = scope_of(layer.place)
     if scope.built_at and not scope.built_at[0].is_users:  # a library built it
@@ -124,7 +125,7 @@ def resizing(layer: LayerInput, size: int) -> str:
 
 def definition(layer: LayerInput) -> Site | None:
     """The line that sets the size which a layer takes."""
-    if phrases.is_a_layers_own(layer.place):
+    if phrases.is_builtin_layer(layer.place):
         return sizing_site(scope_of(layer.place))
     weight = layer.weight
     sites = [origins.defined_at(weight) if weight else None, sizing_site(scope_of(layer.place))]
@@ -146,21 +147,21 @@ def _uses_alike(call: Call, layer: LayerInput) -> bool:
 
 def joined_along_the_wrong_axis(crash: Crash, layer: LayerInput, rule: str) -> Iterator[Diagnosis]:
     """The layer was built for the parts side by side, but they were joined some other way."""
-    join = origins.shape_origin(layer.x).call
+    join = shape_origin(layer.x).call
     if join is None or join.name not in CONCATS:
         return
     axis = layer.axis % layer.x.ndim
     sizes = [part.shape[axis] for part in join.inputs if part.ndim == layer.x.ndim]
     if sum(sizes) == layer.takes:
-        used = dim_of(join, default=0)
+        used = argument(join, "dim", 0)
         yield crash.diagnosis(
             rule,
-            f"{layer.complaint} but got {layer.got}, as {phrases.located(join)} joins along "
+            f"{layer.expectation} but got {layer.got}, as {phrases.located(join)} joins along "
             f"axis {used}",
             f"join with `dim={axis}`: {' + '.join(map(str, sizes))} = {layer.takes}",
             rank=Rank.CAUSE,
             about=layer.x,
             fix=site_of(join),
             repair=repairs.joining(join, axis),
-            is_hunch=True,
+            needs_proof=True,
         )

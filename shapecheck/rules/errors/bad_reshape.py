@@ -48,14 +48,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir.arguments import argument, settings_of
+from shapecheck.ir.families import RECURRENT, REGROUPS, TRANSPOSES
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin, trail
 from shapecheck.ir.spec import Shape
-from shapecheck.rules.arguments import settings_of
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.layer_input import layer_input_at
-from shapecheck.rules.families import RECURRENT, REGROUPS, TRANSPOSES
-from shapecheck.rules.paths import calls_behind, trail
 
 RULE = "bad-reshape"
 
@@ -77,17 +77,16 @@ def _requested(call: Call) -> Shape:
     """The shape as it is written, with any -1."""
     if call.name in ("view_as", "reshape_as"):
         return call.inputs[-1].shape
-    sizes = settings_of(call)
-    if call.name == "unflatten" and len(sizes) == 2 and isinstance(sizes[1], list | tuple):
-        shape, axis = call.inputs[0].shape, sizes[0]
-        if not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
-            return ()
-        sizes = [*shape[:axis], *sizes[1], *shape[axis:][1:]]
-    elif call.name not in ("view", "reshape"):
+    if call.name not in ("view", "reshape", "unflatten"):
         return ()
-    elif len(sizes) == 1 and isinstance(sizes[0], list | tuple):
-        sizes = list(sizes[0])
-    return tuple(sizes) if all(isinstance(size, int) for size in sizes) else ()
+    sizes = argument(call, "size") or argument(call, "shape") or argument(call, "sizes")
+    if not (isinstance(sizes, list | tuple) and all(isinstance(size, int) for size in sizes)):
+        return ()
+    if call.name != "unflatten":
+        return tuple(sizes)
+    shape, axis = call.inputs[0].shape, argument(call, "dim")
+    is_axis = isinstance(axis, int) and -len(shape) <= axis < len(shape)
+    return (*shape[:axis], *sizes, *shape[axis:][1:]) if is_axis else ()
 
 
 def _holds(shape: Shape, count: int) -> bool:
@@ -122,7 +121,7 @@ def _is_batch(crash: Crash, x: Value) -> bool:
 
 
 def _is_map(x: Value) -> bool:
-    return origins.is_feature_map(x) or x.ndim > 3 or bool(origins.shape_origin(x).name)
+    return is_feature_map(x) or x.ndim > 3 or bool(shape_origin(x).name)
 
 
 def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Diagnosis:
@@ -151,7 +150,7 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
     relation = "is not a multiple of" if -1 in shape else "is not"
     message += f": {phrases.product(has or (1,))} {relation} {phrases.product(wants)}"
     help = f"change the sizes in {written} to hold {prod(has)} values"
-    maker, fix = origins.shape_origin(x).call, None
+    maker, fix = shape_origin(x).call, None
     if maker and maker.name == "linear" and x.ndim == 2 and -1 not in shape:
         help += f", or make {phrases.located(maker)} give {prod(wants)} features"
         fix = origins.written_at(maker)
@@ -160,13 +159,13 @@ def _wrong_count(crash: Crash, call: Call, message: str, shape: Shape) -> Diagno
 
 
 def _giving(call: Call, shape: Shape) -> Repair:
-    return repairs.replacing(call, lambda tensor: repairs.stand_in(tensor, shape))
+    return repairs.replacing(call, lambda tensor: repairs.with_shape(tensor, shape))
 
 
 def _to_flatten(call: Call) -> str:
     sizes = call.inputs[0].shape[1:]
     name = phrases.variable(call) or "x"
-    step = "nn.Flatten()" if phrases.is_a_layers_own(call) else f"{name}.flatten(1)"
+    step = "nn.Flatten()" if phrases.is_builtin_layer(call) else f"{name}.flatten(1)"
     return f"use `{step}`, which keeps the batch and gives {phrases.product(sizes)} features"
 
 
@@ -184,18 +183,18 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
             return False
         return (layer.takes, layer.got) == (assumed, features)
 
-    def refit(held: repairs.Held) -> object:
-        layer = layer_input_at(held.place)
+    def resize_layer(pending: repairs.PendingCall) -> object:
+        layer = layer_input_at(pending.place)
         assert layer is not None
-        return repairs.refit(held, layer, features).run()
+        return repairs.resize_layer(pending, layer, features).run()
 
     reshape = repairs.replacing(call, lambda tensor: tensor.reshape(shape))
-    return repairs.together(reshape, repairs.intercept(call, is_built_for_it, refit))
+    return repairs.together(reshape, repairs.intercept(call, is_built_for_it, resize_layer))
 
 
 def _is_final_state(x: Value) -> bool:
     """A recurrent layer's is (layers, batch, hidden), whatever its `batch_first`."""
-    x = origins.shape_origin(x)
+    x = shape_origin(x)
     return bool(x.call and x.call.name in RECURRENT and x in x.call.outputs[1:])
 
 
@@ -209,33 +208,35 @@ def _changes_batch(crash: Crash, call: Call) -> bool:
     if x.ndim < 2 or not result.ndim or result.shape[0] == x.shape[0] or not _is_batch(crash, x):
         return False
     if result.ndim == 1:
-        return x.ndim > 2 and _is_map(x) and not origins.is_held(x)
-    is_fold = x.shape[1 - result.ndim :] == result.shape[1:] and not origins.is_feature_map(x)
+        return x.ndim > 2 and _is_map(x) and not origins.is_input_free(x)
+    is_fold = x.shape[1 - result.ndim :] == result.shape[1:] and not is_feature_map(x)
     splits_evenly = result.shape[0] == x.shape[0] * x.shape[1]
     is_guessed = _requested(call)[:1] == (-1,) or (result.ndim == 2 and not splits_evenly)
-    return is_guessed and not is_fold and not origins.is_held(x)
+    return is_guessed and not is_fold and not origins.is_input_free(x)
 
 
 def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
     x, result = call.inputs[0], call.outputs[0]
     batch, rows = x.shape[1 if _is_final_state(x) else 0], result.shape[0]
-    victim = "the loss" if crash.failure.phase == "loss" else phrases.located(crash.place)
+    failed = "the loss" if crash.failure.phase == "loss" else phrases.located(crash.place)
     if result.ndim == 1:
         change = f"merges all {batch} samples into one row of {rows}"
     else:
         each = phrases.product(result.shape[1:])
         change = f"turns a batch of {batch} into {phrases.counted(rows, 'row')} of {each}"
     help, repair = _keeping_the_batch(call)
-    operands = (value for value in crash.place.inputs if value.ndim and not origins.is_held(value))
+    operands = (
+        value for value in crash.place.inputs if value.ndim and not origins.is_input_free(value)
+    )
     return crash.diagnosis(
         RULE,
-        f"{phrases.name_of(call)} {change}, so {victim} fails",
+        f"{phrases.name_of(call)} {change}, so {failed} fails",
         help,
         rank=Rank.CAUSE,
         label=f"{x.shape} becomes {result.shape}",
         at=call,
         repair=repair,
-        is_hunch=not {batch, rows} <= {value.shape[0] for value in operands},
+        needs_proof=not {batch, rows} <= {value.shape[0] for value in operands},
     )
 
 
@@ -256,11 +257,11 @@ def _keeping_the_batch(call: Call) -> tuple[str, Repair]:
 
 
 def _uneven_shuffle(crash: Crash, call: Call) -> Diagnosis:
-    x, factor = call.inputs[0], [*call.args, *call.kwargs.values()][1]
+    x, factor = call.inputs[0], settings_of(call)[0]
     if call.name == "pixel_shuffle":
         need = f"channels that are a multiple of {factor} × {factor} = {factor * factor}"
         got = str(x.shape[-3])
-        help = f"make {phrases.origin_of(origins.shape_origin(x))} give such a number"
+        help = f"make {phrases.origin_of(shape_origin(x))} give such a number"
     else:
         need = f"a height and width that are multiples of {factor}"
         got, help = phrases.sides(x.shape[-2:]), "pad or crop the map first"

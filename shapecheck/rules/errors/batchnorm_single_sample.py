@@ -31,6 +31,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
@@ -40,7 +41,7 @@ RULE = "batchnorm-single-sample"
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     call = crash.call
-    if call and _has_one_value(call) and not crash.is_misfit:
+    if call and _has_one_value(call) and not crash.is_mismatched:
         x = call.inputs[0]
         yield crash.diagnosis(
             RULE,
@@ -54,11 +55,11 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 
 def _has_one_value(call: Call) -> bool:
-    if call.name != "batch_norm" or not call.arg(5, "training"):
+    if call.name != "batch_norm" or not argument(call, "training"):
         return False
     x = call.inputs[0]
     return x.ndim > 1 and x.spec.numel == x.shape[1]
 
 
-def _on_two_copies(held: repairs.Held) -> object:
-    return held.change(held.place.inputs[0], lambda x: repairs.with_size(x, 0, 2)).run()[:1]
+def _on_two_copies(pending: repairs.PendingCall) -> object:
+    return pending.change(pending.place.inputs[0], lambda x: repairs.with_size(x, 0, 2)).run()[:1]

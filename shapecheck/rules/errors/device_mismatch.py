@@ -84,24 +84,24 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
     home = next(value for value in weights_first if is_accelerator(value.block.device))
     stray = next(value for value in placed if value.block.device != home.block.device)
     device, origin = home.block.device, origins.device_origin(stray)
-    source, role = origins.source_of(origin), origins.role(call)
+    source, role = origins.value_key(origin), origins.place_key(call)
 
     def strays(other: Call) -> list[Value]:
         if all(value.block.device != device for value in other.inputs):
             return []
         away = [v for v in other.inputs if _is_placed(v) and v.block.device != device]
-        if origins.role(other) == role:  # as for an LSTM's two states
+        if origins.place_key(other) == role:  # as for an LSTM's two states
             return away
         if origin.weight:  # one call moves the whole model
             return [value for value in away if origins.device_origin(value).weight]
         return [
-            value for value in away if origins.source_of(origins.device_origin(value)) == source
+            value for value in away if origins.value_key(origins.device_origin(value)) == source
         ]
 
-    def move(held: repairs.Held) -> object:
-        for value in strays(held.place):
-            held.change(value, lambda tensor: tensor.to(device))
-        return held.run()
+    def move(pending: repairs.PendingCall) -> object:
+        for value in strays(pending.place):
+            pending.change(value, lambda tensor: tensor.to(device))
+        return pending.run()
 
     help, fix = _advice(call, origin, device)
     made = dict.fromkeys(phrases.origin_of(origins.device_origin(value)) for value in strays(call))
@@ -128,7 +128,7 @@ def _advice(call: Call, origin: Value, device: torch.device | None) -> tuple[str
     if origin.weight:
         return f'`{origin.weight.name}` has not been moved: call `model.to("{device}")`', None
     if (maker := origin.call) is None:
-        return _for_held_tensor(call, origin)
+        return _for_plain_tensor(call, origin)
     if maker.inputs:
         help = f'{phrases.located(maker)} moves it away: remove that, or add `.to("{device}")`'
     elif maker.func in torch_private.factories():
@@ -138,7 +138,7 @@ def _advice(call: Call, origin: Value, device: torch.device | None) -> tuple[str
     return help, site_of(maker)
 
 
-def _for_held_tensor(call: Call, origin: Value) -> tuple[str, Site | None]:
+def _for_plain_tensor(call: Call, origin: Value) -> tuple[str, Site | None]:
     unmoved = "`model.to(…)` does not move"
     for scope in call.scope.lineage():
         if scope.module is None:

@@ -45,12 +45,13 @@ from typing import NamedTuple
 
 import torch
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import TARGET_LOSSES
 from shapecheck.ir.graph import Call, Value
-from shapecheck.ir.spec import dtype_name
+from shapecheck.ir.spec import HALVES, dtype_name
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.rules.families import TARGET_LOSSES
 from shapecheck.rules.findings import Place, site_of
 from shapecheck.trace.autocast import UnsafeToAutocastError
 
@@ -58,23 +59,23 @@ RULE = "dtype-mismatch"
 
 # The argument that must hold indices, or a mask.
 _INDICES = {
-    **dict.fromkeys(["embedding", "embedding_bag"], (0, "input")),
-    **dict.fromkeys(["gather", "index_select", "index_add", "index_copy"], (2, "index")),
-    **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce", "index_fill"], (2, "index")),
-    **dict.fromkeys(["one_hot", "bincount"], (0, "input")),
-    **dict.fromkeys(["getitem", "setitem", "take_along_dim", "take"], (1, "indices")),
+    **dict.fromkeys(["embedding", "embedding_bag", "one_hot", "bincount"], "input"),
+    **dict.fromkeys(["gather", "index_select", "index_add", "index_copy", "take"], "index"),
+    **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce", "index_fill"], "index"),
+    **dict.fromkeys(["getitem", "setitem", "take_along_dim"], "indices"),
 }
 _MASKS = {
-    **dict.fromkeys(["masked_fill", "masked_select", "masked_scatter"], (1, "mask")),
-    "where": (0, "condition"),
-    "scaled_dot_product_attention": (3, "attn_mask"),
+    **dict.fromkeys(["masked_fill", "masked_select", "masked_scatter"], "mask"),
+    "where": "condition",
+    "scaled_dot_product_attention": "attn_mask",
 }
 _LOGICAL = ("invert", "and", "or", "xor", "bitwise_not", "bitwise_and", "bitwise_or")
-_HALVES = (torch.float16, torch.bfloat16)
 _AS_INDICES, _AS_MASK = "int64 indices", "a bool mask"
 
 
 class Need(NamedTuple):
+    """An operand, and the dtype that it should have."""
+
     value: Value
     dtype: torch.dtype
     what: str = ""  # _AS_INDICES or _AS_MASK; empty for ordinary numbers
@@ -97,7 +98,7 @@ def _needs(crash: Crash) -> Iterator[Need]:
         if weight and weight.dtype != _floating(crash) == layer.x.dtype:
             yield Need(weight, layer.x.dtype)
         else:  # autocast lets the two kinds of half meet float32
-            yield Need(layer.x, layer.dtype, is_certain=layer.x.dtype not in _HALVES)
+            yield Need(layer.x, layer.dtype, is_certain=layer.x.dtype not in HALVES)
     elif call and (special := list(_indices_and_masks(call))):
         yield from special
     elif (call and call.name not in TARGET_LOSSES) or (layer and not call):
@@ -106,14 +107,14 @@ def _needs(crash: Crash) -> Iterator[Need]:
 
 def _indices_and_masks(call: Call) -> Iterator[Need]:
     if call.name in _INDICES:
-        given = call.arg(*_INDICES[call.name])
+        given = argument(call, _INDICES[call.name])
         allowed = (torch.int64, torch.bool) if call.name.endswith("item") else (torch.int64,)
         for value in given if isinstance(given, tuple) else [given]:
             if isinstance(value, Value) and value.dtype not in allowed:
                 yield Need(value, torch.int64, _AS_INDICES, value.dtype.is_floating_point)
     masks = call.inputs if call.name in _LOGICAL else []
     if call.name in _MASKS:
-        masks = [call.arg(*_MASKS[call.name])]
+        masks = [argument(call, _MASKS[call.name])]
     for mask in masks:
         if isinstance(mask, Value) and mask.dtype != torch.bool:
             yield Need(mask, torch.bool, _AS_MASK)
@@ -152,14 +153,14 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
         _message(crash, need),
         rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
         label=f"{value.spec}, from {phrases.origin_of(origin)}",
-        is_hunch=not need.is_certain,
+        needs_proof=not need.is_certain,
     )
     if (given := crash.given(origin)) and (not need.what or value is origin):
         help = f"the input is {dtype_name(value.dtype)}: pass `{given.name}.{cast}`"
         yield explain(help + _beyond_the_cast(need), repair=repairs.with_input(given, dtype=dtype))
     if origin.call and not need.what:
         help = f"add `.{cast}` to the result of {phrases.located(origin.call)}"
-        repair = repairs.wherever(origin.call, lambda held: held.run().to(dtype))
+        repair = repairs.wherever(origin.call, lambda pending: pending.run().to(dtype))
         yield explain(help, repair=repair, fix=site_of(origin.call))
     built = None
     if origin.weight:
@@ -193,7 +194,7 @@ def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
         if crash.layer_input and crash.layer_input.x is need.value
         else crash.place
     )
-    source, position = origins.source_of(origin), list(place.inputs).index(need.value)
+    source, position = origins.value_key(origin), list(place.inputs).index(need.value)
 
     def applies(other: Place) -> bool:
         if not origins.is_same_kind(other, place) or len(other.inputs) <= position:
@@ -201,14 +202,14 @@ def _casting(crash: Crash, need: Need, origin: Value) -> Repair:
         value = other.inputs[position]
         return (
             value.dtype == need.value.dtype
-            and origins.source_of(origins.dtype_origin(value)) == source
+            and origins.value_key(origins.dtype_origin(value)) == source
         )
 
-    def cast(held: repairs.Held) -> object:
-        operands = held.place.inputs
+    def cast(pending: repairs.PendingCall) -> object:
+        operands = pending.place.inputs
         alike = [] if need.what else [v for v in operands if v.dtype == need.value.dtype]
         for value in alike or [operands[position]]:
-            held.change(value, lambda x: x.to(need.dtype))
-        return held.run()
+            pending.change(value, lambda x: x.to(need.dtype))
+        return pending.run()
 
     return repairs.intercept(place, applies, cast)

@@ -124,8 +124,8 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
         label=f"the tuple holds {parts}",
         site=None if is_layer else crash.raising_site,
         fix=site_of(maker),
-        repair=repairs.wherever(maker, lambda held: held.run()[0]),
-        is_hunch=True,
+        repair=repairs.wherever(maker, lambda pending: pending.run()[0]),
+        needs_proof=True,
     )
 
 

@@ -47,13 +47,14 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
+from shapecheck.ir.arguments import writes_in_place
 from shapecheck.ir.graph import Call, Overwrite, Trace
 from shapecheck.report import Finding
 from shapecheck.rules import source
-from shapecheck.rules.arguments import writes_in_place
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.findings import finding
+from shapecheck.rules.grouping import first_of_each
 
 RULE = "inplace-breaks-backward"
 
@@ -61,8 +62,7 @@ RULE = "inplace-breaks-backward"
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     trace, call = crash.trace, crash.call
     if trace.overwrites and not crash.plan.tolerate_overwrites:
-        first_of_each = {origins.role(each.write): each for each in reversed(trace.overwrites)}
-        overwrites = sorted(first_of_each.values(), key=lambda each: each.write.index)
+        overwrites = first_of_each(trace.overwrites, lambda each: origins.place_key(each.write))
         findings = [_overwritten(trace, overwrite) for overwrite in overwrites]
         yield Diagnosis(findings, Rank.CLEAR, lambda plan: replace(plan, tolerate_overwrites=True))
     elif call and writes_in_place(call) and call.grad_enabled:
@@ -103,11 +103,11 @@ def _refused_write(crash: Crash, call: Call) -> Iterator[Diagnosis]:
     else:
         return
     repair = repairs.with_operand(call, x, lambda tensor: tensor.clone())
-    yield crash.diagnosis(RULE, message, help, about=x, repair=repair, is_hunch=True)
+    yield crash.diagnosis(RULE, message, help, about=x, repair=repair, needs_proof=True)
 
 
 def _out_of_place(write: Call) -> str:
-    if write.kwargs.get("inplace") or phrases.is_a_layers_own(write):
+    if write.kwargs.get("inplace") or phrases.is_builtin_layer(write):
         return "remove `inplace=True`"
     assert write.site is not None
     for node in source.nodes_at(write.site):

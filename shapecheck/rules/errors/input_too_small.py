@@ -39,12 +39,13 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import spatial_axes
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.windows import SLIDING, windows_of
 from shapecheck.rules.crashes import origins, phrases, probing, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
-from shapecheck.rules.families import CONVOLUTIONS, is_pooling, spatial_axes
 
 RULE = "input-too-small"
 
@@ -54,7 +55,7 @@ _USUAL_TRIES = 3
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     call = crash.call
-    if call is None or crash.is_misfit or not (least := _shortfall(call)):
+    if call is None or crash.is_mismatched or not (least := _shortfall(call)):
         return
     x = call.inputs[0]
     sizes = x.shape[-len(least) :]
@@ -73,52 +74,36 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         about=x,
         fix=origins.written_at(call),
         repair=repairs.intercept(call, _shortfall, _on_a_larger_map),
-        is_doubtful=not is_global,
+        is_approximate=not is_global,
     )
 
 
-def _on_a_larger_map(held: repairs.Held) -> object:
-    x, least = held.place.inputs[0], _shortfall(held.place)
+def _on_a_larger_map(pending: repairs.PendingCall) -> object:
+    x, least = pending.place.inputs[0], _shortfall(pending.place)
     shape = (*x.shape[: -len(least)], *map(max, x.shape[-len(least) :], least))
-    return held.change(x, lambda small: repairs.stand_in(small, shape)).run()
+    return pending.change(x, lambda small: repairs.with_shape(small, shape)).run()
 
 
 def _shortfall(call: Call) -> Sequence[int]:
     """The least sizes that a call takes on its last axes, if its input falls short of them."""
     try:
         least = _least_sizes(call)
-    except (TypeError, ValueError, IndexError):  # its settings are malformed: another mistake
+    except (TypeError, ValueError, LookupError, AttributeError):  # its settings are malformed
         return ()
     sizes = call.inputs[0].shape[-len(least) :] if 0 < len(least) < call.inputs[0].ndim else ()
     return least if any(size < need for size, need in zip(sizes, least, strict=False)) else ()
 
 
 def _least_sizes(call: Call) -> Sequence[int]:
-    x, axes = call.inputs[0], spatial_axes(call.name)
-    if call.name in CONVOLUTIONS and "transpose" not in call.name:
-        kernel = call.inputs[1].shape[2:]
-        return _window(len(kernel), kernel, call.arg(4, "padding", 0), call.arg(5, "dilation", 1))
-    if is_pooling(call.name) and not call.name.startswith("adaptive"):
-        dilation = call.arg(4, "dilation", 1) if call.name.startswith("max") else 1
-        padding = call.arg(3, "padding", 0) if call.name.startswith(("max", "avg")) else 0
-        fits = x.ndim - axes in (1, 2)
-        return _window(axes, call.arg(1, "kernel_size"), padding, dilation) if fits else ()
-    if call.name == "pad" and call.arg(2, "mode") == "reflect":
-        pads = call.arg(1, "pad")
+    x = call.inputs[0]
+    if call.name in SLIDING and x.ndim - spatial_axes(call.name) in (1, 2):
+        return [window.min_input_size for window in windows_of(call)]
+    if call.name == "pad" and argument(call, "mode") == "reflect":
+        pads = argument(call, "pad")
         return [max(pair) + 1 for pair in zip(pads[::2], pads[1::2], strict=True)][::-1]
     if call.name == "instance_norm" and x.spec.numel == x.shape[0] * x.shape[1]:
         return [2] * (x.ndim - 2)
     return ()
-
-
-def _window(axes: int, *settings: Any) -> Sequence[int]:
-    def per_axis(setting: Any) -> Sequence[int]:
-        setting = 0 if setting == "valid" else setting
-        sizes = [setting] if isinstance(setting, int) else list(setting)
-        return sizes * axes if len(sizes) == 1 else sizes
-
-    each = zip(*map(per_axis, settings), strict=True)
-    return [max(1, dilation * (kernel - 1) + 1 - 2 * pad) for kernel, pad, dilation in each]
 
 
 def _larger_input(crash: Crash, x: Value, short: Sequence[int]) -> str:

@@ -46,22 +46,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shapecheck.ir.graph import Call, Value, ancestors
+from shapecheck.ir.families import CLASS_LOSSES, RECURRENT, TARGET_LOSSES
+from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import ancestors, is_feature_map, shape_origin, trail
+from shapecheck.ir.shapes import without_ones
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape, dtype_name
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.rules.families import CLASS_LOSSES, RECURRENT, TARGET_LOSSES
 from shapecheck.rules.findings import site_of
-from shapecheck.rules.paths import trail
-from shapecheck.rules.shapes import without_ones
 from shapecheck.rules.wording import listed
 
 RULE = "loss-target-mismatch"
 
 
 class Advice(NamedTuple):
+    """One way to make the output and the target fit."""
+
     help: str
     output: Callable[[Tensor], Tensor] | None = None  # how it changes the model's output
     fix: Site | None = None
@@ -72,14 +74,14 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if crash.failure.phase == "backward":  # some losses take two dtypes, but their gradients do not
         losses = [call for call in crash.trace.calls if call.name in TARGET_LOSSES]
         mixed = [loss for loss in losses if _dtype_for(loss) != loss.inputs[1].dtype]
-        yield from (_wrong_dtype(crash, loss, is_hunch=True) for loss in mixed)
+        yield from (_wrong_dtype(crash, loss, needs_proof=True) for loss in mixed)
     elif call and call.name in TARGET_LOSSES and len(call.inputs) > 1:
         if not call.inputs[0].dtype.is_floating_point:
             yield _not_scores(crash, call)
         elif call.inputs[1].shape not in _shapes_for(call):
             yield _wrong_shape(crash, call)
         elif _dtype_for(call) != call.inputs[1].dtype:
-            yield _wrong_dtype(crash, call, is_hunch=False)
+            yield _wrong_dtype(crash, call, needs_proof=False)
         yield from _wrong_weight(crash, call)
     elif call and not ancestors(call.inputs).isdisjoint(crash.trace.targets):
         yield _in_own_loss(crash, call)
@@ -107,13 +109,13 @@ def _dtype_for(loss: Call) -> torch.dtype:
 def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Repair:
     """Give the loss a target that suits the output."""
 
-    def instead(held: repairs.Held) -> object:
-        scores, target = held.place.inputs[:2]
-        given = held.change(scores, output or (lambda same: same)).argument(0, "input")
+    def instead(pending: repairs.PendingCall) -> object:
+        scores, target = pending.place.inputs[:2]
+        given = pending.change(scores, output or (lambda same: same)).argument("input")
         by_class = loss.name in CLASS_LOSSES
         shape = _index_shape(tuple(given.shape)) if by_class else given.shape
         dtype = torch.int64 if by_class else given.dtype
-        return held.change(target, lambda old: repairs.stand_in(old, shape).to(dtype)).run()
+        return pending.change(target, lambda old: repairs.with_shape(old, shape).to(dtype)).run()
 
     return repairs.wherever(loss, instead)
 
@@ -133,7 +135,7 @@ def _not_scores(crash: Crash, loss: Call) -> Diagnosis:
     )
 
 
-def _wrong_dtype(crash: Crash, loss: Call, is_hunch: bool) -> Diagnosis:
+def _wrong_dtype(crash: Crash, loss: Call, needs_proof: bool) -> Diagnosis:
     target, wanted = loss.inputs[1], _dtype_for(loss)
     takes = "int64 class indices" if wanted == torch.int64 else f"a {dtype_name(wanted)} target"
     return crash.diagnosis(
@@ -143,7 +145,7 @@ def _wrong_dtype(crash: Crash, loss: Call, is_hunch: bool) -> Diagnosis:
         label=f"the output is {loss.inputs[0].spec}",
         at=loss,
         repair=_repair(loss),
-        is_hunch=is_hunch,
+        needs_proof=needs_proof,
     )
 
 
@@ -191,7 +193,7 @@ def _for_classes(output: Value, target: Value) -> Advice | None:
         return Advice(f"the target must have no class axis: `target.{step}(-1)`")
     if labels == scores[:1] and prod(scores[2:]) == 1:
         return Advice("flatten the output: `output.flatten(1)`", lambda x: x.flatten(1))
-    if labels == scores[:1] and origins.is_feature_map(output):
+    if labels == scores[:1] and is_feature_map(output):
         axes = tuple(range(2, len(scores)))
         return Advice(
             f"the output has scores for each position: pool them, with `output.mean({axes})`",
@@ -243,7 +245,7 @@ def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
             f"the output is {output.shape[-2]} × {output.shape[-1]}: adjust the {setting}, or "
             f"resize it with `F.interpolate(output, size={target.shape[2 - output.ndim :]})`"
         )
-    maker = phrases.origin_of(origins.shape_origin(output))
+    maker = phrases.origin_of(shape_origin(output))
     return Advice(
         f"make {maker} give what the target has, or pass a {wanted} target",
         fix=origins.shaped_at(output),
@@ -284,7 +286,7 @@ def _wrong_weight(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
             f"give `weight` one {dtype_name(output.dtype)} number for each class",
             about=output,
             repair=repairs.with_operand(
-                loss, weight, lambda old: repairs.stand_in(old, (classes,)).to(output.dtype)
+                loss, weight, lambda old: repairs.with_shape(old, (classes,)).to(output.dtype)
             ),
         )
 

@@ -46,13 +46,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
+from shapecheck.ir.families import REGROUPS, TARGET_LOSSES, is_pooling
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import is_feature_map, shape_origin, trail
 from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
-from shapecheck.rules.families import REGROUPS, TARGET_LOSSES, is_pooling
 from shapecheck.rules.findings import site_of
-from shapecheck.rules.paths import trail
 
 RULE = "missing-flatten"
 
@@ -61,7 +61,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if crash.call and crash.call.inputs and crash.call.name in TARGET_LOSSES:
         yield from _ran_on_rows(crash, crash.call)
     layer = crash.layer_input
-    if not (layer and layer.family == "dense" and layer.is_misfit and not layer.axes):
+    if not (layer and layer.family == "dense" and layer.is_mismatched and not layer.axes):
         return
     x = layer.x
     starts = [start for start in range(1, x.ndim - 1) if prod(x.shape[start:]) == layer.takes]
@@ -74,14 +74,14 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 
 def _is_a_map(x: Value) -> bool:
-    source = origins.shape_origin(x)
+    source = shape_origin(x)
     is_image = x.ndim > 3 and (source.name or is_pooling(origins.made_by(x)))
-    return origins.is_feature_map(x) or bool(is_image)
+    return is_feature_map(x) or bool(is_image)
 
 
 def _message(layer: LayerInput) -> str:
-    kind = "feature map" if origins.is_feature_map(layer.x) else "tensor"
-    return f"{layer.complaint} but got a {layer.x.shape} {kind}"
+    kind = "feature map" if is_feature_map(layer.x) else "tensor"
+    return f"{layer.expectation} but got a {layer.x.shape} {kind}"
 
 
 def _flattening(crash: Crash, layer_input: LayerInput, start: int) -> str:
@@ -130,9 +130,9 @@ def _needs_pooling(crash: Crash, layer: LayerInput) -> Diagnosis:
     )
 
 
-def _flat_and_resized(held: repairs.Held, layer: LayerInput) -> object:
-    repairs.refit(held, layer, prod(layer.x.shape[1:]))
-    return held.change(layer.x, lambda x: x.flatten(1)).run()
+def _flat_and_resized(pending: repairs.PendingCall, layer: LayerInput) -> object:
+    repairs.resize_layer(pending, layer, prod(layer.x.shape[1:]))
+    return pending.change(layer.x, lambda x: x.flatten(1)).run()
 
 
 def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
@@ -150,7 +150,7 @@ def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
                 at=call,
                 fix=sizing.definition(layer),
                 repair=repairs.at_layer(layer, _flat_and_resized),
-                is_hunch=True,
+                needs_proof=True,
             )
             return
 
@@ -163,5 +163,5 @@ def _needs_resizing_too(crash: Crash, layer: LayerInput) -> Diagnosis:
         rank=Rank.GENERAL,
         about=layer.x,
         fix=sizing.definition(layer),
-        repair=repairs.at_misfits(layer, _flat_and_resized),
+        repair=repairs.at_mismatches(layer, _flat_and_resized),
     )

@@ -44,17 +44,16 @@ from functools import partial
 
 import torch
 
+from shapecheck.ir.families import JOINS, MATMULS
 from shapecheck.ir.graph import Call
 from shapecheck.rules.crashes import broadcasts, joins, phrases, repairs, sequences
-from shapecheck.rules.crashes.axes import FIXED_RANKS
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.families import JOINS
+from shapecheck.rules.crashes.ranks import FIXED_RANKS
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.wording import listed
 
 RULE = "shape-mismatch"
 
-_PRODUCTS = ("matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _ABOUT_SHAPES = frozenset(
     """einsum tensordot bilinear cdist gather scatter scatter_add index_add index_copy
     setitem copy expand expand_as repeat split grid_sample fold prelu
@@ -66,7 +65,7 @@ _ABOUT_SHAPES = frozenset(
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     call = crash.call
-    if crash.is_misfit:
+    if crash.is_mismatched:
         return
     yield from sequences.mismatches(crash, RULE)
     if call is None or not call.inputs:
@@ -75,7 +74,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         yield from joins.mismatches(crash, RULE, call)
     elif call.name in broadcasts.CALLS:
         yield from broadcasts.mismatches(crash, RULE, call)
-    elif call.name in _PRODUCTS and len(call.inputs) > 1:
+    elif call.name in MATMULS and len(call.inputs) > 1:
         yield from _product(crash, call)
     is_masked = call.name == "getitem" and any(v.dtype == torch.bool for v in call.inputs[1:])
     if is_masked or (call.name in _ABOUT_SHAPES and not isinstance(crash.failure.error, TypeError)):
@@ -120,9 +119,9 @@ def _product(crash: Crash, call: Call) -> Iterator[Diagnosis]:
         yield diagnosis(message, help, rank=Rank.GENERAL)
 
 
-def _swapping(position: int, held: repairs.Held) -> object:
-    held.args[position] = held.args[position].transpose(-2, -1)
-    return held.run()
+def _swapping(position: int, pending: repairs.PendingCall) -> object:
+    pending.args[position] = pending.args[position].transpose(-2, -1)
+    return pending.run()
 
 
 def _transposable(call: Call) -> Iterator[tuple[int, str]]:

@@ -38,7 +38,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shapecheck.rules.crashes import origins, phrases, sizing
+from shapecheck.ir.queries import shape_origin
+from shapecheck.rules.crashes import phrases, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 
 RULE = "wrong-in-channels"
@@ -51,7 +52,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     yield from sizing.joined_along_the_wrong_axis(crash, layer, RULE)
     yield from sizing.swapped(crash, layer, RULE)
     otherwise = ""
-    if name := origins.shape_origin(layer.x).name:
+    if name := shape_origin(layer.x).name:
         otherwise = f"give `{name}` {phrases.counted(layer.takes, 'channel')}"
         if layer.got == 1 and layer.x.ndim == 4:
             otherwise += f": `{name}.repeat(1, {layer.takes}, 1, 1)`"

@@ -44,7 +44,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import sqrt
 
-from shapecheck.rules.crashes import origins, phrases, probing, sizing
+from shapecheck.ir.queries import is_feature_map, shape_origin
+from shapecheck.rules.crashes import phrases, probing, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
 from shapecheck.rules.crashes.layer_input import LayerInput
 
@@ -55,7 +56,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     layer = crash.layer_input
     if not (layer and layer.family == "dense" and layer.has_wrong_size):
         return
-    if origins.is_feature_map(layer.x) and layer.x.ndim > 2 and not layer.axes:
+    if is_feature_map(layer.x) and layer.x.ndim > 2 and not layer.axes:
         return  # its last axis is a width, and no number of features
     yield from sizing.joined_along_the_wrong_axis(crash, layer, RULE)
     yield from sizing.swapped(crash, layer, RULE)
@@ -64,7 +65,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 def _another_input(crash: Crash, layer: LayerInput) -> str:
     """A layer after a flatten is often right, for images of another size."""
-    source = origins.shape_origin(layer.x)
+    source = shape_origin(layer.x)
     if source.name and source.ndim == 1 == layer.takes:
         return f"pass each number as a sample of its own: `{source.name}.unsqueeze(1)`"
     if source.name:

@@ -48,11 +48,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from shapecheck.ir.families import TRANSPOSES
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import is_feature_map, shape_origin
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput
-from shapecheck.rules.families import TRANSPOSES
 from shapecheck.rules.findings import site_of
 
 RULE = "wrong-layout"
@@ -73,7 +74,7 @@ def _axis_that_fits(layer: LayerInput) -> int | None:
 
 
 def _transpose_behind(x: Value) -> Call | None:
-    call = origins.shape_origin(x).call
+    call = shape_origin(x).call
     return call if call and call.name in TRANSPOSES else None
 
 
@@ -84,11 +85,11 @@ def _on_another_axis(crash: Crash, layer: LayerInput, found: int) -> Iterator[Di
     back = [order.index(axis) for axis in range(x.ndim)]
     shape = tuple(x.shape[axis] for axis in order)
     message = (
-        f"{layer.complaint} on {_axis_name(wanted, x.ndim)}, but a {x.shape} tensor has "
+        f"{layer.expectation} on {_axis_name(wanted, x.ndim)}, but a {x.shape} tensor has "
         f"{layer.got} there, and {layer.takes} on {_axis_name(found, x.ndim)}"
     )
     diagnosis = partial(crash.diagnosis, RULE, message, rank=Rank.LIKELY, about=x)
-    if given := crash.given(origins.shape_origin(x)):
+    if given := crash.given(shape_origin(x)):
         yield diagnosis(
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
@@ -116,7 +117,7 @@ def _features_axis(layer: LayerInput) -> int | None:
 def _channels_axis(layer: LayerInput) -> int | None:
     """A height or a width may equal the channels by chance."""
     x = layer.x
-    if origins.is_feature_map(x):
+    if is_feature_map(x):
         return None
     is_square = x.ndim > 3 and x.shape[-1] == x.shape[-2] != x.shape[-3]
     if x.shape[-1] == layer.takes and not is_square:

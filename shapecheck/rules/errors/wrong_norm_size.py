@@ -36,6 +36,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call
 from shapecheck.rules.crashes import origins, phrases, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
@@ -54,12 +55,12 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
 
 
 def _over_several_axes(crash: Crash, call: Call) -> Iterator[Diagnosis]:
-    def instead(held: repairs.Held) -> object:
-        for weight in held.place.inputs[1:]:
-            repairs.resize(held, weight, dict(enumerate(got)))
-        return held.set(1, "normalized_shape", got).run()
+    def instead(pending: repairs.PendingCall) -> object:
+        for weight in pending.place.inputs[1:]:
+            repairs.resize(pending, weight, dict(enumerate(got)))
+        return pending.set("normalized_shape", got).run()
 
-    x, takes = call.inputs[0], call.arg(1, "normalized_shape")
+    x, takes = call.inputs[0], argument(call, "normalized_shape")
     if not isinstance(takes, Sequence) or (got := x.shape[-len(takes) :]) == tuple(takes):
         return
     yield crash.diagnosis(
@@ -74,7 +75,7 @@ def _over_several_axes(crash: Crash, call: Call) -> Iterator[Diagnosis]:
 
 
 def _uneven_groups(crash: Crash, call: Call) -> Iterator[Diagnosis]:
-    x, groups = call.inputs[0], call.arg(1, "num_groups")
+    x, groups = call.inputs[0], argument(call, "num_groups")
     if isinstance(groups, int) and groups > 0 and x.shape[1] % groups:
         fitting = max(count for count in range(1, groups) if x.shape[1] % count == 0)
         yield crash.diagnosis(
@@ -84,5 +85,5 @@ def _uneven_groups(crash: Crash, call: Call) -> Iterator[Diagnosis]:
             rank=Rank.GENERAL,
             about=x,
             fix=origins.written_at(call),
-            repair=repairs.wherever(call, lambda held: held.set(1, "num_groups", fitting).run()),
+            repair=repairs.wherever(call, lambda pending: pending.set("num_groups", fitting).run()),
         )

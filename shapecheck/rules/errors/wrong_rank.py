@@ -46,14 +46,14 @@ from functools import partial
 from math import isqrt, prod
 from operator import methodcaller
 
+from shapecheck.ir.families import RECURRENT
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin
 from shapecheck.ir.spec import Shape
-from shapecheck.rules.crashes import axes, origins, phrases, probing, repairs, sizing
+from shapecheck.rules.crashes import origins, phrases, probing, ranks, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
-from shapecheck.rules.families import RECURRENT
 from shapecheck.rules.findings import scope_of, site_of
-from shapecheck.rules.paths import calls_behind
 
 RULE = "wrong-rank"
 
@@ -69,7 +69,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if layer and (layer.has_wrong_rank or _lacks_an_axis(layer)):
         yield from _for_layer(crash, layer)
     else:
-        for x, message, help, site in axes.problems(crash):
+        for x, message, help, site in ranks.problems(crash):
             yield crash.diagnosis(RULE, message, help, rank=Rank.LIKELY, about=x, site=site)
 
 
@@ -91,7 +91,7 @@ def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
         at=call,
         fix=site_of(crash.place) if call.site is None else None,
         repair=repairs.replacing(call, lambda tensor: tensor.squeeze(others)),
-        is_hunch=True,
+        needs_proof=True,
     )
 
 
@@ -99,18 +99,18 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
     fed = _taken_as_one_sample(crash) or _flattened_as_a_batch(crash)
     if fed and (given := crash.given(fed)):
         shape, got = (1, *fed.shape), crash.place.inputs[0]
-        victim = phrases.name_of(crash.place)
+        failed = phrases.name_of(crash.place)
         if crash.layer_input and crash.layer_input.has_wrong_size:
-            victim = f"{crash.layer_input.complaint} but"
+            failed = f"{crash.layer_input.expectation} but"
         cause = f"{phrases.origin_of(fed)} is {fed.shape}, with no batch axis"
         yield crash.diagnosis(
             RULE,
-            f"{cause}, so {victim} got {got.shape}",
+            f"{cause}, so {failed} got {got.shape}",
             f"pass `{fed.name}.unsqueeze(0)`, which is {shape}",
             rank=Rank.CAUSE,
             about=got,
             repair=repairs.with_input(given, shape=shape),
-            is_hunch=True,
+            needs_proof=True,
         )
 
 
@@ -144,33 +144,33 @@ def _lacks_an_axis(layer: LayerInput) -> bool:
     if layer.family == "dense":
         return layer.takes == 1
     is_one_image = x.ndim == 3 and (x.shape[0] in _IMAGE_CHANNELS or x.shape[2] == layer.takes)
-    is_one_map = origins.is_feature_map(x) and x.shape[1] != layer.takes
+    is_one_map = is_feature_map(x) and x.shape[1] != layer.takes
     return layer.takes == 1 or not (is_one_image or is_one_map)
 
 
 def _for_layer(crash: Crash, layer: LayerInput) -> Iterator[Diagnosis]:
-    x, takes, twin = layer.x, _axes_taken(layer), _layer_for(layer)
+    x, takes, variant = layer.x, _axes_taken(layer), _layer_for(layer)
     message = f"{layer.name} takes {takes} but got {phrases.with_rank(x)}"
     if layer.has_wrong_size:
         got = f"{layer.got} {layer.unit}s"
         message += f": it reads that as one sample with {got}, not {layer.takes}"
     diagnosis = partial(crash.diagnosis, RULE, message, about=x)
-    if twin and layer.family == "norm":
-        repair = repairs.at_misfits(layer, _as_any_rank)
-        yield diagnosis(f"use `{twin}` here", fix=sizing.definition(layer), repair=repair)
+    if variant and layer.family == "norm":
+        repair = repairs.at_mismatches(layer, _as_any_rank)
+        yield diagnosis(f"use `{variant}` here", fix=sizing.definition(layer), repair=repair)
         return
     for expression, shape in _reshapes(layer):
-        if given := crash.given(origins.shape_origin(x)):
+        if given := crash.given(shape_origin(x)):
             help = f"pass `{given.name}{expression}`, which is {shape}"
             yield diagnosis(help, repair=repairs.with_input(given, shape=shape))
         help = f"{phrases.insertion(layer.place, expression)}, to get {shape}"
         yield diagnosis(help, repair=repairs.feeding(layer, methodcaller("reshape", shape)))
     help = f"give it {takes}, with {phrases.counted(layer.takes, layer.unit)}"
-    if twin:
-        help = f"use `{twin}` here, or {help}"
+    if variant:
+        help = f"use `{variant}` here, or {help}"
     elif layer.family == "conv" and x.ndim > len(layer.axes):
         help += "; to run it on each frame, fold the frames into the batch with `flatten(0, 1)`"
-    yield diagnosis(help, rank=Rank.LIKELY, fix=sizing.definition(layer) if twin else None)
+    yield diagnosis(help, rank=Rank.LIKELY, fix=sizing.definition(layer) if variant else None)
 
 
 def _axes_taken(layer: LayerInput) -> str:
@@ -191,10 +191,10 @@ def _layer_for(layer: LayerInput) -> str:
     return f"nn.{kind[:-2]}{max(1, x.ndim - 2)}d" if fits else ""
 
 
-def _as_any_rank(held: repairs.Held, layer: LayerInput) -> object:
+def _as_any_rank(pending: repairs.PendingCall, layer: LayerInput) -> object:
     shape = layer.x.shape
     ones = [1] * (len(layer.axes) - 3)
-    return held.change(layer.x, lambda x: x.reshape(*shape[:2], -1, *ones)).run().reshape(shape)
+    return pending.change(layer.x, lambda x: x.reshape(*shape[:2], -1, *ones)).run().reshape(shape)
 
 
 def _reshapes(layer: LayerInput) -> Iterator[tuple[str, Shape]]:

@@ -6,11 +6,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from shapecheck.ir.graph import Call, Trace, Value, Weight, ancestors
+from shapecheck.ir.families import ELEMENTWISE, LOSSES
+from shapecheck.ir.graph import Call, Trace, Value, Weight
+from shapecheck.ir.queries import ancestors, calls_in, maker, upstream
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import ELEMENTWISE, LOSSES
 from shapecheck.rules.flow.authors import makes_parameter
-from shapecheck.rules.paths import calls_in, maker, upstream
 
 # The gradient of these is zero.
 STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "sgn", "bernoulli", "normal"])
@@ -21,24 +21,26 @@ _ENTRIES = frozenset(["lift_fresh", "tensor", "as_tensor", "asarray", "new_tenso
 
 
 @dataclass
-class Starved:
+class MissingGradients:
+    """The trainable weights that get no gradient, by cause."""
+
     cut: dict[Weight, Call] = field(default_factory=dict)  # with the call that stops the gradient
     discarded: dict[Weight, Call] = field(default_factory=dict)  # with the last call that it feeds
     idle: list[Weight] = field(default_factory=list)
 
 
-_found: WeakKeyDictionary[Trace, Starved] = WeakKeyDictionary()
+_found: WeakKeyDictionary[Trace, MissingGradients] = WeakKeyDictionary()
 
 
-def starved_in(context: Context) -> Starved:
+def missing_gradients(context: Context) -> MissingGradients:
     trace = context.trace
     if not trace.training or trace.failure:
-        return Starved()
+        return MissingGradients()
     weights = [w for w in trace.weights if w.trainable and not w.has_gradient]
     if not STEPS.isdisjoint(trace.calls_named):
         weights += _behind_steps(trace)
     if not weights:
-        return Starved()
+        return MissingGradients()
     if trace not in _found:
         _found[trace] = _explain(trace, _meant_to_learn(context, weights))
     return _found[trace]
@@ -78,8 +80,8 @@ def _behind_steps(trace: Trace) -> list[Weight]:
     return [w for w in trace.weights if w.has_gradient and w in behind and w not in reached]
 
 
-def _explain(trace: Trace, weights: list[Weight]) -> Starved:
-    starved = Starved()
+def _explain(trace: Trace, weights: list[Weight]) -> MissingGradients:
+    missing = MissingGradients()
     cuts = _cuts(trace)
     uses: dict[Weight | None, list[Value]] = {}
     for value in trace.users:
@@ -90,13 +92,13 @@ def _explain(trace: Trace, weights: list[Weight]) -> Starved:
     for weight in (weight for weight in weights if weight not in elsewhere):
         values = [value for value in uses.get(weight, ()) if _is_read(trace, value)]
         if cut := next(filter(None, map(cuts.get, values)), None):
-            starved.cut[weight] = cut
+            missing.cut[weight] = cut
         elif not values:
-            starved.idle.append(weight)
+            missing.idle.append(weight)
         elif kept.isdisjoint(values):
             end = ends[values[0]]
-            (starved.cut if is_exit(end) else starved.discarded)[weight] = end
-    return starved
+            (missing.cut if is_exit(end) else missing.discarded)[weight] = end
+    return missing
 
 
 def _behind_other_outputs(trace: Trace, needed: Container[Value]) -> set[Weight | None]:

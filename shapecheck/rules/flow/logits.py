@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from math import inf
 
-from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.report import Finding
-from shapecheck.rules.arguments import operand
-from shapecheck.rules.families import (
+from shapecheck.ir.arguments import operand
+from shapecheck.ir.families import (
     BINARY_LOSSES,
     JOINS,
     LOG_LOSSES,
@@ -18,9 +16,11 @@ from shapecheck.rules.families import (
     SOFTMAXES,
     SPLITS,
 )
+from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import calls_in, maker, upstream, walk
+from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.grouping import first_of_each
-from shapecheck.rules.paths import among, calls_in, maker, upstream
 from shapecheck.rules.wording import called
 
 _PICKS = SPLITS | {"getitem", "select", "narrow", "unbind", "gather", "index_select"}
@@ -39,7 +39,7 @@ def class_losses(trace: Trace) -> list[Call]:
     if not halves:
         return found
     given = map(operand, calls_in(trace, LOG_LOSSES))
-    in_loss = {value.call for value in upstream(given, among(PASSIVE))}
+    in_loss = {value.call for value in upstream(given, PASSIVE)}
     if trace.has_loss:  # it may be written by hand
         last = upstream(trace.objectives, lambda call: not call.macs and "exp" not in call.name)
         in_loss.update(value.call for value in last)
@@ -78,13 +78,8 @@ def activation_behind(value: Value, names: Collection[str]) -> Call | None:
 
 def _makers(value: Value, parts_of: Callable[[Call], Sequence[Value]]) -> list[Call | None]:
     """The calls that are left when each one that has parts is replaced by those parts' makers."""
-    found: dict[Call | None, Sequence[Value]] = {}
-    stack = [value]
-    while stack:
-        if (call := stack.pop().call) not in found:
-            found[call] = parts_of(call) if call else ()
-            stack += reversed(found[call])
-    return [c for c, parts in found.items() if not (parts or (c and c.name in _BLANKS))]
+    calls = walk([value.call], lambda call: [part.call for part in parts_of(call)] if call else ())
+    return [call for call in calls if not (call and (parts_of(call) or call.name in _BLANKS))]
 
 
 def _joined_from(call: Call) -> Sequence[Value]:

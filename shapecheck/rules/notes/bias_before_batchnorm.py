@@ -30,14 +30,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import LAYERS
 from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.queries import is_only_reader
 from shapecheck.report import Finding
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import LAYERS
 from shapecheck.rules.findings import finding, is_layer
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.paths import is_only_reader
 from shapecheck.rules.wording import quoted
 
 RULE = "bias-before-batchnorm"
@@ -64,7 +65,7 @@ def _biased_layer_before(trace: Trace, norm: Call) -> Call | None:
     if layer is None or layer.name not in LAYERS or len(layer.inputs) < 3:
         return None
     is_per_channel = layer.name != "linear" or norm.inputs[0].ndim == 2
-    is_norm_frozen = trace.training and not norm.arg(5, "training")
+    is_norm_frozen = trace.training and not argument(norm, "training")
     is_frozen = is_norm_frozen or not layer.inputs[2].requires_grad
     if is_per_channel and not is_frozen and is_layer(layer) and is_users_choice(layer):
         return layer if is_only_reader(trace, norm, layer) else None

@@ -36,16 +36,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import learned_weight
 from shapecheck.ir.contents import is_constant
+from shapecheck.ir.families import ACTIVATIONS, LAYERS, NORMS, PASSIVE, POOLS
 from shapecheck.ir.graph import Call, Weight
+from shapecheck.ir.queries import calls_in, maker
 from shapecheck.report import Finding
-from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import ACTIVATIONS, LAYERS, NORMS, PASSIVE, POOLS
 from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.paths import calls_in, maker
 from shapecheck.rules.wording import quoted
 
 RULE = "constant-init"

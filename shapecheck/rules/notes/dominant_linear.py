@@ -35,15 +35,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import learned_weight
+from shapecheck.ir.families import COPIES, DROPOUTS, RESHAPES
 from shapecheck.ir.graph import Call
+from shapecheck.ir.queries import maker
 from shapecheck.report import Finding
-from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import COPIES, DROPOUTS, RESHAPES
 from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.paths import maker
 from shapecheck.rules.wording import called
 
 RULE = "dominant-linear"

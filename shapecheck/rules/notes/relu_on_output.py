@@ -30,12 +30,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.families import BINARY_LOSSES, LAYERS, LOG_SOFTMAXES, PASSIVE, RECTIFIERS
+from shapecheck.ir.queries import calls_in, maker
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import BINARY_LOSSES, LAYERS, LOG_SOFTMAXES, PASSIVE, RECTIFIERS
 from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.paths import calls_in, maker
 from shapecheck.rules.wording import called
 
 RULE = "relu-on-output"

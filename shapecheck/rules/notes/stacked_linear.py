@@ -32,15 +32,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import learned_weight
+from shapecheck.ir.families import COPIES, DROPOUTS
 from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.queries import is_only_reader, maker
 from shapecheck.report import Finding
-from shapecheck.rules.arguments import learned_weight
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import COPIES, DROPOUTS
 from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.grouping import one_per_line
-from shapecheck.rules.paths import is_only_reader, maker
 from shapecheck.rules.wording import called
 
 RULE = "stacked-linear"

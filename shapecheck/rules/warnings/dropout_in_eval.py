@@ -51,22 +51,23 @@ import ast
 import re
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import ATTENTIONS, COPIES, DROPOUTS
 from shapecheck.ir.graph import Call, Scope, Trace
+from shapecheck.ir.queries import calls_in, downstream
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context, prediction_run
-from shapecheck.rules.families import COPIES, DROPOUTS
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.grouping import one_per_line
-from shapecheck.rules.paths import calls_in, downstream
 from shapecheck.rules.wording import called
 
 RULE = "dropout-in-eval"
 
 _ATTENTION = "scaled_dot_product_attention"
-_DROPPERS = DROPOUTS | {_ATTENTION, "multi_head_attention_forward"}
+_DROPPERS = DROPOUTS | ATTENTIONS
 _OWN_MODE_FLAG = re.compile(r"self\.(is_?)?train(ing)?(_mode)?")  # which `eval()` does not clear
 
 _DRAWS = ("bernoulli", "rand", "rand_like", "uniform")
@@ -94,7 +95,7 @@ def _active(trace: Trace) -> list[Call]:
     )
     draws = one_per_line(call for call in calls_in(trace, _DRAWS) if call.site)
     dropouts = [call for call in calls if call.site or not _is_among_stray_layers(call)]
-    return dropouts + [draw for draw in draws if _is_home_made(trace, draw)]
+    return dropouts + [draw for draw in draws if _is_hand_written(trace, draw)]
 
 
 def _is_among_stray_layers(call: Call) -> bool:
@@ -106,7 +107,7 @@ def _is_among_stray_layers(call: Call) -> bool:
     return any(w.requires_grad for module in strays if module for w in module.parameters())
 
 
-def _is_home_made(trace: Trace, draw: Call) -> bool:
+def _is_hand_written(trace: Trace, draw: Call) -> bool:
     """A random mask that is multiplied in, with what is left scaled up to make amends."""
 
     def is_part(call: Call) -> bool:
@@ -115,19 +116,14 @@ def _is_home_made(trace: Trace, draw: Call) -> bool:
     steps = [call for call in downstream(trace, draw.outputs, is_part) if is_part(call)]
     is_mask = draw.name == "bernoulli" or any(call.name in _THRESHOLDS for call in steps)
     beside = [value.call for call in steps for value in call.inputs if value.call]
-    divisors = [call.arg(1, "other") for call in steps + beside if call.name == "div"]
+    divisors = [argument(call, "other") for call in steps + beside if call.name == "div"]
     is_rescaled = any(type(divisor) is float and 0 < divisor < 1 for divisor in divisors)
     return is_mask and is_rescaled and any(c.name == "mul" and len(c.inputs) > 1 for c in steps)
 
 
 def _rate(call: Call) -> float:
-    if call.name == _ATTENTION:
-        rate, is_on = call.arg(4, "dropout_p", 0), True
-    elif call.name in DROPOUTS:
-        rate, is_on = call.arg(1, "p"), call.arg(2, "training", call.kwargs.get("train"))
-    else:
-        rate, is_on = call.arg(10, "dropout_p"), call.arg(13, "training")
-    return rate if is_on and isinstance(rate, float) else 0
+    rate = argument(call, "p" if call.name in DROPOUTS else "dropout_p")
+    return rate if argument(call, "training", True) and isinstance(rate, float) else 0
 
 
 def _follows_mode(call: Call) -> bool:

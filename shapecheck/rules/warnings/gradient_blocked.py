@@ -52,20 +52,20 @@ import linecache
 import re
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import operand
+from shapecheck.ir.families import ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import downstream
 from shapecheck.ir.sites import LIBRARY, Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
-from shapecheck.rules.arguments import operand
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import ELEMENTWISE_LOSSES, LOSSES
 from shapecheck.rules.findings import Place, calling_sites, finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
-from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, starved_in
+from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, missing_gradients
 from shapecheck.rules.flow.methods import methods_of, names_in
 from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
 from shapecheck.rules.grouping import grouped
-from shapecheck.rules.paths import among, downstream
 from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
 
@@ -82,7 +82,7 @@ _LOADS_WEIGHTS = re.compile(r"pretrained|load_state_dict")
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    cuts = starved_in(context).cut
+    cuts = missing_gradients(context).cut
     switches = {call: _switch_around(call) for call in cuts.values() if not call.grad_enabled}
     for weights in grouped(cuts, lambda w: str(switches.get(cuts[w]) or site_of(cuts[w]))):
         parts = [part for part in parts_of(trace, weights) if not is_teacher(trace, part)]
@@ -150,7 +150,7 @@ def _cause(trace: Trace, cut: Call, switch: Site | None) -> tuple[str, str]:
         line = source.text_at(site) if site else ""
         hidden = (words for name, words in _HIDDEN_SWITCHES.items() if f"{name}(" in line)
         return next(hidden, ("`no_grad`", "run these layers outside it"))
-    readers = downstream(trace, cut.outputs, among({"to"}))
+    readers = downstream(trace, cut.outputs, {"to"})
     if is_exit(cut) or any(map(is_exit, readers)):
         return "leaving torch for plain numbers", "do this step with torch's own functions"
     if cut.name in ("tensor", "new_tensor", "as_tensor"):

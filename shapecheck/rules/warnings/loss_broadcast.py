@@ -34,24 +34,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from shapecheck.ir.graph import Call, Trace, Value, ancestors
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES, PASSIVE
+from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import ancestors, calls_in, downstream, maker, source, upstream
+from shapecheck.ir.shapes import broadcast, without_ones
 from shapecheck.ir.spec import Shape
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES, PASSIVE
 from shapecheck.rules.findings import finding, is_in_loss, layer_site, site_of
 from shapecheck.rules.flow.batch.rows import Rows, Vague
 from shapecheck.rules.flow.batch.track import first_input, follow_axis
 from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.grouping import one_per_line
-from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
-from shapecheck.rules.shapes import broadcast, without_ones
 from shapecheck.rules.wording import called
 
 RULE = "loss-broadcast"
 
 _PAIRED = ARITHMETIC | {"min", "max"}
 _FOLLOWED = ELEMENTWISE | _PAIRED
+_SAME_NUMBERS = PASSIVE | {"detach"}
 _TOTALS = LOSSES | {"mean", "sum", "norm", "linalg_vector_norm"}
 
 
@@ -94,13 +96,13 @@ def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
     """The tables that nothing shows to be wanted; of those that feed one another, the first."""
     suspects = _between_samples(trace, [call for call in tables if not _is_asked_for(call)])
     starts = [call.outputs[0] for call in suspects]
-    later = list(downstream(trace, starts, among(_FOLLOWED)))
+    later = list(downstream(trace, starts, _FOLLOWED))
     spread = {*starts, *(value for call in later for value in call.outputs)}
     needed = ancestors([*trace.objectives, *trace.outputs])
     slips: list[Call] = []
     covered: set[Call] = set()
     for call in one_per_line(suspects):
-        readers = set(downstream(trace, call.outputs, among(_FOLLOWED)))
+        readers = set(downstream(trace, call.outputs, _FOLLOWED))
         is_slip = all(_ignores_pairs(reader, call.outputs[0].shape, spread) for reader in readers)
         if is_slip and call.outputs[0] in needed and covered.isdisjoint(readers | {call}):
             slips.append(call)
@@ -116,7 +118,7 @@ def _is_asked_for(table: Call) -> bool:
     are_peers = table.name == "sub" and longer.requires_grad == shorter.requires_grad
     is_indexed = last is not None and last.name == "getitem"
     is_idiom = adds_axis and (are_peers or is_indexed)
-    return is_idiom or _origin(longer) is _origin(shorter)
+    return is_idiom or source(longer, _SAME_NUMBERS) is source(shorter, _SAME_NUMBERS)
 
 
 def _between_samples(trace: Trace, tables: list[Call]) -> list[Call]:
@@ -134,12 +136,6 @@ def _between_samples(trace: Trace, tables: list[Call]) -> list[Call]:
     ]
 
 
-def _origin(value: Value) -> Value:
-    while value.call and value.call.name in PASSIVE | {"detach"}:
-        value = value.call.inputs[0]
-    return value
-
-
 def _ignores_pairs(reader: Call, shape: Shape, spread: set[Value]) -> bool:
     """Code that wants a table picks from it, or lays another table over it."""
     if reader.name in LOSSES:
@@ -155,7 +151,7 @@ def _is_mismatched(loss: Call) -> bool:
     prediction, target = (value.shape for value in loss.inputs[:2])
     if prediction == target or not target or not (prediction or _is_given(loss)):
         return False
-    if loss.kwargs.get("reduction") == "none" and len(prediction) == len(target):
+    if argument(loss, "reduction") == "none" and len(prediction) == len(target):
         return False  # the caller goes on to pick from the pairs
     joint = broadcast(prediction, target)
     if prod(joint) > prod(prediction):
@@ -222,7 +218,7 @@ def _first_stretch(loss: Call) -> Call | None:
     prediction, target = loss.inputs[:2]
     if target.spec.numel <= prediction.spec.numel:
         return None
-    behind = (value.call for value in upstream([target], among(_FOLLOWED)))
+    behind = (value.call for value in upstream([target], _FOLLOWED))
     stretches = [
         call
         for call in behind

@@ -36,17 +36,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir import families
+from shapecheck.ir.arguments import argument, operand, softmax_axis
+from shapecheck.ir.families import LOG_LOSSES, PASSIVE
 from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import calls_in, downstream, maker, upstream
 from shapecheck.report import Finding
-from shapecheck.rules import families
-from shapecheck.rules.arguments import operand, softmax_axis
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import LOG_LOSSES, PASSIVE
 from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.batch.verdict import mixings_in
 from shapecheck.rules.flow.logits import activation_behind, activation_called
 from shapecheck.rules.grouping import one_per_line
-from shapecheck.rules.paths import among, calls_in, downstream, maker, upstream
 from shapecheck.rules.wording import called
 
 RULE = "nll-without-log-softmax"
@@ -81,7 +81,7 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _only_picks(loss: Call) -> bool:
     """An unreduced `nll_loss` also serves as a `gather`, in focal and other home-made losses."""
-    unreduced = loss.name == "nll_loss" and loss.kwargs.get("reduction") == "none"
+    unreduced = loss.name == "nll_loss" and argument(loss, "reduction") == "none"
     return unreduced and loss.site is not None
 
 
@@ -90,7 +90,7 @@ def _lacks_logarithm(trace: Trace, scores: Value) -> bool:
     if activation_behind(scores, families.SOFTMAXES):
         return True
     behind = [v.call for v in upstream([scores], lambda call: not _is_learned(call)) if v.call]
-    beside = downstream(trace, [scores], among(PASSIVE))
+    beside = downstream(trace, [scores], PASSIVE)
     names = {call.name for call in behind} | {c.name for c in beside if c.name == "logsumexp"}
     may_be_logs = any("log" in name or name in ("softplus", "lift_fresh") for name in names)
     return any(map(_is_learned, behind)) and not may_be_logs

@@ -32,9 +32,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.families import SIGMOIDS
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import SIGMOIDS
 from shapecheck.rules.flow.logits import activations_before, binary_losses, misplaced
 
 RULE = "sigmoid-before-bce-with-logits"

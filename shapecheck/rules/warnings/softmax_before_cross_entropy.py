@@ -36,13 +36,14 @@ import ast
 import re
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import softmax_axis
+from shapecheck.ir.families import LOSSES, SOFTMAXES
 from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.queries import calls_in, maker
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
-from shapecheck.rules.arguments import softmax_axis
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import LOSSES, SOFTMAXES
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.logits import (
@@ -52,7 +53,6 @@ from shapecheck.rules.flow.logits import (
     class_losses,
     misplaced,
 )
-from shapecheck.rules.paths import calls_in, maker
 from shapecheck.rules.source import code_lines
 
 RULE = "softmax-before-cross-entropy"

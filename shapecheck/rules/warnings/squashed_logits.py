@@ -34,9 +34,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import RECTIFIERS, SIGMOIDS, SOFTMAXES
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
-from shapecheck.rules.families import RECTIFIERS, SIGMOIDS, SOFTMAXES
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.logits import activations_before, binary_losses, class_losses, misplaced
 
@@ -59,7 +60,7 @@ def check(context: Context) -> Iterator[Finding]:
         (binary_losses(trace), _BEFORE_BINARY, "sigmoid"),
     ):
         for activation, loss in activations_before(losses, names):
-            is_wide = activation.name == "hardtanh" and activation.arg(2, "max_val", 1) > 1
+            is_wide = activation.name == "hardtanh" and argument(activation, "max_val", 1) > 1
             if is_wide or not is_users_choice(activation):
                 continue
             confined = _RANGES.get(activation.name, _RANGES["softmax"])

@@ -53,6 +53,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from shapecheck.ir.graph import Call, Scope, Trace, Value
+from shapecheck.ir.queries import calls_in
 from shapecheck.ir.storage import Block, block_of
 from shapecheck.report import Finding
 from shapecheck.rules import source
@@ -61,7 +62,6 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, is_in_loss
 from shapecheck.rules.flow.authors import makes_parameter
 from shapecheck.rules.grouping import first_of_each, grouped, one_per_line
-from shapecheck.rules.paths import calls_in
 from shapecheck.rules.wording import quoted
 
 RULE = "unregistered-module"
@@ -71,6 +71,8 @@ _HOLDER = re.compile(r"(?P<path>[^\[]*)\[")  # of "heads['size']" or "layers[0]"
 
 
 class Attribute(NamedTuple):
+    """A plain attribute that holds a trainable tensor, and the first call that reads it."""
+
     module: nn.Module
     path: str  # the module's
     name: str
@@ -137,7 +139,7 @@ def _stray_layers(trace: Trace, layers: list[Scope], late: set[nn.Module]) -> It
     made = [scope for scope in layers if scope.module in late]
     held = [scope for scope in layers if scope.module not in late]
     yield from (_made_late(trace, scope) for scope in first_of_each(made, building_site))
-    yield from (_held_apart(trace, scopes) for scopes in grouped(held, _container))
+    yield from (_not_registered(trace, scopes) for scopes in grouped(held, _container))
 
 
 def _container(scope: Scope) -> object:
@@ -155,7 +157,7 @@ def _made_late(trace: Trace, scope: Scope) -> Finding:
     return finding(trace, RULE, message, help, at=scope, site=building_site(scope))
 
 
-def _held_apart(trace: Trace, scopes: list[Scope]) -> Finding:
+def _not_registered(trace: Trace, scopes: list[Scope]) -> Finding:
     first = scopes[0]
     holder = _HOLDER.match(first.name)
     if holder is None:  # a global, a closure or a helper object, which may have its own optimizer

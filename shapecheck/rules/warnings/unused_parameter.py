@@ -58,7 +58,7 @@ from shapecheck.rules import source
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice
-from shapecheck.rules.flow.gradients import starved_in
+from shapecheck.rules.flow.gradients import missing_gradients
 from shapecheck.rules.flow.methods import always_picks_alike, methods_of, names_in
 from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
 from shapecheck.rules.grouping import grouped
@@ -79,11 +79,11 @@ _OUTSIDE_USE = (
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    starved = starved_in(context)
-    if starved.discarded:
-        yield from _discarded(trace, starved.discarded)
-    if starved.idle:
-        parts = [part for part in parts_of(trace, starved.idle) if not is_teacher(trace, part)]
+    missing = missing_gradients(context)
+    if missing.discarded:
+        yield from _discarded(trace, missing.discarded)
+    if missing.idle:
+        parts = [part for part in parts_of(trace, missing.idle) if not is_teacher(trace, part)]
         yield from _idle(context, parts)
 
 
@@ -217,7 +217,7 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
     verb = "used" if part.module is None else "called"
     message = f"{names} {'is' if len(alike) == 1 else 'are'} never {verb}"
     message += f", so {size_of(alike)} will never learn"
-    if repeat := _stand_in(trace, part):
+    if repeat := _repeated_sibling(trace, part):
         help = f"`{repeat.name}` runs twice: was `{part.attribute}` meant for one of those calls?"
         return finding(trace, RULE, message, help, at=repeat, fix=part.site())
     if part.is_in_container:
@@ -233,7 +233,7 @@ def _never_used(trace: Trace, alike: list[Part]) -> Finding:
     return finding(trace, RULE, message, help, at=part.scope(), site=part.site())
 
 
-def _stand_in(trace: Trace, part: Part) -> Scope | None:
+def _repeated_sibling(trace: Trace, part: Part) -> Scope | None:
     """The second call of a sibling that is built just like the part."""
     owner = next((scope for scope in trace.root.walk() if scope.module is part.owner), None)
     siblings = [

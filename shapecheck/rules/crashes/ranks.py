@@ -6,15 +6,16 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from shapecheck.ir.arguments import argument, settings_of
+from shapecheck.ir.families import is_pooling, spatial_axes
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.queries import trail
+from shapecheck.ir.shapes import axes_indexed
 from shapecheck.ir.sites import Site
 from shapecheck.rules import source
-from shapecheck.rules.arguments import settings_of
 from shapecheck.rules.crashes import phrases
 from shapecheck.rules.crashes.crash import Crash
 from shapecheck.rules.crashes.layer_input import map_axes
-from shapecheck.rules.families import is_pooling, spatial_axes
-from shapecheck.rules.paths import trail
 
 _INTERPOLATED_AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _TAKE_AXES = frozenset(
@@ -25,6 +26,8 @@ FIXED_RANKS = {"mm": 2, "bmm": 3, "dot": 1, "outer": 1}
 
 
 class Problem(NamedTuple):
+    """A tensor of the wrong rank, and what to say about it."""
+
     x: Value
     message: str
     help: str
@@ -60,7 +63,8 @@ def _in_call(call: Call) -> Iterator[Problem]:
         message = f"{name} lists {phrases.counted(count, 'axis')} but got {got}"
         yield Problem(x, message, f"list each axis once; {_where_from(x)}")
     elif call.name in ("getitem", "setitem"):
-        if (count := _indexed_axes(call.args[1])) > x.ndim:
+        index = argument(call, "indices")
+        if (count := sum(map(axes_indexed, index if type(index) is tuple else [index]))) > x.ndim:
             message = f"this indexes {phrases.counted(count, 'axis')} of {got}"
             yield Problem(x, message, _where_from(x))
     elif (axis := _missing_axis(call)) is not None:
@@ -107,20 +111,15 @@ def _axes_of_map(call: Call) -> int | None:
         return spatial_axes(call.name)
     if call.name != "interpolate":
         return None
-    size = call.arg(1, "size")
+    size = argument(call, "size")
     by_size = len(size) if isinstance(size, list | tuple) and 1 <= len(size) <= 3 else None
     for_any = 2 if call.inputs[0].ndim < 3 else None
-    return _INTERPOLATED_AXES.get(call.arg(3, "mode")) or by_size or for_any
+    return _INTERPOLATED_AXES.get(argument(call, "mode")) or by_size or for_any
 
 
 def _integers(settings: list[Any]) -> list[int]:
     groups = (item if isinstance(item, list | tuple) else [item] for item in settings)
     return [item for group in groups for item in group if type(item) is int]
-
-
-def _indexed_axes(index: Any) -> int:
-    parts = index if isinstance(index, tuple) else (index,)
-    return sum(part is not None and part is not ... for part in parts)
 
 
 def _in_python(crash: Crash) -> Iterator[Problem]:
