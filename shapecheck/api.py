@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from shapecheck.analysis.job import Job
+from shapecheck.config.arguments import gather
 from shapecheck.config.options import NAMES, Options
 from shapecheck.errors import CannotCheckError
 from shapecheck.report import Report
@@ -74,8 +75,9 @@ def analyze(
             these. Other values reach `forward` as they are.
         kwargs: Keyword inputs, in the same forms.
         **options: The command line's options: mode, loss, target, device, precision, optimizer,
-            strategy, devices, fit, dim, ignore, depth, baseline, checkpoint, max_params,
-            max_trainable_params, max_flops, max_macs and max_memory.
+            accumulate, checkpointing, gpu, strategy, devices, fit, vary, dim, ignore, depth,
+            baseline, checkpoint, args, max_params, max_trainable_params, max_flops, max_macs
+            and max_memory.
 
     Raises:
         CannotCheckError: An argument is wrong, or the model cannot be built or followed.
@@ -112,7 +114,8 @@ def job_for(
                 f"{unknown('option', key, NAMES)}\nInputs follow the model, "
                 "and those that `forward` takes by name go in `kwargs={...}`."
             )
-    return Job(model, inputs, kwargs or {}, Options.parse(options))
+    inputs, kwargs = gather(inputs, kwargs or {})
+    return Job(model, inputs, kwargs, Options.parse(options))
 
 
 def run(job: Job) -> Analysis:

@@ -1,36 +1,42 @@
-"""The models under `[tool.shapecheck.models]` in pyproject.toml."""
+"""Jobs from pyproject.toml and the command line: the defaults, then a table, then the options."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from shapecheck.analysis.job import Job
+from shapecheck.config.arguments import Verbatim, gather, parse_argument
 from shapecheck.config.options import Options, read_values
 from shapecheck.config.shapes import parse_spec
 from shapecheck.errors import CannotCheckError
 from shapecheck.support.files import accessing
 from shapecheck.support.spelling import unknown
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 _EXAMPLE = """
     [tool.shapecheck.models.net]
     model = "model.py:Net"
     input = ["32,3,32,32"]"""
 
+_Settings = dict[str, Any]  # validated options under their Python names, with `input` and `arg`
 
-def find(start: Path) -> Path:
+
+def nearest(start: Path) -> Path | None:
     """The nearest pyproject.toml with a `[tool.shapecheck]` table, from `start` upwards."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         if path.is_file() and _our_table(path) is not None:
             return path
+    return None
+
+
+def find(start: Path) -> Path:
+    """`nearest`, for a command that has nothing else to check."""
+    if path := nearest(start):
+        return path
     raise CannotCheckError(
         "no model to check: name one, as in `shapecheck model.py:Net -i 32,3,32,32`, "
         f"or list some in a pyproject.toml in or above {start}:\n{_EXAMPLE}"
@@ -39,27 +45,53 @@ def find(start: Path) -> Path:
 
 def read_jobs(path: Path, overrides: Mapping[str, object] | None = None) -> list[Job]:
     """A job for each model. Its keys win over `[tool.shapecheck]`, and `overrides` over both."""
-    overriding = read_values(overrides or {})
-    shared = dict(_our_table(path) or {})
-    models = shared.pop("models", None)
-    root, where = path.absolute().parent, "tool.shapecheck"
-    try:
-        defaults = _read_options(shared, root, also_valid=("models",))
-        if not (models and isinstance(models, dict)):
+    overriding = _read(overrides or {})
+    table, root = _our_table(path) or {}, path.absolute().parent
+    defaults, models = _defaults(path, table), table.get("models")
+    if not (models and isinstance(models, dict)):
+        with _within(path, "tool.shapecheck"):
             raise CannotCheckError(f"expected a table for each model, such as\n{_EXAMPLE}")
-        jobs = []
-        for name, entry in models.items():
-            where = f"tool.shapecheck.models.{name}"
-            jobs.append(_job(name, entry, root, defaults, overriding))
-    except CannotCheckError as error:
-        raise CannotCheckError(f"{path}: [{where}]: {error}") from None
+    jobs = []
+    for name, entry in models.items():
+        with _within(path, f"tool.shapecheck.models.{name}"):
+            model, own = _entry(entry, root)
+            jobs.append(
+                _job(model, _merge(defaults, own, overriding))._replace(name=name, root=root)
+            )
     return jobs
 
 
+def model_job(model: str, given: Mapping[str, object], path: Path | None) -> Job:
+    """The job for a MODEL on the command line, with the defaults of the file at `path`."""
+    defaults = _defaults(path, _our_table(path) or {}) if path else {}
+    defaults.pop("baseline", None)  # a project's report, which holds the listed models only
+    if path and ":" in defaults.get("loss", ""):
+        file, _, name = defaults["loss"].partition(":")
+        if (beside := path.absolute().parent / file).is_file():
+            defaults["loss"] = f"{beside}:{name}"
+    return _job(model, _merge(defaults, _read(given)))
+
+
+def select(jobs: list[Job], names: tuple[str, ...]) -> list[Job]:
+    """The jobs with these names, or all of them if none is named."""
+    known = [str(job.name) for job in jobs]
+    for name in names:
+        if name not in known:
+            raise unknown("model", name, known)
+    return [job for job in jobs if not names or job.name in names]
+
+
 def _our_table(path: Path) -> dict[str, Any] | None:
+    with accessing(path, "read"):
+        content = path.read_bytes()
+    if b"shapecheck" not in content and not content.count(0):  # UTF-16 is refused below
+        return None  # another tool's file is not ours to find fault with
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
-        with accessing(path, "read"):
-            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise CannotCheckError(f"{path} is not UTF-8, as TOML must be: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
@@ -69,35 +101,72 @@ def _our_table(path: Path) -> dict[str, Any] | None:
     return table if isinstance(table, dict) else None
 
 
-def _job(
-    name: str, entry: object, root: Path, defaults: dict[str, Any], overriding: dict[str, Any]
-) -> Job:
+@contextmanager
+def _within(path: Path, table: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotCheckError as error:
+        raise CannotCheckError(f"{path}: [{table}]: {error}") from None
+
+
+def _defaults(path: Path, table: Mapping[str, Any]) -> _Settings:
+    with _within(path, "tool.shapecheck"):
+        return _read(table, path.absolute().parent, skip=("models",))
+
+
+def _entry(entry: object, root: Path) -> tuple[str, _Settings]:
     if not isinstance(entry, dict):
         raise CannotCheckError(f"expected a table, such as\n{_EXAMPLE}")
-    model, inputs = entry.pop("model", None), entry.pop("input", [])
-    own = _read_options(entry, root, also_valid=("model", "input"))
-    if not isinstance(model, str):
+    own = _read(entry, root, skip=("model",))
+    if not isinstance(model := entry.get("model"), str):
         raise CannotCheckError('it needs a string such as `model = "model.py:Net"`')
-    layers = (defaults, own, overriding)
-    merged = defaults | own | overriding
-    merged["ignore"] = [rule for layer in layers for rule in layer.get("ignore", ())]
-    merged["dim"] = {dim: size for layer in layers for dim, size in layer.get("dim", {}).items()}
-    specs = list(map(parse_spec, _inputs(inputs)))
-    return Job(model, specs, options=Options.parse(merged), name=name, root=root)
+    return model, own
 
 
-def _read_options(table: dict[str, Any], root: Path, also_valid: tuple[str, ...]) -> dict[str, Any]:
-    values = read_values(table, also_valid)
+def _read(
+    table: Mapping[str, Any], root: Path | None = None, skip: Sequence[str] = ()
+) -> _Settings:
+    """Validate a table, or the command line. Paths start at `root`."""
+    apart = (*skip, "input", "arg")
+    options = {key: value for key, value in table.items() if key not in apart}
+    if root and str(options.get("gpu")).lower().endswith(".toml"):
+        options["gpu"] = root / Path(options["gpu"]).expanduser()
+    values = read_values(options, also_valid=apart)
+    if root:
+        values |= {key: root / value for key, value in values.items() if isinstance(value, Path)}
     if "target" in values:
         values["target"] = _spec(values["target"], "target")
-    return {
-        key: root / value if isinstance(value, Path) else value for key, value in values.items()
-    }
+    if "input" in table:
+        values["input"] = list(map(parse_spec, _inputs(table["input"])))
+    if "arg" in table:
+        values["arg"] = _arguments(table["arg"])
+    return values
+
+
+def _merge(*layers: _Settings) -> _Settings:
+    """Later layers win, but `ignore`, `dim` and `arg` add up."""
+    merged: _Settings = {}
+    for layer in layers:
+        if layer.get("device") == "cpu":
+            merged.pop("gpu", None)
+        if "gpu" in layer:
+            merged.pop("device", None)
+        added = {
+            key: merged[key] | layer[key]
+            for key in {"ignore", "dim", "arg"} & merged.keys() & layer.keys()
+        }
+        merged |= layer | added
+    return merged
+
+
+def _job(model: str, settings: _Settings) -> Job:
+    inputs, kwargs = gather(settings.pop("input", ()), settings.pop("arg", {}))
+    return Job(model, list(inputs), kwargs, Options.parse(settings))
 
 
 def _inputs(value: object) -> list[str]:
     """`input` is one shape or a list of them."""
-    if isinstance(value, list) and not any(isinstance(item, int) for item in value):
+    if isinstance(value, list | tuple) and not any(isinstance(item, int) for item in value):
         return [_spec(item, "input") for item in value]
     return [_spec(value, "input")]
 
@@ -110,10 +179,13 @@ def _spec(value: object, key: str) -> str:
     return value
 
 
-def select(jobs: list[Job], names: tuple[str, ...]) -> list[Job]:
-    """The jobs with these names, or all of them if none is named."""
-    known = [str(job.name) for job in jobs]
-    for name in names:
-        if name not in known:
-            raise unknown("model", name, known)
-    return [job for job in jobs if not names or job.name in names]
+def _arguments(value: object) -> dict[str, Verbatim]:
+    """`arg` is a table of values, or `NAME=VALUE` strings as on the command line."""
+    if isinstance(value, dict):
+        return {name: Verbatim(item) for name, item in value.items()}
+    arguments: dict[str, Verbatim] = {}
+    for text in value if isinstance(value, list | tuple) else [value]:
+        name, argument = parse_argument(str(text))
+        if arguments.setdefault(name, argument) != argument:
+            raise CannotCheckError(f"`{name}` is given twice")
+    return arguments

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import gc
-import os
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from shapecheck.cli import checks, output
 from shapecheck.errors import CannotCheckError
-from shapecheck.render import FORMATS, render
-from shapecheck.support.files import write_atomically
-from shapecheck.support.terminal import for_stdout, progress, stdout_to_stderr, wants_colour
+from shapecheck.render import FORMATS
 
-if TYPE_CHECKING:
-    from shapecheck.analysis.job import Job
-    from shapecheck.report import Outcome
-
-CANNOT_CHECK = 2
-INTERRUPTED = 130
-
-_FORMAT_OF_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html", ".sarif": "sarif"}
-_SOURCES = (".py", ".ipynb", ".toml")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -51,10 +38,16 @@ class _Command(click.Command):
 @click.option(
     "-i",
     "--input",
-    "inputs",
     metavar="SPEC",
     multiple=True,
-    help="One input, as [name=]dims[:dtype]: 32,3,32,32 or mask=B,T:bool. Repeat for more.",
+    help="One input, as [name=]dims[:dtype]: 32,3,32,32 or mask=B,T:bool. Repeat for more. "
+    "state.0= and cond.text= name the parts of a tuple and a dict.",
+)
+@click.option(
+    "--arg",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="Another argument of forward, as a Python literal: causal=True. Repeat for more.",
 )
 @click.option(
     "--mode",
@@ -90,6 +83,7 @@ class _Command(click.Command):
 @click.option("--depth", metavar="N", help="Show the layers down to this depth.")
 @click.option("--watch", is_flag=True, help="Check again on every save.")
 @click.option("--config", type=_FILE, help="The pyproject.toml to read. Default: the nearest.")
+@click.option("--isolated", is_flag=True, help="Take no defaults from a pyproject.toml.")
 @click.option("--only", metavar="NAME", multiple=True, help="Check just this configured model.")
 @click.option(
     "--format",
@@ -98,10 +92,10 @@ class _Command(click.Command):
     metavar="NAME",
     help=f"{', '.join(FORMATS)}. Default: by the ending of -o, or else table.",
 )
-@click.option("-o", "--output", type=_FILE, help="Write the report here, not to stdout.")
+@click.option("-o", "--output", "path", type=_FILE, help="Write the report here, not to stdout.")
 @click.version_option(package_name="shapecheck", message="%(prog)s %(version)s")
 def command(
-    explain: str | None, watch: bool, form: str | None, output: Path | None, **arguments: Any
+    explain: str | None, watch: bool, form: str | None, path: Path | None, **arguments: Any
 ) -> None:
     """Show a PyTorch model's shapes, FLOPs, memory and mistakes, without running it.
 
@@ -117,140 +111,41 @@ def command(
     Exits with 0 if all is well, 1 on an error, a warning or an exceeded budget, and 2 if the
     model could not be checked.
     """
-    if extra := click.get_current_context().args:
-        raise click.UsageError(
-            f"unexpected {' '.join(extra)!r}: give one MODEL and each input as `-i 32,3,32,32`, "
-            "in quotes if it holds spaces"
-        )
-    output = _destination(output, arguments["checkpoint"])
-    form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "table")
-    try:
+    with checks.exit_status():
         if explain is not None:
             from shapecheck.report import catalog
 
-            click.echo(for_stdout(catalog.explain(explain)))
-        elif watch:
-            _watch(arguments, form, output)
-        else:
-            sys.exit(_check(_jobs(**arguments), form, output))
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-    except Exception as error:
-        click.echo(f"error: {_describe(error)}", err=True)
-        sys.exit(CANNOT_CHECK)
-
-
-def _destination(output: Path | None, checkpoint: str | None) -> Path | None:
-    """The file for the report, which must not replace code or weights. None is stdout."""
-    if output is None or output == Path("-"):
-        return None
-    is_checkpoint = checkpoint is not None and output.resolve() == Path(checkpoint).resolve()
-    if is_checkpoint or output.suffix.lower() in _SOURCES:
-        raise click.UsageError(f"-o names the report to write, and {output} is no place for one")
-    return output
-
-
-def _watch(arguments: dict[str, Any], form: str, output: Path | None) -> None:
-    from shapecheck.analysis.pyproject import find
-
-    options = [job.options for job in _jobs(**arguments)]  # bad usage ends the command here
-    if not hasattr(os, "fork"):
-        raise CannotCheckError("--watch needs Linux, macOS or WSL")
-    files = [file for each in options for file in (each.baseline, each.checkpoint) if file]
-    if arguments["model"] is None:
-        files.append(arguments["config"] or find(Path.cwd()))
-    with progress("importing torch"):
-        from shapecheck.cli.watch import watch
-    _resume_collector()
-    watch(lambda: _check(_jobs(**arguments), form, output), files)
-
-
-def _check(jobs: Sequence[Job], form: str, output: Path | None) -> int:
-    """Check the models, write the report, and return the exit status."""
-    if form == "html" and len(jobs) > 1:
-        raise CannotCheckError("--format html shows one model: choose it with --only NAME")
-    outcomes = _run(jobs)
-    for outcome in outcomes:
-        if outcome.report is None and outcome.name is None:
-            raise CannotCheckError(outcome.error)
-    _write(outcomes, form, output, jobs[0].options.depth)
-    return max(outcome.status for outcome in outcomes)
+            output.to_stdout(catalog.explain(explain), "table")
+            return
+        destination = output.Destination.of(path, form)
+        make_jobs = partial(_jobs, click.get_current_context().args, **arguments)
+        checks.execute(make_jobs, destination, watch=watch)
 
 
 def _jobs(
+    extra: Sequence[str],
     model: str | None,
-    inputs: tuple[str, ...],
     config: Path | None,
+    isolated: bool,
     only: tuple[str, ...],
     **options: object,
-) -> list[Job]:
-    if model is not None:
-        from shapecheck.analysis.job import Job
-        from shapecheck.config.options import Options
-        from shapecheck.config.shapes import parse_spec
+) -> checks.Work:
+    from shapecheck.analysis.pyproject import find, model_job, nearest, read_jobs, select
 
-        if config or only:
-            raise CannotCheckError("--config and --only choose models themselves: leave MODEL out")
-        specs = list(map(parse_spec, inputs))
-        return [Job(model, specs, options=Options.parse(_as_typed(options)))]
-    if inputs:
-        raise CannotCheckError("--input needs a MODEL, as in `shapecheck model.py:Net -i 32,784`")
-
-    from shapecheck.analysis.pyproject import find, read_jobs, select
-
-    return select(read_jobs(config or find(Path.cwd()), _as_typed(options)), only)
-
-
-def _as_typed(options: dict[str, object]) -> dict[str, object]:
-    """The options under their command-line names, for error messages to quote."""
-    return {name.replace("_", "-"): value for name, value in options.items()}
-
-
-def _run(jobs: Sequence[Job]) -> list[Outcome]:
-    from shapecheck.report import Outcome
-
-    outcomes = []
-    for number, job in enumerate(jobs, start=1):
-        label = (
-            f"[{number}/{len(jobs)}] checking {job.name}" if job.name else f"checking {job.model}"
+    if extra:
+        raise CannotCheckError(
+            f"unexpected {' '.join(extra)!r}: give one MODEL and each input as `-i 32,3,32,32`, "
+            "in quotes if it holds spaces"
         )
-        with stdout_to_stderr(), progress(label, at_once=bool(job.name)):
-            try:
-                outcomes.append(Outcome(job.name, job.run()))
-            except (Exception, SystemExit) as error:  # one model must not stop the others
-                outcomes.append(Outcome(job.name, error=_describe(error)))
-        if number < len(jobs):
-            _resume_collector()
-    return outcomes
-
-
-def _resume_collector() -> None:
-    """The process starts with the collector off. A long run needs it, but not for torch itself."""
-    if not gc.isenabled():
-        gc.freeze()
-        gc.enable()
-
-
-def _write(outcomes: list[Outcome], form: str, output: Path | None, depth: int | None) -> None:
-    colour = output is None and wants_colour(sys.stdout)
-    document = render(outcomes, form, depth=depth, colour=colour) + "\n"
-    if output:
-        write_atomically(output, document)
-        return
-    # Only the table is for the terminal; the rest are files, whose encoding is UTF-8.
-    encoded = for_stdout(document) if form == "table" else document.encode(errors="replace")
-    with suppress(BrokenPipeError):  # a reader such as `head` has left; the verdict stands
-        click.echo(encoded, nl=False)
-
-
-def _describe(error: BaseException) -> str:
-    if os.environ.get("SHAPECHECK_DEBUG"):
-        import traceback
-
-        traceback.print_exception(error)
-    if isinstance(error, CannotCheckError):
-        return str(error)
-    return (
-        f"shapecheck itself failed, so there is no verdict: {type(error).__name__}: {error}\n"
-        "Please report it, with the details that SHAPECHECK_DEBUG=1 prints."
-    )
+    # Error messages quote the options under their command-line names.
+    given = {name.replace("_", "-"): value for name, value in options.items() if value != ()}
+    if model is None:
+        if "input" in given or isolated:
+            option = "--isolated" if isolated else "--input"
+            raise CannotCheckError(f"{option} needs a MODEL, as in `shapecheck model.py:Net`")
+        config = config or find(Path.cwd())
+        return checks.Work(select(read_jobs(config, given), only), config)
+    if only:
+        raise CannotCheckError("--only chooses among the configured models: leave MODEL out")
+    config = None if isolated else config or nearest(Path.cwd())
+    return checks.Work([model_job(model, given, config)], config)

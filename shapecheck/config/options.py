@@ -8,12 +8,15 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from shapecheck.config.quantities import parse_bytes, parse_count
 from shapecheck.errors import CannotCheckError
 from shapecheck.report import catalog
 from shapecheck.support.spelling import unknown
+
+if TYPE_CHECKING:
+    from shapecheck.config.cards import Card
 
 MODES = ("train", "eval")
 DEVICES = ("cuda", "cpu")
@@ -33,7 +36,7 @@ class Options(NamedTuple):
     optimizer_given: bool = False  # False if `optimizer` is only the default
     accumulate: int = 1  # batches for each step of the optimizer
     checkpointing: bool = False  # recompute each repeated block in backward
-    gpu: Any = None  # a card's name, or the TOML file that describes it
+    gpu: Card | None = None
     strategy: Literal["ddp", "fsdp"] | None = None
     devices: int = 1
     fit: int | None = None  # bytes
@@ -72,6 +75,10 @@ class Options(NamedTuple):
     def _of(cls, values: dict[str, Any]) -> Options:
         if "gpu" in values and values.get("device") == "cpu":
             raise CannotCheckError("`gpu` describes a CUDA card, but `device` is cpu")
+        if values.get("fit") == "gpu":
+            if "gpu" not in values:
+                raise CannotCheckError("a `fit` of gpu needs `gpu` to name the card, such as h100")
+            values["fit"] = values["gpu"].memory
         budgets = {figure: values.pop(key) for key, figure in _BUDGETS.items() if key in values}
         return cls(**values, budgets=budgets, optimizer_given="optimizer" in values)
 
@@ -114,6 +121,16 @@ def _integer(value: object, least: int = 1) -> int:
     if not re.fullmatch(r"\d{1,18}", text) or int(text) < least:
         raise CannotCheckError(f"`{value}` is not a whole number of at least {least}")
     return int(text)
+
+
+def _card(value: object) -> Card:
+    from shapecheck.config.cards import find_card  # it imports a TOML parser
+
+    return find_card(value)
+
+
+def _fit(value: object) -> int | str:
+    return "gpu" if str(value).strip().lower() == "gpu" else parse_bytes(value)
 
 
 def _flag(value: object) -> bool:
@@ -196,10 +213,10 @@ _READERS: dict[str, Callable[[object], object]] = {
     "optimizer": _optimizer,
     "accumulate": _integer,
     "checkpointing": _flag,
-    "gpu": str,
+    "gpu": _card,
     "strategy": partial(_choice, STRATEGIES),
     "devices": _integer,
-    "fit": parse_bytes,
+    "fit": _fit,
     "vary": _dim_name,
     "dim": _dims,
     "ignore": _rules,

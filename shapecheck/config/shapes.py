@@ -35,7 +35,7 @@ _DTYPES = {
 }
 _ALIASES = {alias: name for name, others in _DTYPES.items() for alias in (name, *others.split())}
 
-_KEYWORD = re.compile(r"([^\W\d]\w*)\s*=(.*)", re.DOTALL)
+KEYWORD = re.compile(r"([^\W\d]\w*(?:\.\w+|\[\d+\])*)\s*=(.*)", re.DOTALL)
 _BRACKETS = re.compile(r"(?:(?:torch\.)?Size)?(?:\((.*)\)|\[(.*)\])", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[,;、×✕*]\s*|\s+")
 # Between digits and capitals an x means "times" (Bx3xHxW); within a word (max_len) it does not.
@@ -45,9 +45,11 @@ _SHORT_PRODUCT = re.compile(r"(?:\d+|[a-wyzA-WYZ])(?:[xX](?:\d+|[a-wyzA-WYZ]))+"
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One input tensor, described by its shape."""
+
     dims: tuple[int | str, ...]  # a string is a named dimension
     dtype: str | None = None  # torch's canonical name, without the prefix: "float32"
-    name: str | None = None  # the keyword by which `forward` gets it
+    name: str | None = None  # the keyword by which `forward` gets it; `state.0` is a part of one
 
 
 def parse_spec(text: str) -> InputSpec:
@@ -55,7 +57,7 @@ def parse_spec(text: str) -> InputSpec:
     # NFKC turns full-width digits and punctuation into ASCII.
     rest = unicodedata.normalize("NFKC", text).strip().strip("'\"‘’“”`").strip()  # noqa: RUF001
     name = None
-    if keyword := _KEYWORD.fullmatch(rest):
+    if keyword := KEYWORD.fullmatch(rest):
         name, rest = keyword.groups()
     shape, colon, dtype = rest.partition(":")
     try:

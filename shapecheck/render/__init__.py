@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shapecheck.errors import CannotCheckError
-
 if TYPE_CHECKING:
     from shapecheck.report import Outcome
 
@@ -30,8 +28,6 @@ def render(
         from shapecheck.render import html
 
         [outcome] = outcomes
-        if outcome.report is None:
-            raise CannotCheckError(outcome.error)
-        return html.render(outcome.report)
+        return html.render(outcome.report) if outcome.report else html.failure(outcome.error)
     document: str = import_module(f"{__name__}.{form}").render(outcomes)
     return document

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from shapecheck.render.diagnostics import fix_location
+from shapecheck.render.diagnostics import fix_heading, fix_location
 from shapecheck.report import Finding, Outcome
 
 
@@ -34,4 +34,9 @@ def describe(finding: Finding, outcome: Outcome) -> str:
         lines.append(f"help: {finding.help}")
     if place := fix_location(finding):
         lines.append(f"the line to change: {place}")
+    lines += [": ".join(fix_heading(fix)) for fix in finding.fixes]
     return "\n".join(lines)
+
+
+def failure_title(outcome: Outcome) -> str:
+    return f"could not check {outcome.name}" if outcome.name else "could not check"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shapecheck.render.text import Paint, clip, columns, painter, printable
-from shapecheck.report import Finding
+from shapecheck.report import Finding, Fix
 from shapecheck.support.files import shown
 
 _MAX_SOURCE = 120  # columns; a longer line is cut down to the part around the fault
 _LEAD_IN = 30  # characters kept before the fault in such a line
+_CHANGE_STYLES = {"-": "error", "+": "ok"}
 
 
 class Excerpt(NamedTuple):
@@ -22,7 +24,9 @@ class Excerpt(NamedTuple):
 
 def render_finding(finding: Finding, colour: bool = False) -> str:
     paint = painter(colour)
-    gutter = _Gutter(len(str(max(finding.line or 0, finding.fix_line or 0))), paint)
+    changed = (change.line for fix in finding.fixes for change in fix.changes)
+    numbers = (finding.line or 0, finding.fix_line or 0, *changed)
+    gutter = _Gutter(len(str(max(numbers))), paint)
     title = paint(f"{finding.severity}[{finding.rule}]", finding.severity)
     lines = [f"{title}: {paint(_hanging(finding.message, gutter.width + 3), 'bold')}"]
     lines += _fault_lines(finding, gutter)
@@ -30,7 +34,14 @@ def render_finding(finding: Finding, colour: bool = False) -> str:
     if finding.help:
         advice = _hanging(finding.help, gutter.width + len(" = help: "))
         lines.append(gutter.line("=", f"{paint('help', 'bold')}: {advice}"))
+    for fix in finding.fixes:
+        lines += _edit_lines(fix, finding.file, gutter)
     return "\n".join(lines)
+
+
+def fix_heading(fix: Fix) -> tuple[str, str]:
+    """What to call a fix, and what it does."""
+    return ("fix", f"{fix.title} (`--fix` applies it)") if fix.safe else ("possible fix", fix.title)
 
 
 def location(file: str | None, line: int | None, cell: str = "") -> str:
@@ -70,6 +81,8 @@ def excerpt(source: str, start: int | None = None, end: int | None = None) -> Ex
 
 
 class _Gutter(NamedTuple):
+    """The margin that holds line numbers."""
+
     width: int
     paint: Paint
 
@@ -112,6 +125,17 @@ def _fix_lines(finding: Finding, gutter: _Gutter) -> list[str]:
     code = excerpt(finding.fix_source)
     quoted = gutter.quote(finding.fix_line, code, "-", "the line to change", "gutter")
     return [gutter.place(":::", where), *quoted]
+
+
+def _edit_lines(fix: Fix, file: str | None, gutter: _Gutter) -> Iterator[str]:
+    kind, title = fix_heading(fix)
+    yield gutter.line("=", f"{gutter.paint(kind, 'bold')}: {printable(title)}")
+    for change in fix.changes:
+        if change.file != file:
+            file = change.file
+            yield gutter.place(":::", location(file, None))
+        text = gutter.paint(clip(printable(change.text), _MAX_SOURCE), _CHANGE_STYLES[change.sign])
+        yield gutter.line(change.sign, text, change.line)
 
 
 def _hanging(text: str, indent: int) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from shapecheck.render.annotations import describe, has_lines, repository_path
+from shapecheck.render.annotations import describe, failure_title, has_lines, repository_path
 from shapecheck.report import Finding, Outcome, units
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
@@ -20,7 +20,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
 
 def _annotations(outcome: Outcome) -> Iterator[str]:
     if outcome.report is None:
-        yield _command("error", {"title": f"could not check {outcome.name}"}, outcome.error)
+        yield _command("error", {"title": failure_title(outcome)}, outcome.error)
         return
     for finding in outcome.report.findings:
         properties = _place(finding) | {"title": finding.rule}

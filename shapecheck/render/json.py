@@ -11,7 +11,7 @@ from shapecheck.report import SCHEMA, Outcome
 
 def render(outcomes: Sequence[Outcome]) -> str:
     if outcomes[0].name is None:
-        return json.dumps(_entry(outcomes[0]), indent=2)
+        return json.dumps({"schema": SCHEMA} | _entry(outcomes[0]), indent=2)
     models = {outcome.name: _entry(outcome) for outcome in outcomes}
     return json.dumps({"schema": SCHEMA, "models": models}, indent=2)
 

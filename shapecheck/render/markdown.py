@@ -29,15 +29,15 @@ def _overview(outcomes: Sequence[Outcome]) -> str:
 def _emphasised(outcome: Outcome) -> dict[str, str]:
     row = status.row(outcome)
     result = f"**{row['Result']}**" if outcome.status else row["Result"]
-    return row | {"Model": _code(row["Model"]), "Result": result}
+    return row | {"Model": row["Model"] and _code(row["Model"]), "Result": result}
 
 
 def _model(outcome: Outcome, depth: int | None) -> Iterator[str]:
-    name, report, error = outcome
+    name, report = outcome.name, outcome.report
     if name is not None:
         yield f"### {_code(name)}"
     if report is None:
-        yield _block(f"could not check: {error}")
+        yield _block(f"could not check: {outcome.error}")
         return
     yield from (_block(render_finding(finding)) for finding in report.findings)
     if report.checkpoint and report.checkpoint.loads:

@@ -14,12 +14,13 @@ def render(outcomes: Sequence[Outcome], *, depth: int | None, colour: bool) -> s
     """One model in full. Of several, what is worth reading in a CI log, unless `depth` asks."""
     if len(outcomes) == 1 and outcomes[0].report:
         return render_report(outcomes[0].report, depth=depth, colour=colour)
+    if outcomes[0].name is None:
+        return _failure(outcomes[0].error, colour)
     paint = painter(colour)
     sections = []
-    for name, report, error in outcomes:
+    for name, report, error, _ in outcomes:
         if report is None:
-            reason = "\n".join(map(printable, error.splitlines()))
-            parts = [f"{paint('could not check', 'error')}: {reason}"]
+            parts = [_failure(error, colour)]
         elif depth is None:
             parts = [render_finding(finding, colour) for finding in report.findings]
             parts += _changes(report, colour)
@@ -38,6 +39,11 @@ def render_report(report: Report, *, depth: int | None = None, colour: bool = Fa
 def render_problems(report: Report) -> str:
     """What a failed check says: the diagnostics, and what changed if that is known."""
     return "\n\n".join([*map(render_finding, report.problems), *_changes(report, colour=False)])
+
+
+def _failure(error: str, colour: bool) -> str:
+    reason = "\n".join(map(printable, error.splitlines()))
+    return f"{painter(colour)(status.COULD_NOT_CHECK, 'error')}: {reason}"
 
 
 def _expectations(report: Report, colour: bool) -> Iterator[str]:

@@ -15,6 +15,7 @@ from shapecheck.report.data import (
     Severity,
     TensorSpec,
 )
+from shapecheck.report.fixes import Edit, Fix
 from shapecheck.report.review import FIGURES, Budget, Change, CheckpointTrial, Diff, LayerChange
 
 __all__ = [
@@ -25,8 +26,10 @@ __all__ = [
     "CheckpointTrial",
     "Details",
     "Diff",
+    "Edit",
     "Finding",
     "Fit",
+    "Fix",
     "FlowNode",
     "Layer",
     "LayerChange",

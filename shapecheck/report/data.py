@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from shapecheck.report.fixes import Fix
 from shapecheck.report.review import Budget, CheckpointTrial, Diff
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ Severity = Literal["error", "warning", "note"]
 
 
 class TensorSpec(NamedTuple):
+    """A tensor's shape and dtype."""
+
     shape: tuple[int, ...]
     dtype: str
     names: tuple[str, ...] | None = None  # the shape in named dimensions: ("B", "64", "H//2")
@@ -69,6 +72,8 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
+    """One mistake, or one piece of advice: what it is, where, and how to mend it."""
+
     rule: str
     severity: Severity
     message: str
@@ -86,10 +91,26 @@ class Finding:
     node: int | None = None  # the index, in `Details.flow`, of the operator at fault
     cell: str = ""  # in a notebook, where `line` is: "cell 4, line 7"
     fix_cell: str = ""
+    fix: Fix | None = None
+    other_fixes: tuple[Fix, ...] = ()  # repairs that are as likely as `fix`; then none is safe
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        return (self.fix, *self.other_fixes) if self.fix else self.other_fixes
+
+    def to_dict(self) -> dict[str, Any]:
+        fixes = [
+            {"title": fix.title, "safe": fix.safe, "edits": list(map(asdict, fix.edits))}
+            for fix in self.fixes
+        ]
+        first = fixes.pop(0) if self.fix else None
+        return vars(self) | {"fix": first, "other_fixes": fixes}
 
 
 @dataclass(frozen=True)
 class Memory:
+    """What one step allocates on one device."""
+
     peak: int = 0  # the most that is allocated at once, on one device
     parameters: int = 0
     buffers: int = 0
@@ -110,6 +131,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Fit:
+    """The answer to `--fit`."""
+
     limit: int
     max_batch: int  # the largest batch whose `memory.peak` is within the limit; 0 if none is
     safe_batch: int  # the same for `memory.required`
@@ -118,6 +141,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class NamedSizes:
+    """The report's costs as formulas in the named dimensions."""
+
     sizes: Mapping[str, int]  # where the report's numbers were evaluated
     formulas: Mapping[str, str]  # "macs" and "flops", in Python syntax
     conditions: tuple[str, ...] = ()  # the sizes that the model accepts, or that formulas hold for
@@ -153,6 +178,8 @@ class Details(Protocol):
 
 @dataclass(frozen=True)
 class Report:
+    """All that a check found out about one model."""
+
     model: str
     mode: str
     device: str = "cuda"
@@ -217,7 +244,7 @@ class Report:
             "backward_flops": self.backward_flops,
             "memory": asdict(self.memory) | {"required": self.memory.required},
             "layers": [layer.to_dict() for layer in self.layers],
-            "findings": [asdict(finding) for finding in self.findings],
+            "findings": [finding.to_dict() for finding in self.findings],
             "assumptions": list(self.assumptions),
             "uncounted_ops": list(self.uncounted_ops),
             "complete": self.complete,
@@ -245,6 +272,7 @@ class Outcome(NamedTuple):
     name: str | None  # its key in pyproject.toml; None for a model named on the command line
     report: Report | None = None
     error: str = ""
+    config: str | None = None  # the pyproject.toml that lists it
 
     @property
     def status(self) -> int:

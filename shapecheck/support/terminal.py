@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
-from typing import TextIO
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+)
+from typing import Any, TextIO
 
 _STDOUT, _STDERR = 1, 2
 _QUIET_SECONDS = 2.0
@@ -18,8 +25,40 @@ _LOOKALIKES = str.maketrans("─│├└×·…✗∅↻", "-||`x-.!0@")  # one
 
 
 def wants_colour(stream: TextIO) -> bool:
-    is_refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return _is_terminal(stream) and not is_refused
+    """Whether to colour `stream`, by the order of precedence that Python itself uses."""
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR"):
+        return True
+    return _is_terminal(stream) and os.environ.get("TERM") != "dumb"
+
+
+def secure_streams() -> None:
+    """Make the process's exit status independent of whether anyone reads its messages.
+
+    A stream that was closed at the start becomes the null device: otherwise the next file to be
+    opened would take its descriptor, and be printed to.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or io.TextIOWrapper(io.FileIO(_STDOUT, "w", closefd=False), "utf-8")
+    encoding = getattr(sys.stderr, "encoding", "utf-8")
+    messages = _BestEffortFile(_STDERR, "w", closefd=False)
+    sys.stderr = io.TextIOWrapper(messages, encoding, "backslashreplace", write_through=True)
+
+
+class _BestEffortFile(io.FileIO):
+    """Drops what it cannot write, so that a full stderr does not raise in the user's `print`."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+    def close(self) -> None:
+        """The user's code may close `sys.stdout`, which is this file while it runs."""
 
 
 def for_stdout(text: str) -> str:
@@ -38,7 +77,8 @@ def stdout_to_stderr() -> Iterator[None]:
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     try:
-        with redirect_stdout(sys.stderr):
+        # A script that replaces either stream with its logger does so only until the block ends.
+        with redirect_stdout(sys.stderr), redirect_stderr(sys.stderr):
             yield
     finally:
         stdout.flush()

@@ -66,3 +66,20 @@ def test_markdown_keeps_the_users_text_inert():
     assert "| <code>&#60;b&#62;&#124;&#64;me</code> |  |  |  | **could not check** |" in page
     assert "````text\nerror[over-budget]" in page
     assert "<b>" not in "".join(page.split("````")[::2])
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "uri"),
+    [
+        ("a.ipynb", None, "src/a.ipynb"),
+        (None, "pyproject.toml", "src/pyproject.toml"),
+        (None, None, "src"),
+    ],
+)
+def test_every_sarif_result_has_a_file_a_line_and_no_placeholder(file, config, uri):
+    finding = Finding("forward-raises", "error", "must be in {0}", file=file, line=7)
+    outcome = Outcome(None, replace(REPORT, findings=(finding,)), config=config)
+    [result] = json.loads(render([outcome], "sarif"))["runs"][0]["results"]
+    place = result["locations"][0]["physicalLocation"]
+    assert place == {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}
+    assert result["message"]["text"] == "must be in {{0}}"

@@ -24,10 +24,18 @@ _HEAD = Markup(
 
 def render(report: Report) -> str:
     """A whole page, which loads nothing else."""
-    head = tag("head", _HEAD, tag("title", f"{report.model} · shapecheck"), _style())
-    body = tag(
-        "body.shapecheck.page", _sections(report, is_page=True), tag("script", _asset("layers.js"))
-    )
+    return _page(report.model, _sections(report, is_page=True))
+
+
+def failure(reason: str) -> str:
+    """The page for a check that reached no verdict."""
+    title = tag("h2", tag("span", status.COULD_NOT_CHECK), " ", prose(reason))
+    return _page(status.COULD_NOT_CHECK, tag("article.finding.error", title))
+
+
+def _page(title: str, content: Content) -> str:
+    head = tag("head", _HEAD, tag("title", f"{title} · shapecheck"), _style())
+    body = tag("body.shapecheck.page", content, tag("script", _asset("layers.js")))
     return _ascii(f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n")
 
 
