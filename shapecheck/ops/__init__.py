@@ -13,6 +13,7 @@ from shapecheck.ir.spec import RefusalError, Spec, specs_in
 from shapecheck.ops import elementwise, movement, products, spatial  # noqa: F401  (fill the table)
 from shapecheck.ops.fallback import NeedsValuesError, by_meta_kernel
 from shapecheck.ops.registry import TABLE, Entry, Use
+from shapecheck.ops.workspaces import hidden_bytes
 
 __all__ = ["NeedsValuesError", "Outcome", "RefusalError", "Spec", "entry_for", "outcome"]
 
@@ -50,7 +51,8 @@ def outcome(
     first = next(specs_in(result), None) if type(result) is not Spec else result
     if first and first.numel > MAX_ELEMENTS:
         raise CannotCheckError(f"a tensor of shape {first.shape} is too large to exist")
+    hidden = hidden_bytes(use, result) if device == "cuda" else 0
     if entry is None:
-        return Outcome(result, counted=False)
+        return Outcome(result, scratch=hidden, counted=False)
     macs, other_flops = entry.macs(use, result), entry.other_flops(use, result)
-    return Outcome(result, macs, other_flops, entry.scratch(use, result))
+    return Outcome(result, macs, other_flops, hidden or entry.scratch(use, result))
