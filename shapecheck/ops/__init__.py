@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     other_flops: int = 0
     scratch: int = 0
     counted: bool = True
+    cuda_refusal: str = ""  # why CUDA would raise, where the CPU does not
 
 
 @cache

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shapecheck.trace import fused_calls
-from shapecheck.trace.autocast import Autocast
+from shapecheck.trace import autocast, fused_calls
 from shapecheck.trace.state import TraceState
 
-_PYTHON_COMPOSITES = ("torch.nn.functional", "torch.functional")
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -29,31 +26,21 @@ def _opened(func: FunctionType) -> Callable[..., Any]:
     return copy
 
 
-def _can_open(func: Any) -> bool:
-    """A wrapper, such as `F.max_pool2d`, tests for overrides only in the function that it wraps."""
-    return (
-        type(func) is FunctionType
-        and func.__module__ in _PYTHON_COMPOSITES
-        and any(name in func.__code__.co_names for name in _OVERRIDE_TESTS)
-    )
-
-
 class Lowering:
+    """Chooses between a torch function and its fused kernel, and applies autocast to either."""
+
     def __init__(self, state: TraceState, mode: TorchFunctionMode) -> None:
         self.state = state
         self.mode = mode
-        self.autocast = Autocast(state)
+        self.autocast = autocast.Autocast(state)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        # A session turns autocast for either device into the CPU's switch.
-        autocasting = torch.is_autocast_enabled("cpu")
-        kernel = fused_calls.KERNELS.get(func)
-        if kernel is None and (
-            func is F.multi_head_attention_forward or (autocasting and _can_open(func))
-        ):
+        if func is F.multi_head_attention_forward:
             return self._run_open(func, args, kwargs)
-        if autocasting:
-            args, kwargs = self.autocast.cast(func, args, kwargs)
+        kernel = fused_calls.KERNELS.get(func)
+        if autocast.is_on():
+            fused = kernel and partial(kernel, self.state, func)
+            return self.autocast.run(func, args, kwargs, fused)
         return kernel(self.state, func, *args, **kwargs) if kernel else func(*args, **kwargs)
 
     def run_nested(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
