@@ -13,6 +13,7 @@ from torch import nn
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.load.construct import required_arguments
+from shapecheck.support.entry_point import worded
 from shapecheck.support.spelling import unknown
 
 
@@ -36,7 +37,8 @@ def loss_for(given: Any) -> Callable[..., Any]:
     if len(needed) > len(("output", "target")):
         raise CannotCheckError(
             f"{name} needs {', '.join(needed)}, but a loss is given only the output and a target: "
-            "call it from a function of those two, and give that, as in --loss model.py:my_loss"
+            "call it from a function of those two, and give that, as in "
+            + worded("--loss model.py:my_loss", "loss=my_loss")
         )
     return loss  # type: ignore[no-any-return]
 
@@ -54,7 +56,10 @@ def _parse(text: str) -> tuple[Any, list[Any], dict[str, Any]]:
         pass
     raise CannotCheckError(
         f"cannot read the loss `{text}`: its arguments must be plain numbers or quoted strings. "
-        "Build any other in your file, and name it, as in --loss model.py:criterion"
+        + worded(
+            "Build any other in your file, and name it, as in --loss model.py:criterion",
+            "Build any other yourself, and pass it, as in loss=criterion",
+        )
     )
 
 

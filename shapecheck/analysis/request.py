@@ -14,20 +14,24 @@ from torch import Tensor, nn
 
 from shapecheck._compat.torch_private import unwrapped
 from shapecheck.analysis.losses import loss_for
+from shapecheck.config.arguments import Verbatim
 from shapecheck.config.options import Options
 from shapecheck.config.shapes import InputSpec, parse_spec
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.graph import Trace
 from shapecheck.ir.spec import dense, is_strided
 from shapecheck.ops import MAX_ELEMENTS
+from shapecheck.support.entry_point import worded
 from shapecheck.trace import Input, Plan
 
 DEFAULT_SIZE = 32  # of a named dimension, until `named` finds one that suits the model
+_NO_INPUT = "no input was given"
 
 
 def plan_for(
     model: nn.Module, inputs: Sequence[Any], kwargs: Mapping[str, Any], options: Options
 ) -> Plan:
-    signature = _signature_of(unwrapped(model).forward)
+    signature = _call_signature(model)
     positional, named = _split(inputs, kwargs)
     if not positional and not named:
         positional, named = _declared_inputs(unwrapped(model))
@@ -40,14 +44,36 @@ def plan_for(
         model,
         [_input(given, name, options) for given, name in zip(positional, names, strict=False)],
         {name: _input(given, name, options) for name, given in named.items()},
-        mode=options.mode,
+        mode=options.mode or _implied_mode(model, options),
         loss=None if options.loss is None else loss_for(options.loss),
         target=_input(
             parse_spec(t) if isinstance(t := options.target, str) else t, "target", options
         ),
         device=options.device,
         precision=options.precision,
+        card=options.gpu,
     )
+
+
+def _implied_mode(model: nn.Module, options: Options) -> str | None:
+    """A model that is already training keeps the parts that its owner put in eval mode."""
+    is_about_training = (
+        options.loss is not None
+        or options.optimizer_given
+        or options.checkpointing
+        or options.accumulate > 1
+    )
+    return "train" if is_about_training and not model.training else None
+
+
+def _call_signature(model: nn.Module) -> inspect.Signature:
+    """That of `forward`, unless the class has a `__call__` that names arguments of its own."""
+    model = unwrapped(model)
+    if type(model).__call__ is not nn.Module.__call__:
+        own = _signature_of(model.__call__)
+        if any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own.parameters.values()):
+            return own
+    return _signature_of(model.forward)
 
 
 def _signature_of(forward: Callable[..., Any]) -> inspect.Signature:
@@ -97,15 +123,21 @@ def _check_arguments(
 ) -> None:
     try:
         signature.bind(*positional, **named)
-        if positional or named or not signature.parameters:
-            return
-        problem = "no input was given"
     except TypeError as error:
-        problem = str(error) if positional or named else "no input was given"
+        raise _wrong_arguments(
+            str(error) if positional or named else _NO_INPUT, signature
+        ) from None
+
+
+def _wrong_arguments(problem: str, signature: inspect.Signature) -> CannotCheckError:
     wanted = ", ".join(map(_as_written, signature.parameters.values()))
-    raise CannotCheckError(
-        f"{problem}: `forward` takes ({wanted}). Give a shape for each, such as --input 32,3,32,32"
+    advice = worded(
+        "Give a shape for each, such as --input 32,3,32,32; a tuple's parts as "
+        "-i state.0=1,4,16 -i state.1=1,4,16; and other values as --arg state=None",
+        "Give a tensor or a shape for each, such as (32, 3, 32, 32); "
+        "those that go by name belong in `kwargs={...}`",
     )
+    return CannotCheckError(f"{problem}: `forward` takes ({wanted}). {advice}")
 
 
 def _as_written(parameter: inspect.Parameter) -> str:
@@ -115,6 +147,8 @@ def _as_written(parameter: inspect.Parameter) -> str:
 
 def _input(given: Any, name: str, options: Options) -> Any:
     """An `Input` for each tensor or shape within an argument; anything else passes through."""
+    if isinstance(given, Verbatim):
+        return given.value
     if isinstance(given, Tensor):
         if not is_strided(given):
             raise CannotCheckError(
@@ -169,12 +203,24 @@ def _from_spec(spec: InputSpec, name: str, options: Options) -> Input:
     )
 
 
+def refuse_misread_run(plan: Plan, trace: Trace) -> None:
+    """A failure is not the model's if its input was left out, or was meant another way."""
+    failure = trace.failure
+    is_misuse = failure is not None and isinstance(failure.error, TypeError | AttributeError)
+    if not (plan.args or plan.kwargs):
+        signature = _call_signature(plan.model)
+        is_stuck = is_misuse or not (failure.call if failure else trace.outputs)
+        if is_stuck and signature.parameters:
+            raise _wrong_arguments(_NO_INPUT, signature)
+    elif is_misuse:
+        refuse_misread_inputs(plan)
+
+
 def refuse_misread_inputs(plan: Plan) -> None:
-    """For a run that raised: the fault is not the model's if its input was meant another way."""
     if len(plan.args) != 1 or plan.kwargs:
         return
     [given] = plan.args
-    parameters = _signature_of(unwrapped(plan.model).forward).parameters
+    parameters = _call_signature(plan.model).parameters
     if isinstance(given, Mapping) and len(given) > 1 and all(key in parameters for key in given):
         advice = "to pass its entries by name, write `kwargs=batch`"
     elif isinstance(given, list | tuple) and given and all(map(_is_like_a_size, given)):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shapecheck.ir.graph import Call, Scope
+from shapecheck.config.cards import Card
+from shapecheck.ir.graph import Call, Scope, Trace
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape
 
@@ -45,6 +46,11 @@ class ModuleRepair:
 
 @dataclass(frozen=True)
 class Plan:
+    """A program to trace, with the guesses and repairs to apply to it.
+
+    Running a plan changes nothing, so it can be altered with `replace` and run again.
+    """
+
     model: nn.Module
     args: Sequence[Any]  # with an Input in place of each tensor
     kwargs: Mapping[str, Any]
@@ -53,6 +59,8 @@ class Plan:
     target: Any = None  # None: inferred from the loss
     device: str = "cuda"
     precision: str | None = None
+    card: Card | None = None  # the GPU decides which kernel attention takes
+    program: Callable[[Plan], Trace] | None = None  # None: one step of the model
 
     # What an earlier run has taught.
     replaced: Mapping[Input, Input] = field(default_factory=dict)

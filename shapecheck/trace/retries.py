@@ -10,17 +10,18 @@ from dataclasses import replace
 import torch
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.ir.graph import PHASES, Failure, Guess, Trace, Value
+from shapecheck.ir.families import PRODUCTS
+from shapecheck.ir.graph import PHASES, Failure, Guess, Trace
+from shapecheck.ir.queries import upstream
 from shapecheck.ir.sites import OURS, OWNERS, PYTHON, Site
 from shapecheck.ir.spec import RefusalError, dtype_name
 from shapecheck.trace import objective, step
 from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.plan import Input, Plan
 
-MAX_ATTEMPTS = 24
+MAX_ATTEMPTS = 24  # besides those that settle an input's dtype
 
 _CONDITIONS = 3  # that one `if` or `assert` is taken to join
-_PRODUCTS = ("linear", "matmul", "mm", "bmm", "einsum")
 _NO_GPU = re.compile(
     r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
 )
@@ -29,16 +30,20 @@ _NO_VALUES = re.compile(r"\bmeta\b|\bMeta\b")
 
 def follow(plan: Plan) -> tuple[Trace, Plan]:
     """The furthest run, and its plan. Any failure in it is one that a real run would meet."""
-    trace = step.run(plan)
-    for _ in range(MAX_ATTEMPTS):
-        if trace.failure is None:
-            return trace, plan
+    trace, attempts = _run(plan), 0
+    while trace.failure is not None:
+        if attempts - len(plan.replaced) == MAX_ATTEMPTS:
+            raise _cannot_follow(trace, "it fails on one assumed value after another")
         better = _better_run(trace, plan)
         if better is None:
             _refuse_unless_real(trace, plan)
-            return trace, plan
-        trace, plan = better
-    raise _cannot_follow(trace, "it fails on one assumed value after another")
+            break
+        (trace, plan), attempts = better, attempts + 1
+    return trace, plan
+
+
+def _run(plan: Plan) -> Trace:
+    return (plan.program or step.run)(plan)
 
 
 def _better_run(trace: Trace, plan: Plan) -> tuple[Trace, Plan] | None:
@@ -53,7 +58,7 @@ def _better_run(trace: Trace, plan: Plan) -> tuple[Trace, Plan] | None:
 
 def _try(plan: Plan) -> Trace | None:
     try:
-        return step.run(plan)
+        return _run(plan)
     except CannotCheckError:
         return None
 
@@ -86,16 +91,11 @@ def _untyped_suspects(trace: Trace, plan: Plan) -> list[Input]:
     """The inputs without a stated dtype that reach the failure before they meet any weight."""
     failure = trace.failure
     assert failure is not None
-    if failure.call and (failure.call.name.startswith("conv") or failure.call.name in _PRODUCTS):
+    if failure.call and (failure.call.name.startswith("conv") or failure.call.name in PRODUCTS):
         return []  # nothing multiplies ids
-    stack: list[Value] = list(failure.call.inputs if failure.call else failure.scope.inputs)
-    seen = set(stack)
-    while stack:
-        call = stack.pop().call
-        if call and not any(value.weight for value in call.inputs):
-            stack += [value for value in call.inputs if value not in seen]
-            seen.update(call.inputs)
-    names = {value.name for value in seen}
+    operands = failure.call.inputs if failure.call else failure.scope.inputs
+    sources = upstream(operands, lambda call: not any(value.weight for value in call.inputs))
+    names = {value.name for value in sources}
     inputs = inputs_in((plan.args, plan.kwargs, plan.target))
     return [i for i in inputs if i.name in names and plan.replaced.get(i, i).dtype is None]
 
@@ -137,6 +137,8 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
         )
     if _NO_GPU.search(message):
         raise _cannot_follow(trace, f"its code needs a real GPU ({message})")
+    if isinstance(error, ValueError) and message.endswith("is read-only"):
+        raise _cannot_follow(trace, "it writes to a numpy array that is too large to put back")
     if isinstance(error, (ImportError, OSError, EOFError, MemoryError)):
         raise _cannot_follow(trace, f"it needs something that is not here ({message})")
     if _NO_VALUES.search(message) or _is_our_fault(failure):
