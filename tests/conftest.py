@@ -1,5 +1,9 @@
 import pytest
 import torch  # pytester unloads what a test imports, and torch cannot be loaded twice
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +15,9 @@ from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape, Spec, dtype_name
 from shapecheck.ir.storage import AllocationLog, Block
 from shapecheck.report import TensorSpec
+
+if TYPE_CHECKING:
+    from shapecheck.ir.kernels import Kernel
 
 PHASES = ("forward", "loss", "backward")
 LOSS = "(loss)"  # the name of the loss's scopes
@@ -72,7 +75,8 @@ class Call:
     """One torch call. `name` has no dunders or in-place mark: `x += 1` is "add", `x[0]` "getitem".
 
     Reading a value (`item`, `bool`, `numpy`, `tolist`) is a call with no outputs. A tensor that was
-    changed through another view of its storage passes through a call named "updated".
+    changed through another view of its storage passes through a call named "updated". A call that
+    returns its operand unchanged, as dropout does in eval mode, is not recorded.
     """
 
     index: int
@@ -182,12 +186,15 @@ class Overwrite(NamedTuple):
 
 @dataclass(eq=False)
 class Trace:
-    model: nn.Module  # a twin of the user's, on meta
+    """A view of one step of one model in a recording: its forward, loss and backward."""
+
+    model: nn.Module  # on meta
     training: bool
     root: Scope
     loss_scope: Scope
     allocations: AllocationLog
     calls: list[Call] = field(default_factory=list)  # forward, then the loss; no failed one
+    kernels: Sequence[Kernel] = ()
     inputs: list[Value] = field(default_factory=list)
     outputs: Sequence[Value] = ()
     targets: list[Value] = field(default_factory=list)

@@ -10,18 +10,21 @@ from torch import Tensor
 
 from shapecheck.ir.contents import Contents
 from shapecheck.ir.graph import Call
+from shapecheck.ir.kernels import Kernel
 from shapecheck.ir.spec import Spec
 from shapecheck.ir.storage import AllocationLog
 
 T = TypeVar("T")
 Key = tuple[Any, ...]  # all that decides what a call does
 
-MAX_RECIPES = 50_000
+MAX_CACHED = 50_000
 
 VIEWS, FRESH, IN_PLACE = "views", "fresh", "in place"
 
 
 class CachedCall(NamedTuple):
+    """The results, cost and passing memory of one torch call."""
+
     kind: str
     specs: Sequence[Spec] = ()
     container: Any = None  # the type that holds several results
@@ -31,6 +34,7 @@ class CachedCall(NamedTuple):
     opaque: bool = False
     fill: Contents | None = None
     trailing: Sequence[None] = ()
+    kernels: Sequence[Kernel] | None = None  # None if they were not kept
 
 
 _VIEWS = CachedCall(VIEWS)
@@ -38,12 +42,12 @@ _SET_CONTENTS = ("fill", "zero", "copy", "constant")  # whatever they were befor
 
 
 def bounded(cache: dict[Key, T]) -> dict[Key, T]:
-    if len(cache) >= MAX_RECIPES:
+    if len(cache) >= MAX_CACHED:
         cache.clear()
     return cache
 
 
-def taken_down(
+def summarised(
     call: Call,
     result: Any,
     first: Tensor | None,

@@ -1,4 +1,4 @@
-"""Make a call's results from a recipe. Without gradients, nothing else needs to see the call."""
+"""Make a call's results from the cache. Without gradients, nothing else needs to see the call."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ from torch import Tensor
 from shapecheck._compat.torch_private import dispatch_off
 from shapecheck.ir.contents import Contents, derived, is_beyond_replay
 from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.kernels import Kernel
+from shapecheck.ir.recording import Position
 from shapecheck.ir.spec import META, Spec
 from shapecheck.ops.fused import all_attention_kernels_allowed
-from shapecheck.trace import cached_calls, scaling
+from shapecheck.trace import autocast, cached_calls, scaling
 from shapecheck.trace.cached_calls import FRESH, IN_PLACE, CachedCall, Key
 from shapecheck.trace.state import TraceState
 from shapecheck.trace.values import VALUE, Values
 
-_RECIPES: dict[Key, CachedCall] = {}
+_CACHE: dict[Key, CachedCall] = {}
 
 
-def may_repeat(call: Call, key: list[Any]) -> bool:
-    if key[0] is None or torch.is_autocast_enabled("cpu"):
+def may_repeat(call: Call, key: list[Any], state: TraceState) -> bool:
+    if key[0] is None or autocast.is_on():
         return False
-    if "attention" in call.name and not all_attention_kernels_allowed():
+    if "attention" in call.name and (state.card or not all_attention_kernels_allowed()):
         return False
     if call.kwargs and call.kwargs.get("requires_grad"):
         return False
@@ -31,65 +33,75 @@ def may_repeat(call: Call, key: list[Any]) -> bool:
 
 
 class CallCache:
+    """Answers a call that has been seen before, in any run, without reaching ATen."""
+
     def __init__(self, state: TraceState, values: Values) -> None:
         self.state = state
         self.allocations = state.allocations
         self.values = values
 
-    def recipe_for(self, call: Call, key: Key) -> CachedCall | None:
-        recipe = _RECIPES.get(key)
-        if recipe is None and (recipe := scaling.foreseen(call, key, self.allocations)):
-            cached_calls.bounded(_RECIPES)[key] = recipe
-        return recipe
+    def find(self, call: Call, key: Key) -> CachedCall | None:
+        cached = _CACHE.get(key)
+        if self.state.keeps_cached_kernels:
+            return cached if cached and cached.kernels is not None else None
+        if cached is None and (cached := scaling.foreseen(call, key, self.allocations)):
+            cached_calls.bounded(_CACHE)[key] = cached
+        return cached
 
     def remember(
-        self, call: Call, key: Key, result: Any, tensors: list[Tensor], start: int
+        self, call: Call, key: Key, result: Any, tensors: list[Tensor], start: Position
     ) -> None:
-        """`start` is where the allocations stood before the call."""
+        """`start` is where the recording stood before the call."""
         first = tensors[0] if tensors else None
-        if recipe := cached_calls.taken_down(
-            call, result, first, self.allocations, start, self.state.opaque
+        if cached := cached_calls.summarised(
+            call, result, first, self.allocations, start.tick, self.state.opaque
         ):
-            cached_calls.bounded(_RECIPES)[key] = recipe
-            scaling.learn(call, key, recipe)
+            if self.state.keeps_cached_kernels:
+                launched = self.state.kernels[start.kernels :]
+                cached = cached._replace(kernels=[k._replace(call=None) for k in launched])
+            cached_calls.bounded(_CACHE)[key] = cached
+            scaling.learn(call, key, cached)
 
-    def follow(
-        self, recipe: CachedCall, call: Call, args: Any, kwargs: Any, tensors: list[Tensor]
+    def replay(
+        self, cached: CachedCall, call: Call, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
-        kind, specs, container, call.macs, call.other_flops, scratch, _, _, trailing = recipe
+        kind, specs, container, call.macs, call.other_flops, scratch, _, _, trailing, _ = cached
         if kind is FRESH:
-            result = self._fresh(recipe, call, specs[0])
+            result = self._fresh(cached, call, specs[0])
             if container:
-                rest = [self._fresh(recipe, call, spec) for spec in specs[1:]]
+                rest = [self._fresh(cached, call, spec) for spec in specs[1:]]
                 result = container([result, *rest, *trailing])
         elif kind is IN_PLACE:
             result, old = tensors[0], call.inputs[0]
-            old.block.contents = _contents(recipe, call, old.spec, old)
+            old.block.contents = _contents(cached, call, old.spec, old)
             old.block.version += 1
             self.values.record_write(call, result, old)
         else:
             with dispatch_off():
                 result = call.func(*args, **kwargs)
             self.values.record_results(call, result, ())
+        if cached.kernels and (state := self.state).keeps_cached_kernels:
+            place = state.phase, call, state.label
+            state.kernels += [Kernel(*kernel[:-3], *place) for kernel in cached.kernels]
         if scratch:
             self.allocations.borrow(scratch, call)
         return result
 
-    def _fresh(self, recipe: CachedCall, call: Call, spec: Spec) -> Tensor:
+    def _fresh(self, cached: CachedCall, call: Call, spec: Spec) -> Tensor:
         shape, strides, dtype = spec
         with dispatch_off():
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=META)
         block = self.allocations.open(tensor, self.state.label, call)
-        block.contents = recipe.fill or _contents(recipe, call, spec, len(call.outputs))
+        block.contents = cached.fill or _contents(cached, call, spec, len(call.outputs))
         block.latest = value = Value(spec, 0, block, call, False)
         setattr(tensor, VALUE, value)
         call.outputs = (*call.outputs, value)
         return tensor
 
 
-def _contents(recipe: CachedCall, call: Call, spec: Spec, result: int | Value) -> Contents | None:
-    inputs, macs = call.inputs, recipe.macs
-    if recipe.opaque or (inputs and is_beyond_replay(inputs[0].contents, spec, macs)):
+def _contents(cached: CachedCall, call: Call, spec: Spec, result: int | Value) -> Contents | None:
+    inputs, macs = call.inputs, cached.macs
+    if cached.opaque or (inputs and is_beyond_replay(inputs[0].contents, spec, macs)):
         return None
     contents = derived(call.name, call.func, call.args, call.kwargs, inputs, spec, result)
     return None if macs and contents and not contents.exact else contents

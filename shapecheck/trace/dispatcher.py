@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shapecheck._compat import autocast_hook
 from shapecheck._compat.torch_private import (
     DispatchMode,
     OpOverload,
@@ -24,6 +25,7 @@ from shapecheck.ir.contents import UNWRITTEN, Contents, Operand, derived, is_bey
 from shapecheck.ir.spec import META, Spec, map_leaves, require, spec_of
 from shapecheck.ops import NeedsValuesError, Outcome, entry_for, outcome
 from shapecheck.trace import reads
+from shapecheck.trace.devices import CPU
 
 if TYPE_CHECKING:
     from shapecheck.trace.state import TraceState
@@ -42,7 +44,10 @@ _OVERWRITES = {"fill", "zero", "copy", "random", "bernoulli"}
 
 
 class Traits(NamedTuple):
-    name: str
+    """What the dispatcher needs to know of an operator, whatever its operands."""
+
+    name: str  # with no in-place mark
+    aten_name: str
     is_view: bool
     written: Sequence[tuple[int, str]]  # the position and keyword of each argument that it changes
     is_random: bool
@@ -62,12 +67,12 @@ def traits_of(op: OpOverload) -> Traits:
         special = _decompose
     if "c10d" in op.namespace:
         special = _refuse_collective
-    return Traits(name.removesuffix("_"), is_view, written, is_random, special)
+    return Traits(name.removesuffix("_"), name, is_view, written, is_random, special)
 
 
 def _decompose(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Under `inference_mode`, operators such as `linear` arrive whole."""
-    with dispatching_to(dispatcher):
+    with dispatching_to(dispatcher), autocast_hook.resumed():
         return run_composite(op, args, kwargs)
 
 
@@ -76,6 +81,8 @@ def _refuse_collective(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwa
 
 
 class Dispatcher(DispatchMode):
+    """Answers each ATen call from the operator table, and records it."""
+
     def __init__(self, state: TraceState) -> None:
         self.state = state
         # Records an operator that no torch function led to: TorchScript, or `torch.Tensor(2, 3)`.
@@ -115,6 +122,7 @@ class Dispatcher(DispatchMode):
 
     def _view(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
+        self.state.launch(traits.aten_name, _frozen(list(args)), None, op=op)
         if traits.written:  # it changed a tensor's shape, and perhaps its storage
             self.state.repeatable = False
             self.state.block(result, regrown=True).version += 1
@@ -136,9 +144,16 @@ class Dispatcher(DispatchMode):
 
     def _compute(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         state = self.state
-        known = self._outcome(op, args, kwargs)
-        state.macs += known.macs
-        state.other_flops += known.other_flops
+        operands = _frozen(list(args))
+        options = tuple([(k, _frozen(v)) for k, v in kwargs.items() if k != "generator"])
+        # The types keep 1, 1.0 and True apart in the cache.
+        context = (torch.get_default_dtype(), *map(type, args), *map(type, kwargs.values()))
+        known = self._outcome(op, operands, options, context)
+        if known.cuda_refusal:
+            state.repeatable = False
+            require(state.label is CPU, known.cuda_refusal)
+        specs = () if known.result is None else known.result
+        state.launch(traits.aten_name, operands, specs, known.macs, known.other_flops, op, options)
         if not known.counted:
             state.note_uncounted(op)
         if traits.written:
@@ -154,12 +169,9 @@ class Dispatcher(DispatchMode):
             state.allocations.borrow(known.scratch, state.blamed)
         return result
 
-    def _outcome(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Outcome:
-        options = tuple([(k, _frozen(v)) for k, v in kwargs.items() if k != "generator"])
-        # The types keep 1, 1.0 and True apart in the cache.
-        context = (torch.get_default_dtype(), *map(type, args), *map(type, kwargs.values()))
+    def _outcome(self, op: OpOverload, operands: Any, options: Any, context: Any) -> Outcome:
         try:
-            return outcome(op, _frozen(list(args)), options, self.state.device, context)
+            return outcome(op, operands, options, self.state.device, context)
         except (RuntimeError, NeedsValuesError):
             raise
         except CannotCheckError as error:

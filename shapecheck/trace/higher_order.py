@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shapecheck.trace import fused_calls
-
-if TYPE_CHECKING:
-    from shapecheck.trace.recorder import Recorder
+from shapecheck.trace.recorder import Recorder
 
 
 def run(recorder: Recorder, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,15 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from shapecheck._compat import torch_private
 from shapecheck._compat.torch_private import (
-    UninitializedTensor,
-    in_transform,
-    is_higher_order,
     next_sequence_number,
 )
 from shapecheck.ir.graph import Call, Scope, Value
 from shapecheck.ir.sites import current_site
 from shapecheck.ir.spec import META
-from shapecheck.trace import handlers, higher_order
 from shapecheck.trace.cached_calls import Key
 from shapecheck.trace.call_cache import CallCache, may_repeat
 from shapecheck.trace.devices import CPU, common_label, label_for
@@ -44,6 +40,8 @@ def name_of(func: Any) -> str:
 
 
 class Recorder(TorchFunctionMode):
+    """Makes a torch call on meta, and adds it to the running module's scope."""
+
     def __init__(self, state: TraceState, values: Values, scope: Scope) -> None:
         self.state = state
         self.values = values
@@ -53,22 +51,6 @@ class Recorder(TorchFunctionMode):
         self.has_backward = False
         self.repairs: Sequence[CallRepair] = ()
         self.max_calls = MAX_CALLS
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in handlers.QUERIES:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = kwargs or {}
-        if in_transform():  # its tensors are wrappers; the dispatcher records what they hold
-            return func(*args, **({**kwargs, "device": META} if kwargs.get("device") else kwargs))
-        if self.state.call is not None:
-            return self.lowering.run_nested(func, args, kwargs)
-        for kind in types:
-            if issubclass(kind, UninitializedTensor):
-                return handlers.on_lazy_tensor(func, args, kwargs)
-        if is_higher_order(func.__class__):
-            return higher_order.run(self, func, args, kwargs)
-        special = handlers.FUNCTIONS.get(func)
-        return special(self, func, args, kwargs) if special else self.record(func, args, kwargs)
 
     def record(
         self, func: Any, args: Any, kwargs: dict[str, Any], run: Runner | None = None
@@ -101,8 +83,8 @@ class Recorder(TorchFunctionMode):
         try:
             kwargs = self._place(call, kwargs)
             # With a backward, autograd must see each call, if only to count writes.
-            if run is None and not self.has_backward and may_repeat(call, key):
-                result = self._run_by_recipe(call, tuple(key), args, kwargs, tensors)
+            if run is None and not self.has_backward and may_repeat(call, key, state):
+                result = self._run_cached(call, tuple(key), args, kwargs, tensors)
             else:
                 result = self._run(call, run or self.lowering.run, args, kwargs, tensors)
         except Exception as error:
@@ -135,15 +117,15 @@ class Recorder(TorchFunctionMode):
             state.label = CPU
         return kwargs
 
-    def _run_by_recipe(
+    def _run_cached(
         self, call: Call, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
-        """Follow the call's recipe, or else run it and take one down."""
+        """Answer from the cache, or else run the call and add it to the cache."""
         state, call_cache = self.state, self.call_cache
-        if recipe := call_cache.recipe_for(call, key):
+        if cached := call_cache.find(call, key):
             state.repeatable = True
-            return call_cache.follow(recipe, call, args, kwargs, tensors)
-        start = len(state.allocations.changes)
+            return call_cache.replay(cached, call, args, kwargs, tensors)
+        start = state.recording.now
         result = self._run(call, self.lowering.run, args, kwargs, tensors)
         if state.repeatable:
             call_cache.remember(call, key, result, tensors, start)

@@ -1,7 +1,7 @@
-"""Recipes for the commonest calls, at sizes that have not been seen.
+"""Cached calls for the commonest calls, at sizes that have not been seen.
 
 Going down to ATen and back takes several times as long as working out the result. Whatever is
-unusual, or would be refused, gets no recipe here and goes the long way.
+unusual, or would be refused, gets no answer here and goes the long way.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _PROPORTIONAL = frozenset(
 
 
 class _Template(NamedTuple):
-    """A recipe for each element of the result."""
+    """A cached call's cost for each element of the result."""
 
     kind: str
     axes: Sequence[int]  # where the result's sizes stand among the operands'
@@ -58,14 +58,14 @@ def foreseen(call: Call, key: Key, allocations: AllocationLog) -> CachedCall | N
     return lower and _from_table(lower, call, allocations)
 
 
-def learn(call: Call, key: Key, recipe: CachedCall) -> None:
-    if call.func not in _PROPORTIONAL or recipe.scratch or recipe.opaque or recipe.fill:
+def learn(call: Call, key: Key, cached: CachedCall) -> None:
+    if call.func not in _PROPORTIONAL or cached.scratch or cached.opaque or cached.fill:
         return
     (pattern, sizes), result = _pattern(key), call.outputs[0].spec
     if pattern and result.strides == contiguous_strides(result.shape):
         axes = [sizes.index(size) for size in result.shape]
-        each = recipe.other_flops // result.numel
-        template = _Template(recipe.kind, axes, result.dtype, bool(recipe.macs), each)
+        each = cached.other_flops // result.numel
+        template = _Template(cached.kind, axes, result.dtype, bool(cached.macs), each)
         bounded(_TEMPLATES)[pattern] = template
 
 

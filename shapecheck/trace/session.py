@@ -18,14 +18,15 @@ from shapecheck._compat import torch_private
 from shapecheck._compat.patches import Patch, intercepted, patched_all
 from shapecheck._compat.torch_private import MODULE_CALL, dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.events import Forward
 from shapecheck.ir.graph import BUILT_AT, Scope, Weight
 from shapecheck.ir.sites import building_sites, current_site
 from shapecheck.ir.spec import Shape
 from shapecheck.trace import guards
 from shapecheck.trace.dispatcher import Dispatcher
+from shapecheck.trace.function_mode import FunctionMode
 from shapecheck.trace.meta_copy import MetaCopies
 from shapecheck.trace.plan import ModuleRepair
-from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.state import CannotFollow, TraceState
 from shapecheck.trace.values import Values
 
@@ -38,6 +39,10 @@ _IMPORT = sys.modules["_frozen_importlib"], "_find_and_load"  # runs for each mo
 
 
 class Session:
+    """The two tracing modes and the patches that they need, for one run of a program."""
+
+    recorder_type = FunctionMode
+
     def __init__(
         self, state: TraceState, *, building: bool = False, dtype: torch.dtype | None = None
     ) -> None:
@@ -45,7 +50,7 @@ class Session:
         self.building = building
         self.copies = MetaCopies(state, dtype)
         self.values = Values(state, self.meta_copy_of, building)
-        self.recorder = Recorder(state, self.values, Scope(None, None, None))
+        self.recorder = self.recorder_type(state, self.values, Scope(None, None, None))
         self.dispatcher = Dispatcher(state)
         self.dispatcher.record_stray = self.recorder.record
         self.names: dict[nn.Module, str] = {}
@@ -132,6 +137,7 @@ class Session:
         if not self.state.in_backward:
             parent.steps.append(scope)
         recorder.scope = scope
+        forward = self._begin_forward(scope) if parent.module is None else None
         try:
             if self.module_repairs:
                 result = self._repaired(scope, module, partial(run, module))(*args, **kwargs)
@@ -142,8 +148,15 @@ class Session:
             raise
         finally:
             recorder.scope = parent
+            if forward:
+                forward.end = self.state.recording.now
         scope.outputs = self.values.all_in(result)
         return result
+
+    def _begin_forward(self, scope: Scope) -> Forward | None:
+        """The event for a module call that no other encloses, unless it is the loss."""
+        state = self.state
+        return state.recording.add(Forward(scope), scope.site) if state.phase == "forward" else None
 
     def _repaired(
         self, scope: Scope, module: nn.Module, run: Callable[..., Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,8 +16,11 @@ from shapecheck._compat.torch_private import (
     functions_off,
     sequence_number,
 )
+from shapecheck.config.cards import Card
 from shapecheck.ir.contents import Contents, Operand, copied_from
 from shapecheck.ir.graph import Call, Guess, Scope
+from shapecheck.ir.kernels import Kernel
+from shapecheck.ir.recording import Recording
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import dense, meta_tensor, spec_of
 from shapecheck.ir.storage import AllocationLog, Block
@@ -31,25 +34,32 @@ class CannotFollow(BaseException):
 
 
 class TraceState:
+    """The recording so far, the call that is running, and how unknown values are guessed."""
+
     def __init__(
         self,
         device: str,
         *,
         second_guess: bool = False,
         flipped: frozenset[Site | None] = frozenset(),
+        card: Card | None = None,
     ) -> None:
         self.device = device
+        self.card = card  # None is taken for an H100
         self.second_guess = second_guess
         self.flipped = flipped
         self.allocations = AllocationLog(device)
+        self.recording = Recording(self.allocations)
+        self.calls, self.kernels = self.recording.calls, self.recording.kernels
+        self.guesses, self.uncounted = self.recording.guesses, self.recording.uncounted
+        self.phase = "forward"
+        # Without gradients, a call that is answered from the cache reaches no ATen operator.
+        self.keeps_cached_kernels = False
         self.evaluator = Evaluator(signed=second_guess)
         self.macs = self.other_flops = 0  # running totals
-        self.uncounted: set[str] = set()
-        self.guesses: list[Guess] = []
         self.arrays_are_guesses = False  # once a guess has gone out to numpy
         self._guess_counts: dict[tuple[Scope, Site | None], int] = defaultdict(int)
 
-        self.calls: list[Call] = []
         self.first_sequence_numbers: list[int] = []  # of each call's autograd nodes
         self.call: Call | None = None  # the one that is running
         self.blamed: Call | None = None  # the one that new storages are put down to
@@ -93,6 +103,22 @@ class TraceState:
         self.repeatable = False
         operand = self.operand(tensor)
         return self.evaluator.values(operand), operand.is_exact
+
+    def launch(
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        result: Any,
+        macs: int = 0,
+        other_flops: int = 0,
+        op: OpOverload | None = None,
+        kwargs: tuple[tuple[str, Any], ...] = (),
+    ) -> None:
+        """Record a kernel, given in specs, and count its cost."""
+        self.macs += macs
+        self.other_flops += other_flops
+        fields = name, op, args, kwargs, result, macs, other_flops
+        self.kernels.append(Kernel(*fields, self.phase, self.blamed, self.label))
 
     def guess(self, kind: str, text: str) -> None:
         call = self.call

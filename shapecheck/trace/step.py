@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from shapecheck._compat import torch_private
 from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.events import Backward
 from shapecheck.ir.graph import LOSS, Failure, Scope, Trace
 from shapecheck.ir.sites import OWNERS, USER, raising_sites
 from shapecheck.ir.spec import require
-from shapecheck.trace import guards, naming, objective
+from shapecheck.trace import autocast, guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
 from shapecheck.trace.inputs import InputMaker
 from shapecheck.trace.plan import Input, Plan
@@ -57,7 +58,6 @@ class _Step:
         self.trace = Trace(
             model, plan.training, self.outside, Scope(None, None, None), self.state.allocations
         )
-        self.phase = "forward"
 
     def run(self) -> Trace:
         plan, session, trace = self.plan, self.session, self.trace
@@ -119,7 +119,7 @@ class _Step:
 
     def _run_phases(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         dtype = AUTOCAST_DTYPES.get(self.plan.precision or "")
-        with torch.autocast("cpu", dtype) if dtype else nullcontext():
+        with autocast.mixed_precision(self.plan.device, dtype) if dtype else nullcontext():
             self._enter("forward")
             output = call_as_root(self.trace.model, *args, **kwargs)
             self.trace.outputs = self.session.values.all_in(returned_tensors(output))
@@ -137,7 +137,7 @@ class _Step:
             self._backward([loss for loss in losses if loss.requires_grad])
 
     def _enter(self, phase: str) -> None:
-        self.phase = phase
+        self.state.phase = phase
         self.trace.phase_starts[phase] = len(self.state.allocations.changes)
         if phase == "loss":
             self.session.recorder.scope = self.trace.loss_scope
@@ -212,7 +212,9 @@ class _Step:
             gradients = [torch.ones_like(loss) for loss in losses]
         before = state.macs
         if losses:
+            event = state.recording.add(Backward(trace.objectives))
             call_as_root(torch_private.run_backward, losses, gradients)
+            event.end = state.recording.now
         trace.backward_macs = state.macs - before
 
     def _note_failure(self, error: BaseException) -> None:
@@ -222,12 +224,15 @@ class _Step:
         call = vars(error).get(FAILED_CALL) or vars(cause).get(FAILED_CALL)
         scope = vars(error).get(FAILED_SCOPE) or self.session.recorder.scope
         stack = raising_sites(error)
-        self.trace.failure = Failure(error, self.phase, call.scope if call else scope, call, stack)
+        self.trace.failure = Failure(
+            error, self.state.phase, call.scope if call else scope, call, stack
+        )
 
     def _finish(self) -> None:
         state, session, trace = self.state, self.session, self.trace
         called = [step for step in self.outside.steps if isinstance(step, Scope)]
         trace.root = called[-1] if called else Scope(trace.model, None, None)
+        trace.kernels = state.kernels
         trace.root.parent = None
         trace.made_in_forward = list(session.new_modules)
         if self._model_may_have_changed():

@@ -60,7 +60,16 @@ def updated(old: Tensor, written: Tensor) -> Tensor:
     return old
 
 
+def _is_unchanged_operand(result: Tensor, call: Call) -> bool:
+    value: Value | None = getattr(result, VALUE, None)
+    if value is None or value not in call.inputs or call.name == "lift_fresh":  # as in `from_numpy`
+        return False
+    return value.version == value.block.version and value.requires_grad == result.requires_grad
+
+
 class Values:
+    """Finds the value of each operand, and makes one for each result."""
+
     def __init__(
         self, state: TraceState, meta_copy_of: Callable[[Tensor], Tensor], building: bool
     ) -> None:
@@ -201,6 +210,8 @@ class Values:
         """A call's outputs are what it returns, and then any other operand that it wrote to."""
         block_for = self.state.block
         if isinstance(result, Tensor):
+            if _is_unchanged_operand(result, call):
+                return
             made = [result]
         else:
             made = tensors_in(result) if isinstance(result, (tuple, list)) else []

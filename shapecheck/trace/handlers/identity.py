@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from shapecheck.ir.spec import require
 from shapecheck.trace.handlers.registry import handles, properties
+from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import VALUE
-
-if TYPE_CHECKING:
-    from shapecheck.trace.recorder import Recorder
 
 
 @handles(Tensor.data_ptr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,7 @@ from shapecheck.ir.sites import OWNERS, TORCH
 from shapecheck.ir.spec import META, map_leaves
 from shapecheck.trace.devices import CPU, CUDA, WITH_THE_MODEL, is_accelerator, label_for, label_of
 from shapecheck.trace.handlers.registry import handles, properties
-
-if TYPE_CHECKING:
-    from shapecheck.trace.recorder import Recorder
+from shapecheck.trace.recorder import Recorder
 
 
 @handles(properties.device.__get__)

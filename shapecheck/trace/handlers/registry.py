@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shapecheck._compat import torch_private
+from shapecheck.trace.recorder import Recorder
 
-if TYPE_CHECKING:
-    from shapecheck.trace.recorder import Recorder
-
-Special = Callable[["Recorder", Any, Any, dict[str, Any]], Any]
+Special = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 FUNCTIONS: dict[Any, Special] = {}
 properties: Any = Tensor  # untyped, so that `properties.device.__get__` is the descriptor's
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +14,8 @@ from shapecheck.ir.spec import dtype_name, map_leaves, require
 from shapecheck.trace.devices import CPU, is_accelerator, label_of
 from shapecheck.trace.evaluate import for_real
 from shapecheck.trace.handlers.registry import handles
+from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import tensors_in
-
-if TYPE_CHECKING:
-    from shapecheck.trace.recorder import Recorder
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
