@@ -26,9 +26,9 @@ from typing import IO, NoReturn
 import watchfiles
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.load import footprint
-from shapecheck.load.failures import is_library
 from shapecheck.report import units
+from shapecheck.sandbox import footprint
+from shapecheck.sandbox.callers import is_library
 from shapecheck.support.terminal import progress
 
 _QUIET_MS = 10  # an editor's save is several events; this long a pause ends it

@@ -11,6 +11,7 @@ from types import FrameType
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OWNERS, USER
+from shapecheck.sandbox import refusal
 from shapecheck.support.files import shown
 
 _MOST_CALLERS = 3
@@ -61,6 +62,8 @@ def explain(error: BaseException, notes: Iterable[str] = ()) -> str:
 def _summary(error: BaseException) -> str:
     if isinstance(error, WithheldError):
         return str(error)
+    if reason := refusal(error):
+        return reason
     if isinstance(error, SystemExit):
         return f"the script exits ({error.code!r}) before the model is built"
     message = error.msg if isinstance(error, SyntaxError) else str(error)

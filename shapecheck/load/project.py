@@ -19,13 +19,13 @@ import torch
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OURS, OWNERS
-from shapecheck.load import footprint
 from shapecheck.load.failures import calling_files, explain, is_library
 from shapecheck.load.notebook import is_notebook
 from shapecheck.load.process import settings_restored
 from shapecheck.load.restraints import restrained
 from shapecheck.load.script import Script
 from shapecheck.load.source import Source, Sources
+from shapecheck.sandbox import footprint
 from shapecheck.trace import building
 
 
@@ -63,7 +63,7 @@ class Project(MetaPathFinder, Loader):
         with ExitStack() as stack:
             if not self._depth:
                 stack.enter_context(self._as_a_script())
-                stack.enter_context(restrained(self.notes, [self.root, *self._own_folders[:1]]))
+                stack.enter_context(restrained(self.notes))
             # `building` puts torch's settings back, but the default dtype must hold in `forward`.
             stack.callback(lambda: torch.set_default_dtype(default_dtype))
             default_dtype = torch.get_default_dtype()

@@ -11,36 +11,22 @@ import builtins
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from shapecheck._compat.patches import Patch, patched_all
-from shapecheck.ir.sites import LIBRARY, OWNERS, TORCH
-from shapecheck.load import footprint
-from shapecheck.load.failures import WithheldError, callers, is_library
+from shapecheck.load.failures import WithheldError
 from shapecheck.load.launcher import single_process
 from shapecheck.load.weights import without_weights
 
-_FILE_OPERATIONS = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace", "symlink", "chmod")
-# Temporary files, and whatever a library does as it is imported, are not the script's work.
-_HOUSEKEEPING = ("tempfile", "importlib._bootstrap")
-
 
 @contextmanager
-def restrained(notes: list[str], folders: Sequence[Path]) -> Iterator[None]:
+def restrained(notes: list[str]) -> Iterator[None]:
     """No weights, no writing, no prompts, no training and no command-line arguments."""
-    files = _Files(folders)
     replacements: list[Patch] = [
-        (builtins, "open", files.opener(open)),
-        (io, "open", files.opener(open)),
-        *((os, name, files.operation(getattr(os, name))) for name in _FILE_OPERATIONS),
-        (Path, "touch", files.operation(Path.touch)),
-        (os, "system", lambda command: 0),
         (torch, "save", _saver(torch.save)),
         (builtins, "input", _refusal("the model depends on an answer typed at a prompt")),
         (builtins, "breakpoint", lambda *args, **kwargs: None),
@@ -48,60 +34,8 @@ def restrained(notes: list[str], folders: Sequence[Path]) -> Iterator[None]:
         (argparse.ArgumentParser, "parse_known_args", _lenient_parser(notes)),
         *single_process(),
     ]
-    if accessor := getattr(Path, "_accessor", None):  # Python 3.10's pathlib has its own copies
-        shared = (patch for patch in replacements if patch[0] in (io, os))
-        replacements += [
-            (accessor, name, new) for _, name, new in shared if hasattr(accessor, name)
-        ]
     with patched_all(replacements), without_weights(notes):
         yield
-
-
-class _Files:
-    """Drops the user's own writes, and refuses a library's within the project.
-
-    Elsewhere, and in hidden folders, libraries keep their caches as they always do.
-    """
-
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
-
-    def opener(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            if isinstance(file, str | os.PathLike):
-                if not set(mode) & set("wax+"):
-                    if self._is_inside(file):
-                        footprint.record(Path(file))
-                elif self._drops(file):
-                    file, mode = os.devnull, mode.replace("x", "w")
-            return real(file, mode, *args, **kwargs)
-
-        return guarded
-
-    def operation(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            # Of two paths, the second is written. One given with `dir_fd` is not from the cwd.
-            paths = [value for value in args if isinstance(value, str | bytes | os.PathLike)]
-            written = paths[-1] if paths and kwargs.get("dir_fd") is None else None
-            return None if self._drops(written) else real(*args, **kwargs)
-
-        return guarded
-
-    def _drops(self, path: Any) -> bool:
-        frames = list(takewhile(lambda frame: is_library(frame.f_code.co_filename), callers()))
-        if any(frame.f_globals.get("__name__") in _HOUSEKEEPING for frame in frames):
-            return False
-        if not any(OWNERS[frame.f_code.co_filename] in (LIBRARY, TORCH) for frame in frames):
-            return True
-        if path is not None and self._is_inside(path):
-            raise WithheldError(f"the model needs a statement that would write {os.fspath(path)}")
-        return False
-
-    def _is_inside(self, file: Any) -> bool:
-        path = Path(os.fsdecode(file)).resolve()
-        inner = (path.relative_to(f).parts for f in self._folders if path.is_relative_to(f))
-        is_plain = any(not any(part.startswith(".") for part in parts) for parts in inner)
-        return is_plain and not is_library(str(path))
 
 
 def _saver(real: Callable[..., None]) -> Callable[..., None]:

@@ -11,8 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from shapecheck.load import footprint, syntax
+from shapecheck.load import syntax
 from shapecheck.load.notebook import is_notebook, read_notebook
+from shapecheck.sandbox import footprint
 
 if TYPE_CHECKING:
     from shapecheck.load.effects import Effects

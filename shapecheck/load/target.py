@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.load import footprint
+from shapecheck.sandbox import footprint
 from shapecheck.support.spelling import suggestion
 
 _SUFFIXES = (".py", ".ipynb")

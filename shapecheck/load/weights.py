@@ -160,4 +160,7 @@ class _Libraries:
 
 
 def _is_a_librarys(namespace: dict[str, Any] | None) -> bool:
-    return is_library((namespace or {}).get("__file__") or "<unknown>")
+    """The standard library is known by name: to judge a path can itself run `import ntpath`."""
+    names = namespace or {}
+    is_standard = str(names.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+    return is_standard or is_library(names.get("__file__") or "<unknown>")

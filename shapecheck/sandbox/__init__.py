@@ -1,1 +1,24 @@
-"""Keeps checked code from changing files or using the network."""
+"""Run the user's code so that it changes no file and sends nothing over the network.
+
+There are three layers. Python's file functions are redirected to a throwaway overlay. An audit hook
+refuses what passes them by. On Linux, Landlock stops native code and child processes.
+"""
+
+from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted
+from shapecheck.sandbox.refusals import RefusedError, refusal
+from shapecheck.sandbox.state import Sandbox, current, outside, readable, real_files, writable
+
+__all__ = [
+    "RefusedError",
+    "Sandbox",
+    "call_confined",
+    "confined",
+    "current",
+    "outside",
+    "readable",
+    "real_files",
+    "redirected",
+    "refusal",
+    "substituted",
+    "writable",
+]

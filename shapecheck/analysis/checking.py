@@ -1,0 +1,57 @@
+"""Carry out a job: get its model, examine it, and hold the report against what is expected."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from shapecheck import sandbox
+from shapecheck.analysis.expectations import review
+from shapecheck.analysis.pipeline import examine
+from shapecheck.errors import CannotCheckError
+from shapecheck.load import build, opened, opened_object
+from shapecheck.load.failures import explain
+from shapecheck.report import Report
+
+if TYPE_CHECKING:
+    from shapecheck.analysis.job import Job
+
+
+def check(job: Job) -> Report:
+    options = job.options
+    with ExitStack() as stack:
+        if isinstance(job.model, (str, Path)):
+            model, name, file = stack.enter_context(opened(str(job.model), job.root))
+        else:
+            model, name, file = build(job.model), None, None
+        if model is not job.model:
+            _refuse_live_optimizer(model, options.optimizer)
+        if isinstance(options.loss, str) and ":" in options.loss:
+            loss = stack.enter_context(opened_object(options.loss, job.root))
+            options = options._replace(loss=loss)
+        report = examine(model, job.inputs, job.kwargs, options, name=name, file=file)
+        _refuse_stopped_run(report)
+        if (box := sandbox.current()) and box.programs:
+            report = replace(report, assumptions=(*report.assumptions, *box.assumptions()))
+        with sandbox.real_files():  # the script may have written over the checkpoint
+            return review(report, model, options, name=job.name, file=file)
+
+
+def _refuse_live_optimizer(built: nn.Module, optimizer: object) -> None:
+    """A factory may hand back a live model, which an optimizer can hold."""
+    if not isinstance(optimizer, str) and all(weight.is_meta for weight in built.parameters()):
+        raise CannotCheckError(
+            "a live optimizer cannot hold the weights of a model that is built for the "
+            "check: pass the live model, or the optimizer's name"
+        )
+
+
+def _refuse_stopped_run(report: Report) -> None:
+    """What the sandbox refused is no mistake in the model."""
+    failure = report.details and report.details.trace.failure
+    if failure and sandbox.refusal(failure.error):
+        raise CannotCheckError(f"cannot follow the model: {explain(failure.error)}")

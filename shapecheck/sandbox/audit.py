@@ -1,0 +1,111 @@
+"""Refuse, at the user's line, the writes that were not redirected, and any use of the network."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import socket
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from shapecheck.sandbox import landlock
+from shapecheck.sandbox.callers import frames, is_importing_library
+from shapecheck.sandbox.files import WRITE_FLAGS
+from shapecheck.sandbox.refusals import RefusedError
+from shapecheck.sandbox.state import Sandbox, current, is_path, real_files
+
+# These ask `uname`, `ldconfig` and the like about the system.
+_INQUIRERS = {"platform", "ctypes.util", "uuid"}
+_LONGEST_COMMAND = 80
+
+
+@cache
+def install() -> None:
+    """Python cannot remove a hook. This one acts only on threads that are in a sandbox."""
+    sys.addaudithook(_hook)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _CHECKS and (sandbox := current()) and sandbox.audited:
+        with real_files():
+            _CHECKS[event](sandbox, *arguments)
+
+
+def _open(sandbox: Sandbox, path: Any, mode: object, flags: int) -> None:
+    if flags & WRITE_FLAGS:
+        _change(sandbox, path)
+
+
+def _change(sandbox: Sandbox, path: Any, *rest: object) -> None:
+    if is_path(path) and (name := os.fsdecode(path)) not in (os.devnull, ":memory:", ""):
+        if not sandbox.overlay.owns(os.path.realpath(name)):
+            raise RefusedError(
+                f"a check changes no file, and cannot redirect this change to {name}"
+            )
+
+
+def _change_two(sandbox: Sandbox, first: Any, second: Any, *rest: object) -> None:
+    _change(sandbox, first)
+    _change(sandbox, second)
+
+
+def _look_up(sandbox: Sandbox, host: Any, *rest: object) -> None:
+    name = os.fsdecode(host or "")
+    if name not in ("", "localhost", "127.0.0.1", "0.0.0.0", "::1", socket.gethostname()):
+        raise _offline(name)
+
+
+def _connect(sandbox: Sandbox, connection: object, address: Any) -> None:
+    if isinstance(address, tuple):
+        # On Windows, `socketpair` connects to a port of its own.
+        if not any(frame.f_code.co_name.endswith("socketpair") for frame in frames()):
+            raise _offline(address[0])
+    elif address is not None and not sandbox.overlay.owns(name := os.fsdecode(address)):
+        if not name.startswith("\0listener-"):  # multiprocessing's, on some versions
+            raise _offline(name)
+
+
+def _offline(host: object) -> RefusedError:
+    return RefusedError(f"a check does not use the network, and this would reach {host}")
+
+
+def _run(sandbox: Sandbox, command: Any) -> None:
+    if is_importing_library() or any(f.f_globals.get("__name__") in _INQUIRERS for f in frames()):
+        return
+    words = [os.fsdecode(word) for word in ([command] if is_path(command) else command)]
+    text = words[-1] if len(words) == 1 or words[1:-1] == ["-c"] else shlex.join(words)
+    text = text[:_LONGEST_COMMAND].partition("\n")[0]
+    if landlock.version() < landlock.COVERS_PROGRAMS:
+        raise RefusedError(f"a check starts no program on this system: `{text}` could change files")
+    sandbox.programs.append(text)
+
+
+def _replace_process(sandbox: Sandbox, path: Any, command: Any, *rest: object) -> None:
+    if os.getpid() == sandbox.process:
+        raise RefusedError(f"a check cannot hand its process over to {os.fsdecode(path)}")
+    _run(sandbox, command)
+
+
+def _signal(sandbox: Sandbox, process: int, number: int) -> None:
+    if number and process in (0, sandbox.process, os.getppid()):
+        raise RefusedError("a check does not let the code signal the checking process")
+
+
+_CHANGES = "remove rmdir mkdir truncate chmod chown chflags utime setxattr removexattr".split()
+_CHECKS: dict[str, Callable[..., None]] = {
+    "open": _open,
+    "sqlite3.connect": _change,
+    **{f"os.{name}": _change for name in _CHANGES},
+    **dict.fromkeys(("os.rename", "os.link", "os.symlink", "_winapi.CopyFile2"), _change_two),
+    **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _connect),
+    **dict.fromkeys(("socket.getaddrinfo", "socket.gethostbyname"), _look_up),
+    "socket.gethostbyaddr": _look_up,
+    **dict.fromkeys(("os.system", "os.startfile"), _run),
+    "subprocess.Popen": lambda sandbox, program, command, *rest: _run(sandbox, command),
+    "os.posix_spawn": lambda sandbox, program, command, *rest: _run(sandbox, command),
+    "os.spawn": lambda sandbox, mode, program, command, *rest: _run(sandbox, command),
+    "os.exec": _replace_process,
+    **dict.fromkeys(("os.kill", "os.killpg"), _signal),
+}
