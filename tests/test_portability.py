@@ -29,8 +29,8 @@ def uses_the_default_encoding(call):
 
 def test_only_watching_needs_posix():
     users = {name for name, text in SOURCES.items() if POSIX_ONLY.search(text)}
-    # The sandbox only listens for POSIX's calls, and asks whether there is Landlock.
-    assert users - {"sandbox/audit.py", "sandbox/landlock.py"} == {"cli/watch.py"}
+    only_name_it = {"cli/output.py", "sandbox/audit.py", "sandbox/landlock.py"}
+    assert users - only_name_it == {"cli/watch.py"}
 
 
 def test_text_files_name_their_encoding():

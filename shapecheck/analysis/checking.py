@@ -14,7 +14,6 @@ from shapecheck.analysis.expectations import review
 from shapecheck.analysis.pipeline import examine
 from shapecheck.errors import CannotCheckError
 from shapecheck.load import build, opened, opened_object
-from shapecheck.load.failures import explain
 from shapecheck.report import Report
 
 if TYPE_CHECKING:
@@ -34,7 +33,6 @@ def check(job: Job) -> Report:
             loss = stack.enter_context(opened_object(options.loss, job.root))
             options = options._replace(loss=loss)
         report = examine(model, job.inputs, job.kwargs, options, name=name, file=file)
-        _refuse_stopped_run(report)
         if (box := sandbox.current()) and box.programs:
             report = replace(report, assumptions=(*report.assumptions, *box.assumptions()))
         with sandbox.real_files():  # the script may have written over the checkpoint
@@ -48,10 +46,3 @@ def _refuse_live_optimizer(built: nn.Module, optimizer: object) -> None:
             "a live optimizer cannot hold the weights of a model that is built for the "
             "check: pass the live model, or the optimizer's name"
         )
-
-
-def _refuse_stopped_run(report: Report) -> None:
-    """What the sandbox refused is no mistake in the model."""
-    failure = report.details and report.details.trace.failure
-    if failure and sandbox.refusal(failure.error):
-        raise CannotCheckError(f"cannot follow the model: {explain(failure.error)}")

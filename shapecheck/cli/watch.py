@@ -40,11 +40,16 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _Version = tuple[int, int, int] | None
 
 
-def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
+def watch(
+    run_once: Callable[[], object],
+    paths: Iterable[Path] = (),
+    on_crash: Callable[[str], object] = lambda reason: None,
+) -> None:
     """Call `run_once` now and after each save, until Ctrl-C.
 
     `run_once` prints its own report or error. The files that it loads models from are watched
-    without being named; `paths` adds others, such as `pyproject.toml`.
+    without being named; `paths` adds others, such as `pyproject.toml`. `on_crash` is told why a
+    check died before it could print anything.
     """
     files = {path.resolve() for path in paths}
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -54,7 +59,7 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
                 print(_CLEAR_SCREEN, end="")
             started = time.time_ns()
             versions = _versions(files)
-            read, libraries = _run_forked(run_once, started)
+            read, libraries = _run_forked(run_once, started, on_crash)
             # A run that fails early reads few files, so those of earlier runs stay watched.
             versions |= _versions(read - files, not_after=started)
             files |= read
@@ -69,7 +74,9 @@ def watch(run_once: Callable[[], object], paths: Iterable[Path] = ()) -> None:
         gc.unfreeze()
 
 
-def _run_forked(run_once: Callable[[], object], started: int) -> tuple[set[Path], list[str]]:
+def _run_forked(
+    run_once: Callable[[], object], started: int, on_crash: Callable[[str], object]
+) -> tuple[set[Path], list[str]]:
     """Run one check in a child; return the files that it read and the libraries it imported."""
     _flush()
     gc.freeze()  # or the child's collector would touch, and so copy, every inherited page
@@ -92,6 +99,7 @@ def _run_forked(run_once: Callable[[], object], started: int) -> tuple[set[Path]
         if status:
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             print(f"error: the check crashed: {cause}", file=sys.stderr)
+            on_crash(f"the check crashed: {cause}")
         return _files_read(log), _noted(log, "library")
 
 

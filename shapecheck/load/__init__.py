@@ -12,6 +12,7 @@ from torch import nn
 from shapecheck.load.construct import construct_alone
 from shapecheck.load.failures import explained
 from shapecheck.load.target import parse_target
+from shapecheck.sandbox import redirected
 
 if TYPE_CHECKING:
     from shapecheck.load.lookup import Lookup
@@ -43,7 +44,7 @@ def _looked_up(target: str, root: Path | None, take: Callable[[Lookup], T]) -> I
 
     root = (root or Path()).resolve()
     parsed = parse_target(target, root)
-    with Project(root, parsed.file) as project:
+    with redirected(), Project(root, parsed.file) as project:
         with explained(f"load {target}", project.notes), project.running():
             found = take(Lookup(parsed, project))
         yield found

@@ -36,14 +36,18 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 def _open(sandbox: Sandbox, path: Any, mode: object, flags: int) -> None:
     if flags & WRITE_FLAGS:
         _change(sandbox, path)
+    elif is_path(path) and sandbox.is_open and sandbox.overlay.for_reading(path) is not path:
+        raise RefusedError(
+            f"a check has kept the changes to {path} aside, out of this read's sight"
+        )
 
 
 def _change(sandbox: Sandbox, path: Any, *rest: object) -> None:
-    if is_path(path) and (name := os.fsdecode(path)) not in (os.devnull, ":memory:", ""):
-        if not sandbox.overlay.owns(os.path.realpath(name)):
-            raise RefusedError(
-                f"a check changes no file, and cannot redirect this change to {name}"
-            )
+    name = os.fsdecode(path) if is_path(path) else ""
+    if name not in ("", os.devnull, ":memory:") and not sandbox.overlay.owns(
+        os.path.realpath(name)
+    ):
+        raise RefusedError(f"a check changes no file, and cannot redirect this change to {name}")
 
 
 def _change_two(sandbox: Sandbox, first: Any, second: Any, *rest: object) -> None:
@@ -63,8 +67,7 @@ def _connect(sandbox: Sandbox, connection: object, address: Any) -> None:
         if not any(frame.f_code.co_name.endswith("socketpair") for frame in frames()):
             raise _offline(address[0])
     elif address is not None and not sandbox.overlay.owns(name := os.fsdecode(address)):
-        if not name.startswith("\0listener-"):  # multiprocessing's, on some versions
-            raise _offline(name)
+        raise _offline(name)
 
 
 def _offline(host: object) -> RefusedError:

@@ -47,7 +47,7 @@ def is_filling_cache(path: str) -> bool:
 
 @cache
 def _caches() -> tuple[str, ...]:
-    home = os.path.realpath(os.path.expanduser("~"))  # noqa: PTH111
+    home = os.path.realpath(os.path.expanduser("~"))
     named = filter(None, map(os.environ.get, ("XDG_CACHE_HOME", "XDG_CONFIG_HOME")))
     folders = [*named, os.sep.join((home, "Library", "Caches"))]
     return (f"{home}{os.sep}.", *(os.path.realpath(folder) + os.sep for folder in folders))

@@ -1,6 +1,5 @@
 """What `os.scandir` gives for a folder that the overlay has changed."""
 
-# ruff: noqa: PTH
 from __future__ import annotations
 
 import os

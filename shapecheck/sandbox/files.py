@@ -1,6 +1,5 @@
 """Python's file functions, redirected to the overlay."""
 
-# ruff: noqa: PTH
 from __future__ import annotations
 
 import os
@@ -272,9 +271,8 @@ def _copyfile(sandbox: Sandbox, original: Function, src: Any, dst: Any, **kwargs
     overlay = sandbox.overlay
     with real_files():
         old, new = overlay.existing(src, follow=False), overlay.locate(dst)
-        is_real_file = stat.S_ISREG(os.lstat(str(old.stored)).st_mode) and not overlay.owns(
-            old.stored
-        )
+        is_regular = stat.S_ISREG(os.lstat(str(old.stored)).st_mode)
+        is_real_file = is_regular and not overlay.owns(old.stored)
         # Temporary files are for native code too, which needs them to be there.
         is_plain = not (new.is_folder or overlay.owns(new.path) or _is_for_cache(overlay, dst))
         if is_real_file and is_plain and old.path != new.path:

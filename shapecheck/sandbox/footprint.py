@@ -30,6 +30,7 @@ def record(file: Any) -> None:
         return
     with real_files():
         path = Path(os.fsdecode(file)).resolve()
-        if not (is_library(str(path)) or _SYSTEM_FOLDERS.intersection(path.parts[1:2])):
+        is_systems = not _SYSTEM_FOLDERS.isdisjoint(path.parts[1:2])
+        if not (is_systems or is_library(str(path)) or path.is_dir()):
             for listener in _listeners:
                 listener(path)

@@ -50,7 +50,7 @@ def restrict(writable: str) -> None:
     ruleset = _call(_CREATE_RULESET, denied, len(denied), 0)
     try:
         _allow(ruleset, [writable, _SEMAPHORES], changes)
-        devices = [path for name in _DEVICES for path in glob(f"/dev/{name}")]  # noqa: PTH207
+        devices = [path for name in _DEVICES for path in glob(f"/dev/{name}")]
         _allow(ruleset, [*devices, _THREAD_NAMES], changes & (_WRITE_FILE | _TRUNCATE))
         _libc().prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         _call(_RESTRICT_SELF, ruleset, 0)

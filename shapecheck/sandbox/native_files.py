@@ -1,4 +1,4 @@
-"""Send to the overlay the files that Python and torch open in native code."""
+"""Send to the overlay the files that Python, numpy and torch open in ways of their own."""
 
 from __future__ import annotations
 
@@ -49,6 +49,12 @@ def _save_script(sandbox: Sandbox, original: Function, script: Any, f: Any, **kw
 @NATIVE_FILES.replaces("torch._C:import_ir_module")
 def _load_script(sandbox: Sandbox, original: Function, unit: Any, file: str, *args: Any) -> Any:
     return original(unit, readable(file), *args)
+
+
+@NATIVE_FILES.replaces("numpy.lib._datasource:_FileOpeners.__getitem__")
+def _numpys_opener(sandbox: Sandbox, original: Function, openers: Any, suffix: Any) -> Any:
+    """`savetxt` and `loadtxt` keep the `open` that they found when they were imported."""
+    return open if suffix is None else original(openers, suffix)
 
 
 def databases() -> Iterator[Patch]:

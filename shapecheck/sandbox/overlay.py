@@ -1,7 +1,5 @@
 """A view of the file system in which changes are kept aside, and then thrown away."""
 
-# Paths here are plain strings: pathlib is slow, and can import while an import is under way.
-# ruff: noqa: PTH
 from __future__ import annotations
 
 import errno

@@ -85,8 +85,8 @@ def _temporary_folder(sandbox: Sandbox, original: Callable[[], str]) -> str:
 
 def temporary_folder(sandbox: Sandbox) -> str:
     with real_files():
-        folder = os.path.join(sandbox.overlay.scratch, "tmp")  # noqa: PTH118
-        os.makedirs(folder, exist_ok=True)  # noqa: PTH103
+        folder = os.path.join(sandbox.overlay.scratch, "tmp")
+        os.makedirs(folder, exist_ok=True)
     return folder
 
 

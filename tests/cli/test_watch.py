@@ -76,7 +76,7 @@ def test_a_session_of_edits(tmp_path):
         assert "width 3 run 1" in output_until("Watching")
         save(net, NET.format("os.kill(os.getpid(), 9)"))
         assert "crashed" in output_until("Watching")
-        save(net, NET.format("os._exit(3)"))
+        save(net, NET.format("__import__('ctypes').CDLL(None)._exit(3)"))
         assert "exit status 3" in output_until("Watching")
         save(net, NET.format(HANG))
         output_until("hanging")

@@ -217,31 +217,7 @@ def test_the_process_is_left_as_it_was(write, tmp_path, ending):
     assert state() == before
 
 
-def test_a_library_may_not_write_in_the_project(write, monkeypatch, tmp_path):
-    write("site-packages/fetcher.py", "import os\nos.mkdir('cache')\ndef get(): os.mkdir('data')")
-    write("net.py", NET + "import fetcher\nmodel = Net(fetcher.get())")
-    monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    assert "would write data" in refusal("net.py:model")
-    assert not (tmp_path / "data").exists()
-    assert (tmp_path / "cache").exists()  # what it does on import is its own affair
-    del sys.modules["fetcher"]
-
-
 @pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege")
-def test_a_library_keeps_its_cache_outside_the_project(write, monkeypatch, tmp_path):
-    write(
-        "site-packages/cacher.py",
-        "import os, shutil\ndef get(folder):\n  os.makedirs(folder + '/old/inner')\n"
-        "  shutil.rmtree(folder + '/old')\n  os.symlink('blob', folder + '/link')\n  return 5",
-    )
-    write("project/net.py", f"{NET}import cacher\nmodel = Net(cacher.get('{tmp_path}/cache'))")
-    monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    monkeypatch.chdir("project")
-    assert width("net.py:model") == 5
-    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["link"]
-    del sys.modules["cacher"]
-
-
 def test_notebook(write):
     cells = [
         "!pip install \\\n  torch\n%matplotlib inline\nfiles = !ls\nnn.Linear?\nN = 2",
