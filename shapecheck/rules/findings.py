@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from shapecheck.cost.details import flow_index
 from shapecheck.ir.graph import LOSS, Call, Scope, Trace
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding, Severity, catalog
+from shapecheck.report.fixes import Fix
 from shapecheck.rules import source
 from shapecheck.rules.building import building_site
 
@@ -92,11 +94,15 @@ def finding(
     label: str = "",
     severity: Severity | None = None,
     site: Site | None = None,
+    fixes: Iterable[Fix | None] = (),
 ) -> Finding:
-    """`site` is for a fault between calls; the default is the statement that runs `at`."""
+    """`site` is for a fault between calls; the default is the statement that runs `at`.
+
+    `fix` is the line to change, and `fixes` are edits that would mend the finding.
+    """
     site = site or (at and site_of(at)) or fix
     start, end = source.span_at(site) if site else (None, None)
-    return Finding(
+    found = Finding(
         rule,
         severity or catalog.rules()[rule].severity,
         message,
@@ -113,3 +119,12 @@ def finding(
         fix_source=(fix and source.text_at(fix)) or None,
         node=flow_index(trace, at) if isinstance(at, Call) else None,
     )
+    return with_fixes(found, fixes)
+
+
+def with_fixes(found: Finding, fixes: Iterable[Fix | None], safe: bool = True) -> Finding:
+    """Offer these fixes. One is safe only if it is alone, and the finding fails the check."""
+    fixes = list(fixes)
+    safe = safe and len(fixes) == 1 and found.severity != "note"
+    offered = [fix if safe else replace(fix, safe=False) for fix in dict.fromkeys(fixes) if fix]
+    return replace(found, fix=next(iter(offered), None), other_fixes=tuple(offered[1:]))

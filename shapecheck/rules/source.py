@@ -7,13 +7,36 @@ import dis
 import linecache
 import sys
 from collections.abc import Iterator
-from functools import lru_cache
-from itertools import chain
+from functools import cached_property, lru_cache
 from types import CodeType
 
 from shapecheck.ir.sites import Site
+from shapecheck.report.fixes import split_lines
 
 Node = ast.expr | ast.stmt
+
+
+class ParsedFile:
+    """A file's lines and syntax tree, as `linecache` has it."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.lines = split_lines(text)
+        try:
+            self.tree = ast.parse(text)
+        except (SyntaxError, ValueError):  # the file has changed since it ran
+            self.tree = ast.Module([], [])
+        self.nodes_by_line: dict[int, list[Node]] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, Node):
+                first = next(
+                    iter(getattr(node, "decorator_list", ())), node
+                )  # as code objects count
+                self.nodes_by_line.setdefault(first.lineno, []).append(node)
+
+    @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
 
 def text_at(site: Site) -> str:
@@ -31,7 +54,7 @@ def span_at(site: Site) -> tuple[int | None, int | None]:
 
 
 def function_of(code: CodeType) -> ast.FunctionDef | None:
-    for node in _nodes_by_line(_source(code)).get(code.co_firstlineno, ()):
+    for node in parsed(code.co_filename).nodes_by_line.get(code.co_firstlineno, ()):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             return node
     return None
@@ -41,33 +64,28 @@ def is_call_of(call: ast.Call, code: CodeType) -> bool:
     """Whether a call names this function, or the class that it initialises."""
     names = {code.co_name}
     if code.co_name == "__init__":
-        nodes = chain.from_iterable(_nodes_by_line(_source(code)).values())
+        nodes = ast.walk(parsed(code.co_filename).tree)
         function = function_of(code)
         names |= {n.name for n in nodes if isinstance(n, ast.ClassDef) and function in n.body}
     return ast.unparse(call.func).rpartition(".")[2] in names
 
 
-def _source(code: CodeType) -> str:
-    return "".join(linecache.getlines(code.co_filename))
+def text_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+def parsed(file: str) -> ParsedFile:
+    return _parsed(file, text_of(file))
 
 
 @lru_cache(maxsize=8)
-def _nodes_by_line(source: str) -> dict[int, list[Node]]:
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # the file has changed since it ran, or is a notebook's cell
-        return {}
-    nodes: dict[int, list[Node]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, Node):
-            first = next(iter(getattr(node, "decorator_list", ())), node)  # as code objects count
-            nodes.setdefault(first.lineno, []).append(node)
-    return nodes
+def _parsed(file: str, text: str) -> ParsedFile:
+    return ParsedFile(file, text)
 
 
 def nodes_at(site: Site) -> list[Node]:
     """What starts where the instruction does, outermost first. Python 3.10 knows only the line."""
-    nodes, columns = _nodes_by_line(_source(site.code)).get(site.line, ()), site.columns
+    nodes, columns = parsed(site.file).nodes_by_line.get(site.line, ()), site.columns
     return [node for node in nodes if columns is None or node.col_offset == columns[0]]
 
 
