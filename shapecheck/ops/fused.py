@@ -1,33 +1,27 @@
-"""Attention and recurrent layers, as the one kernel that a real device would run for each.
+"""Calls that a real device runs as one kernel, and the recurrent layers among them.
 
-Meta tensors would take the slow paths: the whole score matrix, or one step at a time.
+Meta tensors would take the slow paths: attention's whole score matrix, or one step at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import torch
 
-from shapecheck.ir.spec import (
-    HALVES,
-    Spec,
-    axis_order,
-    dense,
-    expands_to,
-    require,
-    require_one_dtype,
-)
-
-_SOFTMAX_FLOPS = 5
+from shapecheck.ir.spec import Spec, dense, require, require_one_dtype
+from shapecheck.ops.workspaces import copy_bytes
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A kernel's footprint. It keeps its operands and its first output for backward."""
+class FusedKernel:
+    """What such a kernel makes, costs and holds. It keeps its operands and first output."""
 
+    name: str  # of its ATen operator on CUDA; its gradient's has "_backward" after that
+    arguments: Mapping[str, Any]  # those that bear on its cost, by their names in the schema
     outputs: tuple[Spec, ...]
     macs: int
     other_flops: int
@@ -40,91 +34,19 @@ class Kernel:
 
 def all_attention_kernels_allowed() -> bool:
     """False within an `sdpa_kernel` block that rules one out."""
-    backends = torch.backends.cuda
-    return bool(backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled())
-
-
-def attention_kernel_name(
-    query: Spec,
-    key: Spec,
-    value: Spec,
-    mask: Spec | None,
-    *,
-    mask_learns: bool,
-    dropout: float,
-    causal: bool,
-    grouped: bool,
-    device: str,
-) -> str:
-    """Torch's choice of "flash", "efficient" or "math"; on CUDA, for an Ampere or later card."""
-    if not _suits_fused_attention(query, key, value, mask, grouped):
-        return "math"
-    width, value_width = query.shape[-1], value.shape[-1]
-    flash_allowed = torch.backends.cuda.flash_sdp_enabled() and width == value_width
-    if device == "cpu":
-        return "flash" if flash_allowed and not dropout and not mask_learns else "math"
-    half = query.dtype in HALVES
-    square = query.shape[-2] == key.shape[-2]
-    if flash_allowed and half and mask is None and width <= 256 and (square or not causal):
-        return "flash"
-    alignment = 8 if half else 4
-    efficient = (
-        torch.backends.cuda.mem_efficient_sdp_enabled()
-        and query.dtype != torch.float64
-        and query.shape[1] == key.shape[1]
-        and width % alignment == value_width % alignment == 0
-    )
-    return "efficient" if efficient else "math"
-
-
-def _suits_fused_attention(q: Spec, k: Spec, v: Spec, mask: Spec | None, grouped: bool) -> bool:
-    """Operands that no fused kernel takes go to the math path, which also gives the verdict."""
-    if any(
-        x.ndim != 4 or x.strides[-1] != 1 or x.dtype != q.dtype or not x.numel for x in (q, k, v)
-    ):
-        return False
+    cuda = torch.backends.cuda
     return (
-        q.dtype.is_floating_point
-        and k.shape[:3] == v.shape[:3]
-        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
-        and (q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1])
-        and (
-            mask is None
-            or (
-                mask.ndim in (2, 4)
-                and mask.dtype in (torch.bool, torch.float32, q.dtype)
-                and expands_to(mask.shape, (*q.shape[:3], k.shape[2]))
-            )
-        )
+        cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.cudnn_sdp_enabled()
     )
 
 
-def attention(query: Spec, key: Spec, value: Spec, name: str, device: str) -> Kernel:
-    rows = prod(query.shape[:3])
-    scores = rows * key.shape[2]
-    score_macs, mix_macs = scores * query.shape[3], scores * value.shape[3]
-    order = axis_order(query) if name == "flash" and 0 not in query.strides else (3, 1, 2, 0)
-    # CUDA's backward kernels add up the query's gradient in float32.
-    accumulator = 4 * query.numel if device == "cuda" and query.dtype in HALVES else 0
-    # With grouped queries, flash first works out the key's and value's gradients for every head.
-    spread = query.shape[1] // key.shape[1] if device == "cuda" else 1
-    ungrouped = spread * (key.numel + value.numel) * key.dtype.itemsize if spread > 1 else 0
-    return Kernel(
-        outputs=(dense((*query.shape[:3], value.shape[3]), query.dtype, order),),
-        macs=score_macs + mix_macs,
-        other_flops=_SOFTMAX_FLOPS * scores,
-        operand_macs=(score_macs, score_macs, mix_macs, 0),
-        shared_macs=mix_macs,
-        kept_bytes=4 * rows,  # each row's log-sum-exp
-        backward_scratch=accumulator + ungrouped,
-    )
-
-
-# Values kept for backward, for each hidden unit at each step of each layer and direction.
-_KEPT_PER_UNIT = {
-    "cuda": {"lstm": 6, "gru": 6, "rnn_tanh": 2, "rnn_relu": 2},
-    "cpu": {"lstm": 16, "gru": 6, "rnn_tanh": 2, "rnn_relu": 2},
-}
+# Values for each hidden unit at each step of each layer and direction.
+_KEPT_BY_ONEDNN = {"lstm": 16, "gru": 6, "rnn_tanh": 2, "rnn_relu": 2}
+_KEPT_BY_CUDNN = {"lstm": 5, "gru": 6, "rnn_tanh": 1, "rnn_relu": 1}
+# cuDNN's workspace has the gates of one layer, each layer's output, and room for each one's stream.
+_CUDNN_GATES = {"lstm": 4, "gru": 4, "rnn_tanh": 1, "rnn_relu": 1}
+_CUDNN_STREAM_BYTES = 8 * 2**20
+_CUDNN_STATES = 10
 
 
 def recurrent(
@@ -136,8 +58,9 @@ def recurrent(
     layers: int,
     directions: int,
     batch: int,
+    dropout: bool,
     device: str,
-) -> Kernel:
+) -> FusedKernel:
     """A whole LSTM, GRU or RNN, on time-major or packed input."""
     require_one_dtype(x, *states, *weights)
     require(x.dtype.is_floating_point, f"{kind} needs a floating input")
@@ -150,16 +73,31 @@ def recurrent(
     weight_macs = [steps * weight.numel if weight.ndim == 2 else 0 for weight in weights]
     first_layer_macs = directions * weight_macs[0]
     units = steps * hidden * layers * directions
-    gates = steps * weights[0].shape[0] * x.dtype.itemsize
     output = dense((*x.shape[:-1], directions * width), x.dtype)
-    between_layers = output.numel * x.dtype.itemsize if layers > 1 else 0
-    return Kernel(
+    sequence = steps * hidden * x.dtype.itemsize  # one layer's hidden states, in one direction
+    if device == "cuda":
+        # Dropout keeps a second copy of what passes between layers.
+        kept = (
+            directions * sequence * (_KEPT_BY_CUDNN[kind] * layers + (layers - 1) * (1 + dropout))
+        )
+        scratch = directions * sequence * (_CUDNN_GATES[kind] + layers) + copy_bytes(x)
+        scratch += layers * directions * _CUDNN_STREAM_BYTES + _CUDNN_STATES * states[-1].nbytes
+        forward_scratch = scratch + sum(weight.nbytes for weight in weights)
+        backward_scratch = scratch + (output.nbytes if copy_bytes(x) else 0)  # its gradient's copy
+    else:
+        kept = _KEPT_BY_ONEDNN[kind] * layers * directions * sequence
+        gates = steps * weights[0].shape[0] * x.dtype.itemsize
+        backward_scratch = gates + (output.nbytes if layers > 1 else 0)
+        forward_scratch = backward_scratch + weights[0].nbytes + weights[1].nbytes
+    return FusedKernel(
+        name="_cudnn_rnn",
+        arguments={"input": x, "weight": tuple(weights), "hx": states[0]},
         outputs=(output, *(dense(state.shape, x.dtype) for state in states)),
         macs=sum(weight_macs),
         other_flops=3 * units * weights[0].shape[0] // hidden,
         operand_macs=(first_layer_macs, *[0] * len(states), *weight_macs),
         shared_macs=sum(weight_macs) - first_layer_macs,
-        kept_bytes=_KEPT_PER_UNIT[device][kind] * units * x.dtype.itemsize,
-        forward_scratch=gates + between_layers + weights[0].nbytes + weights[1].nbytes,
-        backward_scratch=gates + between_layers,
+        kept_bytes=kept,
+        forward_scratch=forward_scratch,
+        backward_scratch=backward_scratch,
     )

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from shapecheck.ir.spec import Spec, axis_order, feature_map, is_channels_last, specs_in
 from shapecheck.ops.registry import Cost, Use
+
+if TYPE_CHECKING:
+    from shapecheck.config.cards import Card
 
 _HIDDEN: dict[str, Cost] = {}
 
@@ -23,6 +26,16 @@ _SHORT_DOT = 100  # with fewer terms for each output, cuDNN does without tensor 
 _POSITIONS_PER_SAMPLE = 256  # beyond this many for each in the batch, a few products idle the card
 _UNSORTED_INDICES = 3072  # an embedding's backward sorts more than this many
 _BYTES_PER_SORTED_INDEX = 40
+
+
+def compute_capability(card: Card | None) -> tuple[int, int]:
+    """With no card named, figures are those of the one that was measured: an H100."""
+    return card.compute_capability if card else (9, 0)
+
+
+def cublas_workspace(card: Card | None) -> int:
+    """What each thread that multiplies matrices takes from the allocator, for good."""
+    return 32 * 2**20 if compute_capability(card) >= (9, 0) else 8 * 2**20 + 128 * 2**10
 
 
 def hidden_bytes(use: Use, result: Any) -> int:

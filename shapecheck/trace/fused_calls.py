@@ -11,18 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shapecheck._compat import torch_private
-from shapecheck.ir.spec import META, dense, meta_tensor, require, spec_of
-from shapecheck.ops import fused
+from shapecheck.ir.spec import HALVES, META, dense, meta_tensor, require, spec_of
+from shapecheck.ops import attention, fused
+from shapecheck.ops.workspaces import compute_capability
 from shapecheck.trace.devices import CPU, is_accelerator
 from shapecheck.trace.evaluate import for_real
 from shapecheck.trace.state import TraceState
 
 
 class _Fused(torch.autograd.Function):
-    """Takes, keeps and costs what a `fused.Kernel` says."""
+    """Takes, keeps and costs what a `fused.FusedKernel` says."""
 
     @staticmethod
-    def forward(ctx: Any, state: TraceState, kernel: fused.Kernel, *operands: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, state: TraceState, kernel: fused.FusedKernel, *operands: Tensor | None
+    ) -> Any:
         outputs = tuple(_unknown(state, meta_tensor(spec)) for spec in kernel.outputs)
         if any(ctx.needs_input_grad):
             kept = torch.empty(kernel.kept_bytes, dtype=torch.uint8, device=META)
@@ -53,7 +56,7 @@ def _unknown(state: TraceState, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _run_fused(state: TraceState, kernel: fused.Kernel, *operands: Tensor | None) -> Any:
+def _run_fused(state: TraceState, kernel: fused.FusedKernel, *operands: Tensor | None) -> Any:
     if not torch.is_grad_enabled():
         operands = ()  # or `ctx.needs_input_grad` would still be true of weights
     return _Fused.apply(state, kernel, *operands)
@@ -70,25 +73,51 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    q, k, v = spec_of(query), spec_of(key), spec_of(value)
-    name = fused.attention_kernel_name(
-        q,
-        k,
-        v,
+    call = attention.Attention(
+        spec_of(query),
+        spec_of(key),
+        spec_of(value),
         None if attn_mask is None else spec_of(attn_mask),
-        mask_learns=attn_mask is not None and attn_mask.requires_grad,
-        dropout=dropout_p,
-        causal=is_causal,
-        grouped=options.get("enable_gqa", False),
-        device=state.device,
+        dropout_p,
+        is_causal,
+        options.get("enable_gqa", False),
+        attn_mask is not None and attn_mask.requires_grad,
     )
-    if name == "math":
+    if state.device == "cpu":
+        backend = attention.cpu_backend(call)
+    else:
+        backend = attention.cuda_backend(call, compute_capability(getattr(state, "card", None)))
+    if backend == "math":
+        if state.device == "cuda" and 0 < dropout_p < 1 and attention.is_well_formed(call):
+            return _attention_with_dropout(query, key, value, attn_mask, dropout_p, is_causal)
         result: Tensor = func(query, key, value, attn_mask, dropout_p, is_causal, **options)
         return result
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = attn_mask.to(query.dtype)
-    kernel = fused.attention(q, k, v, name, state.device)
+    kernel = attention.attention_kernel(call, backend, state.device)
     return _run_fused(state, kernel, query, key, value, attn_mask)[0]  # type: ignore[no-any-return]
+
+
+def _attention_with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool
+) -> Tensor:
+    """Torch's math path, step for step, but with CUDA's dropout, whose mask takes one byte."""
+    dtype = query.dtype
+    if causal:
+        mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = mask.to(dtype)
+    query, key, value = (x.float() if dtype in HALVES else x for x in (query, key, value))
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    scale = query.shape[-1] ** -0.25
+    scores = (query * scale) @ (key.mT * scale)
+    if mask is not None:
+        scores += mask
+    scores = torch.ops.aten._safe_softmax(scores, -1)
+    scores = torch.native_dropout(scores, dropout, True)[0]
+    output, _ = (scores @ value).to(dtype), scores.to(dtype)  # it returns the scores too
+    return output
 
 
 def flex_attention(
@@ -100,7 +129,7 @@ def flex_attention(
         q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3],
         f"cannot attend with {q}, {k} and {v}",
     )
-    kernel = fused.attention(q, k, v, "flash", state.device)
+    kernel = attention.attention_kernel(attention.Attention(q, k, v), "flash", state.device)
     per_row = dense(q.shape[:3], torch.float32)
     kernel = replace(kernel, outputs=(*kernel.outputs, per_row, per_row))
     return tuple(_run_fused(state, kernel, query, key, value, None))
@@ -112,10 +141,11 @@ def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Ten
         batch_sizes, _ = state.read(args[0])
         with for_real():
             batch = int(batch_sizes[0])
-    start, weights, _, layers, _, _, bidirectional, *rest = args[packed:]
+    start, weights, _, layers, dropout, training, bidirectional, *rest = args[packed:]
     batch_first = bool(rest and rest[0])
     if batch_first:
-        x = x.transpose(0, 1).contiguous()
+        x = x.transpose(0, 1)
+        x = x if state.device == "cuda" else x.contiguous()  # cuDNN's copy is not kept
     states = list(start) if isinstance(start, (tuple, list)) else [start]
     kernel = fused.recurrent(
         func.__name__,
@@ -125,8 +155,13 @@ def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Ten
         layers=layers,
         directions=1 + bidirectional,
         batch=batch if packed else x.shape[1],
+        dropout=bool(dropout and training),
         device=state.device,
     )
+    if packed:
+        kernel = replace(
+            kernel, arguments={**kernel.arguments, "batch_sizes": range(len(batch_sizes))}
+        )
     output, *ends = _run_fused(state, kernel, x, *states, *weights)
     return output.transpose(0, 1) if batch_first else output, *ends
 
@@ -193,7 +228,10 @@ def _rms_norm(state: TraceState, func: Any, input: Tensor, *args: Any, **kwargs:
         return func(input, *args, **kwargs)
     rows = input.shape[: -len(shape)].numel()
     output = dense(input.shape, input.dtype)
-    kernel = fused.Kernel((output,), 0, 4 * input.numel(), (0, 0), kept_bytes=4 * rows)
+    arguments = {"input": spec_of(input)}
+    kernel = fused.FusedKernel(
+        "_fused_rms_norm", arguments, (output,), 0, 4 * input.numel(), (0, 0), kept_bytes=4 * rows
+    )
     return _run_fused(state, kernel, input, weight)[0]
 
 
@@ -245,7 +283,10 @@ def _ctc_loss(
     longest = targets.shape[-1] if targets.ndim == 2 else -(-len(targets) // batch)
     paths = batch * len(log_probs) * (2 * longest + 1)
     losses = dense(log_probs.shape[1:-1], log_probs.dtype)
-    kernel = fused.Kernel((losses,), 0, 10 * paths, (0,), kept_bytes=paths * losses.dtype.itemsize)
+    arguments, kept = {"log_probs": spec_of(log_probs)}, paths * losses.dtype.itemsize
+    kernel = fused.FusedKernel(
+        "_ctc_loss", arguments, (losses,), 0, 10 * paths, (0,), kept_bytes=kept
+    )
     loss: Tensor = _run_fused(state, kernel, log_probs)[0]
     return loss if reduction == "none" else loss.sum()
 
