@@ -28,7 +28,6 @@ try:
     current_autograd_node = _C._current_autograd_node
     in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
     set_grad_enabled = _C._set_grad_enabled
-    cross_entropy, nll_loss = _C._nn.cross_entropy_loss, _C._nn.nll_loss_nd
     pack_sequences = _C._VariableFunctions._pack_padded_sequence
     unpack_sequences = _C._VariableFunctions._pad_packed_sequence
     to_copy = torch.ops.aten._to_copy.default

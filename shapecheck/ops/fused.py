@@ -30,6 +30,8 @@ class FusedKernel:
     kept_bytes: int = 0
     forward_scratch: int = 0
     backward_scratch: int = 0
+    forward_copies: tuple[int, ...] = ()  # the bytes of each operand that it copies while it runs
+    backward_copies: tuple[int, ...] = ()
 
 
 def all_attention_kernels_allowed() -> bool:
@@ -59,6 +61,7 @@ def recurrent(
     directions: int,
     batch: int,
     dropout: bool,
+    training: bool,
     device: str,
 ) -> FusedKernel:
     """A whole LSTM, GRU or RNN, on time-major or packed input."""
@@ -75,15 +78,14 @@ def recurrent(
     units = steps * hidden * layers * directions
     output = dense((*x.shape[:-1], directions * width), x.dtype)
     sequence = steps * hidden * x.dtype.itemsize  # one layer's hidden states, in one direction
+    copies = (x.nbytes, output.nbytes) if copy_bytes(x) else ()  # and the output's gradient
     if device == "cuda":
-        # Dropout keeps a second copy of what passes between layers.
-        kept = (
-            directions * sequence * (_KEPT_BY_CUDNN[kind] * layers + (layers - 1) * (1 + dropout))
-        )
-        scratch = directions * sequence * (_CUDNN_GATES[kind] + layers) + copy_bytes(x)
-        scratch += layers * directions * _CUDNN_STREAM_BYTES + _CUDNN_STATES * states[-1].nbytes
-        forward_scratch = scratch + sum(weight.nbytes for weight in weights)
-        backward_scratch = scratch + (output.nbytes if copy_bytes(x) else 0)  # its gradient's copy
+        between_layers = (layers - 1) * (2 if dropout and training else 1)
+        kept = directions * sequence * (_KEPT_BY_CUDNN[kind] * layers + between_layers)
+        sequences = directions * (_CUDNN_GATES[kind] + layers) - (kind == "gru" and not training)
+        fixed = layers * directions * _CUDNN_STREAM_BYTES + _CUDNN_STATES * states[-1].nbytes
+        backward_scratch = sequences * sequence + fixed
+        forward_scratch = backward_scratch + sum(weight.nbytes for weight in weights)
     else:
         kept = _KEPT_BY_ONEDNN[kind] * layers * directions * sequence
         gates = steps * weights[0].shape[0] * x.dtype.itemsize
@@ -100,4 +102,6 @@ def recurrent(
         kept_bytes=kept,
         forward_scratch=forward_scratch,
         backward_scratch=backward_scratch,
+        forward_copies=copies[:1],
+        backward_copies=copies,
     )

@@ -23,6 +23,7 @@ _HIDDEN: dict[str, Cost] = {}
 _RESIDENT_THREADS = 132 * 2048  # an H100's. A smaller card splits a reduction fewer ways
 _VECTOR_BYTES = 16  # tensor cores read channels in runs of this many bytes
 _SHORT_DOT = 100  # with fewer terms for each output, cuDNN does without tensor cores
+_FEW_GROUPS = 4  # these it convolves one by one; more need a kernel with widths of its own
 _POSITIONS_PER_SAMPLE = 256  # beyond this many for each in the batch, a few products idle the card
 _UNSORTED_INDICES = 3072  # an embedding's backward sorts more than this many
 _BYTES_PER_SORTED_INDEX = 40
@@ -148,7 +149,8 @@ def _cudnn_workspace(x: Spec, weight: Spec, y: Spec, given: dict[str, Any], back
         return sum(size for t in (x, y) if groups == 1 and (size := _padded(t, 1)) > t.nbytes)
     if groups == x.shape[1] > 1 and not given["transposed"]:  # mostly torch's own kernel
         return x.nbytes + y.nbytes if backward and unit_stride and x.dtype == torch.float16 else 0
-    transposes = _padded(x, groups) + _padded(y, groups) + weight.nbytes
+    padded_groups = groups if backward or groups > _FEW_GROUPS else 1
+    transposes = _padded(x, padded_groups) + _padded(y, padded_groups) + weight.nbytes
     batch, positions = x.shape[0], prod(x.shape[2:])
     if prod(weight.shape[2:]) == groups == 1 and unit_stride and positions % 4 == 0:
         # A plain product for each sample, and so in backward a weight gradient for each.

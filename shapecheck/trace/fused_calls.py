@@ -12,7 +12,8 @@ from torch import Tensor
 
 from shapecheck._compat import torch_private
 from shapecheck.ir.spec import HALVES, META, dense, meta_tensor, require, spec_of
-from shapecheck.ops import attention, fused
+from shapecheck.ops import attention
+from shapecheck.ops.fused import FusedKernel, recurrent
 from shapecheck.ops.workspaces import compute_capability
 from shapecheck.trace.devices import CPU, is_accelerator
 from shapecheck.trace.evaluate import for_real
@@ -20,35 +21,49 @@ from shapecheck.trace.state import TraceState
 
 
 class _Fused(torch.autograd.Function):
-    """Takes, keeps and costs what a `fused.FusedKernel` says."""
+    """Takes, keeps and costs what a `FusedKernel` says."""
 
     @staticmethod
-    def forward(
-        ctx: Any, state: TraceState, kernel: fused.FusedKernel, *operands: Tensor | None
-    ) -> Any:
+    def forward(ctx: Any, state: TraceState, kernel: FusedKernel, *operands: Tensor | None) -> Any:
+        copies = [_allocate(state, nbytes) for nbytes in kernel.forward_copies]
         outputs = tuple(_unknown(state, meta_tensor(spec)) for spec in kernel.outputs)
         if any(ctx.needs_input_grad):
-            kept = torch.empty(kernel.kept_bytes, dtype=torch.uint8, device=META)
-            ctx.save_for_backward(outputs[0], kept, *operands)
+            ctx.save_for_backward(outputs[0], _allocate(state, kernel.kept_bytes), *operands)
             ctx.state, ctx.kernel = state, kernel
         state.allocations.borrow(kernel.forward_scratch, state.blamed)
-        state.macs += kernel.macs
-        state.other_flops += kernel.other_flops
+        del copies
+        arguments = tuple(kernel.arguments.items())
+        state.launch(
+            kernel.name, (), kernel.outputs, kernel.macs, kernel.other_flops, None, arguments
+        )
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         operands, needed = ctx.saved_tensors[2:], ctx.needs_input_grad[2:]
         state, kernel = ctx.state, ctx.kernel
+        state.find_call_being_differentiated()
         with torch_private.functions_off():
+            copies = [_allocate(state, nbytes) for nbytes in kernel.backward_copies]
             results = [
                 torch.empty_like(x) if need else None
                 for x, need in zip(operands, needed, strict=True)
             ]
+            specs = tuple(spec_of(result) for result in results if result is not None)
         state.allocations.borrow(kernel.backward_scratch, state.blamed)
+        del copies
         costs = zip(kernel.operand_macs, needed, strict=True)
-        state.macs += kernel.shared_macs + sum(macs for macs, need in costs if need)
+        macs = kernel.shared_macs + sum(macs for macs, need in costs if need)
+        arguments = (("grad_output", kernel.outputs[0]), *kernel.arguments.items())
+        state.launch(f"{kernel.name}_backward", (), specs, macs, kwargs=arguments)
         return None, None, *results
+
+
+def _allocate(state: TraceState, nbytes: int) -> Tensor:
+    with torch_private.dispatch_off():
+        tensor = torch.empty(nbytes, dtype=torch.uint8, device=META)
+    state.allocations.open(tensor, state.label, state.blamed)
+    return tensor
 
 
 def _unknown(state: TraceState, tensor: Tensor) -> Tensor:
@@ -56,7 +71,7 @@ def _unknown(state: TraceState, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _run_fused(state: TraceState, kernel: fused.FusedKernel, *operands: Tensor | None) -> Any:
+def _run_fused(state: TraceState, kernel: FusedKernel, *operands: Tensor | None) -> Any:
     if not torch.is_grad_enabled():
         operands = ()  # or `ctx.needs_input_grad` would still be true of weights
     return _Fused.apply(state, kernel, *operands)
@@ -86,7 +101,7 @@ def _attention(
     if state.device == "cpu":
         backend = attention.cpu_backend(call)
     else:
-        backend = attention.cuda_backend(call, compute_capability(getattr(state, "card", None)))
+        backend = attention.cuda_backend(call, compute_capability(state.card))
     if backend == "math":
         if state.device == "cuda" and 0 < dropout_p < 1 and attention.is_well_formed(call):
             return _attention_with_dropout(query, key, value, attn_mask, dropout_p, is_causal)
@@ -147,7 +162,7 @@ def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Ten
         x = x.transpose(0, 1)
         x = x if state.device == "cuda" else x.contiguous()  # cuDNN's copy is not kept
     states = list(start) if isinstance(start, (tuple, list)) else [start]
-    kernel = fused.recurrent(
+    kernel = recurrent(
         func.__name__,
         spec_of(x),
         [*map(spec_of, states)],
@@ -155,7 +170,8 @@ def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Ten
         layers=layers,
         directions=1 + bidirectional,
         batch=batch if packed else x.shape[1],
-        dropout=bool(dropout and training),
+        dropout=bool(dropout),
+        training=training,
         device=state.device,
     )
     if packed:
@@ -229,22 +245,10 @@ def _rms_norm(state: TraceState, func: Any, input: Tensor, *args: Any, **kwargs:
     rows = input.shape[: -len(shape)].numel()
     output = dense(input.shape, input.dtype)
     arguments = {"input": spec_of(input)}
-    kernel = fused.FusedKernel(
+    kernel = FusedKernel(
         "_fused_rms_norm", arguments, (output,), 0, 4 * input.numel(), (0, 0), kept_bytes=4 * rows
     )
     return _run_fused(state, kernel, input, weight)[0]
-
-
-def _cross_entropy(
-    state: TraceState, func: Any, scores: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
-) -> Any:
-    """Under CUDA's autocast, the log-softmax stays in half precision, and is then widened."""
-    if state.device == "cpu" or scores.dtype.itemsize != 2 or not torch.is_autocast_enabled("cpu"):
-        return func(scores, target, weight, *rest)
-    if target.is_floating_point() or scores.ndim < 2:
-        return func(scores.float(), target, weight, *rest)
-    widened = scores.log_softmax(1).float()
-    return torch_private.nll_loss(widened, target, weight, *rest[:2])
 
 
 def _check_lengths(state: TraceState, lengths: Any, most: int, of: str) -> None:
@@ -284,9 +288,7 @@ def _ctc_loss(
     paths = batch * len(log_probs) * (2 * longest + 1)
     losses = dense(log_probs.shape[1:-1], log_probs.dtype)
     arguments, kept = {"log_probs": spec_of(log_probs)}, paths * losses.dtype.itemsize
-    kernel = fused.FusedKernel(
-        "_ctc_loss", arguments, (losses,), 0, 10 * paths, (0,), kept_bytes=kept
-    )
+    kernel = FusedKernel("_ctc_loss", arguments, (losses,), 0, 10 * paths, (0,), kept_bytes=kept)
     loss: Tensor = _run_fused(state, kernel, log_probs)[0]
     return loss if reduction == "none" else loss.sum()
 
@@ -294,7 +296,6 @@ def _ctc_loss(
 KERNELS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.ctc_loss: _ctc_loss,
-    torch_private.cross_entropy: _cross_entropy,
     torch_private.pack_sequences: _pack,
     torch_private.unpack_sequences: _unpack,
     **dict.fromkeys([F.dropout, torch.dropout], _dropout),

@@ -34,7 +34,7 @@ def run_module(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`run(module, ...)`, leaving the native path's peak in the log if a real call would take it."""
+    """`run(module, ...)`, with the native path's peak in the log if a real call takes that."""
     first_block = len(state.allocations.blocks)
     result = run(module, *args, **kwargs)
     parameters = _SIGNATURES.get(type(module).forward)

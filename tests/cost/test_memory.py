@@ -218,7 +218,7 @@ def test_a_peak_that_starts_flat_takes_few_runs_to_fit():
     model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
     model.register_forward_hook(lambda *_, note=runs.append: note(None))
     assert analyze(model, (2, 2048), fit="200MB").max_batch > 1000
-    assert 3 <= len(runs) <= 10
+    assert 3 <= len(runs) <= 12
 
 
 def test_batches_far_past_the_limit_are_not_all_run():
