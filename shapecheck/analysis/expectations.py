@@ -22,7 +22,8 @@ def review(
     found: list[Finding] = []
     if options.checkpoint:
         found += checkpoint_mismatch.mismatches(model, options.checkpoint)
-        report = replace(report, checkpoint=CheckpointTrial(options.checkpoint.name, not found))
+        loads = all(finding.severity == "note" for finding in found)
+        report = replace(report, checkpoint=CheckpointTrial(options.checkpoint.name, loads))
     if options.budgets:
         report = replace(report, budgets=over_budget.measure(report, options.budgets))
         found += over_budget.breaches(report, model)
@@ -31,8 +32,8 @@ def review(
     if found := [finding for finding in found if finding.rule not in options.ignore]:
         file, line = _definition(model, file)
         placed = (replace(finding, file=file, line=line) for finding in found)
-        notes = (finding for finding in report.findings if finding.severity == "note")
-        report = replace(report, findings=(*report.problems, *placed, *notes))
+        notes_last = sorted((*report.findings, *placed), key=lambda each: each.severity == "note")
+        report = replace(report, findings=tuple(notes_last))
     if not report.findings:
         return report
     return replace(report, findings=tuple(map(_with_cells, report.findings)))

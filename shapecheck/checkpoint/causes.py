@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from shapecheck.checkpoint.entries import StoredTensor
 from shapecheck.checkpoint.locate import State, find_weights, splits
 from shapecheck.checkpoint.trial import Refusal, Resized, model_shapes, try_loading
 from shapecheck.report import TensorSpec
@@ -19,6 +20,8 @@ _WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.":
 
 
 class Cause(NamedTuple):
+    """One reason why a checkpoint does not load."""
+
     message: str
     help: str
     module: str | None = None  # the first layer concerned
@@ -33,6 +36,12 @@ def find_causes(model: nn.Module, content: object, file: str) -> Iterator[Cause]
         yield Cause(
             f"{file} is not a state dict: the weights are under its `{path[-1]}` key",
             f"load that entry: `model.load_state_dict(checkpoint{index})`",
+        )
+    stored = {key: value for key, value in state.items() if isinstance(value, StoredTensor)}
+    if empty := [key for key, tensor in stored.items() if not tensor.has_data]:
+        yield Cause(
+            f"{file} holds no data for {some(empty)}: they were saved from the meta device",
+            "save the model once its weights are on a real device",
         )
     refusal = try_loading(model, state)
     for _ in range(_DEEPEST_WRAPPING):
@@ -116,7 +125,7 @@ def _width_advice(resized: Sequence[Resized]) -> str:
 
 def _wrong_keys(refusal: Refusal, advice: str, file: str) -> Cause:
     lines = [
-        f"{len(keys)} {kind}: {_some(keys)}"
+        f"{len(keys)} {kind}: {some(keys)}"
         for kind, keys in (("missing", refusal.missing), ("unexpected", refusal.unexpected))
         if keys
     ]
@@ -140,7 +149,7 @@ def _key_advice(
     old, new = _by_layer(stored), _by_layer({key: wanted.get(key) for key in missing})
     if list(old.values()) == list(new.values()):
         renames = [f"{was}` to `{now}" for was, now in zip(old, new, strict=True)]
-        return f"the shapes agree, so layers seem renamed or renumbered: rename {_some(renames)}"
+        return f"the shapes agree, so layers seem renamed or renumbered: rename {some(renames)}"
     return _OTHER_MODEL
 
 
@@ -162,6 +171,6 @@ def _layer(key: str) -> str:
     return key.rpartition(".")[0] or key
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     shown = ", ".join(f"`{name}`" for name in names[:_MOST_KEYS])
     return f"{shown} and {len(names) - _MOST_KEYS} more" if len(names) > _MOST_KEYS else shown

@@ -14,6 +14,8 @@ _DEEPEST = 3  # levels of dicts and lists
 
 
 class Found(NamedTuple):
+    """A state dict within a checkpoint."""
+
     path: tuple[object, ...]  # the keys that lead to it
     state: State
 

@@ -37,8 +37,10 @@ def read_zip(file: IO[bytes]) -> object:
         raise DamagedError("is a TorchScript program: save `model.state_dict()` instead")
     if "data.pkl" not in records:
         raise DamagedError("is a zip archive, but not one from `torch.save`")
-    with archive.open(records["data.pkl"]) as index:
-        reader = _InertUnpickler(index)
+    entry = archive.getinfo(records["data.pkl"])
+    del entry.CRC  # torch may be told to write no checksums, and it reads none
+    with archive.open(entry) as index:
+        reader = InertUnpickler(index)
         content = reader.load()
     if any(f"data/{key}" not in records for key in reader.storage_bytes):
         raise DamagedError("is damaged: the data of some tensors is missing")
@@ -47,7 +49,7 @@ def read_zip(file: IO[bytes]) -> object:
 
 def read_legacy(file: IO[bytes]) -> object:
     """Five pickles (magic, version, system, content, storage keys), then each storage."""
-    readers = [_InertUnpickler(file) for _ in range(5)]
+    readers = [InertUnpickler(file) for _ in range(5)]
     content = [reader.load() for reader in readers][3]
     data_bytes = sum(_LENGTH_BYTES + size for size in readers[3].storage_bytes.values())
     if file.tell() + data_bytes > file.seek(0, os.SEEK_END):
@@ -55,7 +57,9 @@ def read_legacy(file: IO[bytes]) -> object:
     return content
 
 
-class _InertUnpickler(pickle.Unpickler):
+class InertUnpickler(pickle.Unpickler):
+    """Rebuilds plain data, with a `StoredTensor` for each tensor and an `Opaque` for all else."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin-1")  # for Python 2's strings
         self.storage_bytes: dict[str, int] = {}
@@ -64,6 +68,8 @@ class _InertUnpickler(pickle.Unpickler):
         origin = f"{module}.{name}"
         if origin == "collections.OrderedDict":
             return OrderedDict
+        if origin == "collections.defaultdict":
+            return lambda *factory: {}
         if module.partition(".")[0] == "torch" and name in _REBUILDERS:
             # A new function each time, because a pickle can set attributes on what it is given.
             return lambda *args: _REBUILDERS[name](*args)
@@ -86,6 +92,8 @@ _REBUILDERS: dict[str, Callable[..., object]] = {
     "_rebuild_tensor": _tensor,
     "_rebuild_tensor_v2": _tensor,
     "_rebuild_tensor_v3": _tensor,
+    "_rebuild_meta_tensor_no_storage": lambda dtype, shape, *rest: StoredTensor.of(shape, False),
+    "Size": tuple,
     "_rebuild_parameter": lambda tensor, *rest: tensor,
     "_rebuild_parameter_with_state": lambda tensor, *rest: tensor,
     "_rebuild_from_type_v2": lambda rebuild, subclass, args, state: rebuild(*args),

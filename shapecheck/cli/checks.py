@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +14,7 @@ import click
 
 from shapecheck.cli.output import Destination
 from shapecheck.errors import CannotCheckError
+from shapecheck.support.entry_point import IN_COMMAND
 from shapecheck.support.terminal import progress, stdout_to_stderr
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ class Work(NamedTuple):
 
 
 @contextmanager
-def exit_status() -> Iterator[None]:
-    """End the process with a message, and no traceback, if the block fails."""
+def as_command() -> Iterator[None]:
+    """Word advice for the command line, and end with a message, not a traceback, on a failure."""
+    token = IN_COMMAND.set(True)
     try:
         yield
     except KeyboardInterrupt:
@@ -48,6 +50,8 @@ def exit_status() -> Iterator[None]:
     except Exception as error:
         click.echo(f"error: {_describe(error)}", err=True)
         sys.exit(CANNOT_CHECK)
+    finally:
+        IN_COMMAND.reset(token)
 
 
 def execute(plan: Callable[[], Work], destination: Destination, *, watch: bool) -> None:
@@ -59,7 +63,8 @@ def execute(plan: Callable[[], Work], destination: Destination, *, watch: bool) 
     if watch:
         _watch(plan, work.files, destination)
         return
-    if destination.path and destination.path.resolve() not in work.files:
+    path = destination.path
+    if path and path.exists() and path.resolve() not in work.files:
         destination.retract("the check did not finish")  # which stands if the process is killed
     sys.exit(_check(lambda: work, destination))
 
@@ -71,7 +76,8 @@ def _watch(plan: Callable[[], Work], files: Sequence[Path], destination: Destina
         from shapecheck.cli.watch import watch
     _resume_collector()
     written = destination.path and destination.path.resolve()
-    watch(lambda: _check(plan, destination), [file for file in files if file != written])
+    others = [file for file in files if file != written]
+    watch(lambda: _check(plan, destination), others, on_crash=destination.retract)
 
 
 @contextmanager
@@ -80,7 +86,8 @@ def _retracting(destination: Destination) -> Iterator[None]:
         yield
     except Exception as error:
         reason = _describe(error)
-        destination.retract(reason)
+        with suppress(CannotCheckError):  # the first failure is the one to tell
+            destination.retract(reason)
         raise CannotCheckError(reason) from None
 
 

@@ -111,7 +111,7 @@ def command(
     Exits with 0 if all is well, 1 on an error, a warning or an exceeded budget, and 2 if the
     model could not be checked.
     """
-    with checks.exit_status():
+    with checks.as_command():
         if explain is not None:
             from shapecheck.report import catalog
 

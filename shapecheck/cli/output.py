@@ -48,10 +48,10 @@ class Destination(NamedTuple):
         write_atomically(self.path, document + "\n")
 
     def retract(self, reason: str) -> None:
-        """Replace an earlier verdict in the file, if there is one, with why there is no new one."""
+        """Write to the file, over any earlier verdict, why there is no new one."""
         from shapecheck.report import Outcome
 
-        if self.path and self.path.is_file():
+        if self.path and (self.path.is_file() or not self.path.exists()):
             self.write([Outcome(None, error=reason)])
 
 

@@ -46,6 +46,11 @@ def compare(old: Profile, new: Profile) -> Diff:
         for which, profile in (("old", old), ("new", new))
         if not profile.exact
     ]
+    if old.lacks_workspaces and old.totals["memory"] != new.totals["memory"]:
+        caveats.append(
+            "the old peak memory is from shapecheck 0.1, and CUDA peaks now include workspaces "
+            "(cuBLAS's, cuDNN's and the kernels' own): it differs even if the model does not"
+        )
     return Diff(
         totals=_changes(old.totals, new.totals),
         context=_changes(old.context, new.context),

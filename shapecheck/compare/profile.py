@@ -13,6 +13,8 @@ from shapecheck.support.files import accessing
 
 SNAPSHOT_VERSION = 1
 
+_WITH_WORKSPACES = "includes_workspaces"
+
 
 class NewerFormatError(CannotCheckError):
     """A later shapecheck wrote the file, so this one must neither read nor replace it."""
@@ -32,10 +34,13 @@ class Row(NamedTuple):
 
 
 class Profile(NamedTuple):
+    """The figures of a report that a baseline or a snapshot is compared by."""
+
     context: Mapping[str, str]  # what was run, and what came out
     totals: Mapping[str, int]  # under the keys of FIGURES
     layers: tuple[Row, ...]
     exact: bool = True  # False if the run stopped early or rests on a repair
+    lacks_workspaces: bool = False  # its CUDA peak is from 0.1, which left them out
 
     @classmethod
     def of(cls, report: Report) -> Profile:
@@ -44,6 +49,8 @@ class Profile(NamedTuple):
     def as_snapshot(self) -> str:
         """JSON with one fact to a line, so that a change reads well in a pull request."""
         head = {"version": SNAPSHOT_VERSION, "context": self.context, "totals": self.totals}
+        if self.context.get("device") == "cuda":
+            head[_WITH_WORKSPACES] = not self.lacks_workspaces
         rows = ",\n".join(f"    {json.dumps(row._asdict())}" for row in self.layers)
         opening = json.dumps(head, indent=2).removesuffix("\n}")
         return f'{opening},\n  "layers": [\n{rows}\n  ]\n}}\n'
@@ -59,6 +66,8 @@ def read(path: Path, model: str | None = None) -> Profile:
             _refuse_newer(path, data["version"], SNAPSHOT_VERSION)
             return _from_snapshot(data)
         _refuse_newer(path, data["schema"], SCHEMA)
+        if "script" in data:
+            raise CannotCheckError(f"{path} is a script's report; a baseline is a model's")
         if "models" in data:
             data = _choose(path, data["models"], model)
         if "error" in data:
@@ -94,7 +103,8 @@ def _choose(path: Path, models: dict[str, Any], name: str | None) -> Any:
 
 def _from_snapshot(data: Mapping[str, Any]) -> Profile:
     context = {key: str(value) for key, value in data["context"].items()}
-    return Profile(context, _totals(data["totals"]), _rows(data["layers"]))
+    lacks = context.get("device") == "cuda" and not data.get(_WITH_WORKSPACES)
+    return Profile(context, _totals(data["totals"]), _rows(data["layers"]), lacks_workspaces=lacks)
 
 
 def _from_report(data: Mapping[str, Any]) -> Profile:
@@ -111,6 +121,7 @@ def _from_report(data: Mapping[str, Any]) -> Profile:
         _totals({**data, "memory": data["memory"]["peak"]}),
         _rows(data["layers"]),
         exact=data.get("complete", True) and not data.get("repaired"),
+        lacks_workspaces=data.get("device") == "cuda" and not data["memory"].get(_WITH_WORKSPACES),
     )
 
 

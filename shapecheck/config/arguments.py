@@ -56,8 +56,9 @@ def gather(
     others = []
     for given in inputs:
         spec = parse_spec(given) if isinstance(given, str) and "=" in given else given
-        if isinstance(spec, InputSpec) and spec.name and not spec.name.isidentifier():
-            parts.append((spec.name, replace(spec, name=None)))
+        name = spec.name if isinstance(spec, InputSpec) else None
+        if name and (name in named or not name.isidentifier()):
+            parts.append((name, replace(spec, name=None)))
         else:
             others.append(given)
     paths = [(re.findall(r"[^.\[\]]+", name), value) for name, value in parts]

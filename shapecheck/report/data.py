@@ -128,6 +128,10 @@ class Memory:
         """An estimate of what the device must have."""
         return self.peak + sum(self.overhead.values())
 
+    def to_dict(self) -> dict[str, Any]:
+        # The last key tells a comparison that this is no report of 0.1, whose peaks had none.
+        return asdict(self) | {"required": self.required, "includes_workspaces": True}
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -242,7 +246,7 @@ class Report:
             "flops": self.flops,
             "other_flops": self.other_flops,
             "backward_flops": self.backward_flops,
-            "memory": asdict(self.memory) | {"required": self.memory.required},
+            "memory": self.memory.to_dict(),
             "layers": [layer.to_dict() for layer in self.layers],
             "findings": [finding.to_dict() for finding in self.findings],
             "assumptions": list(self.assumptions),

@@ -90,9 +90,10 @@ def test_a_report_can_be_its_own_baseline():
     assert json.loads(Path("out.json").read_text())["diff"]["totals"][0]["old"] == 420
 
 
-def test_a_failure_makes_no_file():
-    assert run("absent.py:Net -o out.json").exit_code == 2
-    assert not Path("out.json").exists()
+def test_a_failure_serves_as_the_baseline_of_the_change_that_mends_it():
+    assert run("absent.py:Net -o old.json").exit_code == 2
+    result = run("--only small --baseline old.json")
+    assert result.exit_code == 0 and "old.json has no figures for this model" in result.stdout
 
 
 @pytest.mark.slow
