@@ -10,17 +10,28 @@ import torch
 from shapecheck._compat.torch_private import OpOverload
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.spec import RefusalError, Spec, specs_in
-from shapecheck.ops import elementwise, movement, products, spatial  # noqa: F401  (fill the table)
+from shapecheck.ops import cuda, elementwise, movement, products, spatial  # noqa: F401  (fill the table)
 from shapecheck.ops.fallback import NeedsValuesError, by_meta_kernel
-from shapecheck.ops.registry import TABLE, Entry, Use
+from shapecheck.ops.miniature import by_miniature, takes_sizes
+from shapecheck.ops.registry import TABLE, Entry, Use, name_of
 from shapecheck.ops.workspaces import hidden_bytes
 
-__all__ = ["NeedsValuesError", "Outcome", "RefusalError", "Spec", "entry_for", "outcome"]
+__all__ = [
+    "NeedsValuesError",
+    "Outcome",
+    "RefusalError",
+    "Spec",
+    "entry_for",
+    "outcome",
+    "takes_any_sizes",
+]
 
 MAX_ELEMENTS = 2**59  # a byte count must fit torch's int64
 
 
 class Outcome(NamedTuple):
+    """What one use of an operator returns and costs."""
+
     result: Any  # a Spec, or a tuple or list with Specs in it
     macs: int = 0
     other_flops: int = 0
@@ -33,8 +44,14 @@ class Outcome(NamedTuple):
 def entry_for(op: OpOverload) -> Entry | None:
     if op.namespace != "aten":
         return None
-    entry = TABLE.get(op.overloadpacket.__name__.removesuffix("_"))
+    entry = TABLE.get(name_of(op))
     return entry or (elementwise.POINTWISE if torch.Tag.pointwise in op.tags else None)
+
+
+def takes_any_sizes(op: OpOverload) -> bool:
+    """Whether its real kernel may be run on operands of other sizes, with the same arguments."""
+    entry = entry_for(op)
+    return entry is not None and entry.result is by_miniature and not takes_sizes(op)
 
 
 @lru_cache(maxsize=16384)
@@ -56,4 +73,6 @@ def outcome(
     if entry is None:
         return Outcome(result, scratch=hidden, counted=False)
     macs, other_flops = entry.macs(use, result), entry.other_flops(use, result)
-    return Outcome(result, macs, other_flops, hidden or entry.scratch(use, result))
+    scratch = hidden or entry.scratch(use, result)
+    refusal = cuda.refusal(use, result) if device == "cuda" else ""
+    return Outcome(result, macs, other_flops, scratch, cuda_refusal=refusal)

@@ -40,24 +40,42 @@ enter(
 )
 enter("var std var_mean std_mean linalg_vector_norm norm", by_miniature, other_flops=per_input(2))
 enter(
-    """_softmax _log_softmax _safe_softmax logsumexp native_layer_norm _weight_norm_interface
-    _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward""",
+    "_softmax _log_softmax _safe_softmax logsumexp native_layer_norm",
     by_miniature,
     other_flops=per_input(5),
 )
 enter(
     """nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss soft_margin_loss
-    binary_cross_entropy binary_cross_entropy_with_logits multi_margin_loss nll_loss_backward
-    multilabel_margin_loss_forward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward
-    huber_loss_backward binary_cross_entropy_backward""",
+    binary_cross_entropy binary_cross_entropy_with_logits multi_margin_loss
+    multilabel_margin_loss_forward""",
     by_miniature,
     other_flops=per_input(2),
 )
 
 
+def _loss_backward(use: Use) -> Any:
+    require(use.args[1].dtype.is_floating_point, "only a floating input has a gradient")
+    return by_miniature(use)
+
+
+def _softmax_backward(use: Use) -> Any:
+    gradient, output = use.args[:2]
+    require(gradient.shape == output.shape, "a {} gradient for {}", gradient.shape, output.shape)
+    return by_miniature(use)
+
+
+def _weight_norm(use: Use) -> Any:
+    given = use.named()
+    direction, lengths, axis = given["v"], given["g"], given["dim"]
+    fits = direction.numel and axis in (0, direction.ndim - 1) and direction.ndim
+    require(fits and lengths.numel == direction.shape[axis], f"{lengths} cannot scale {direction}")
+    return by_miniature(use)
+
+
 def _batch_norm(use: Use) -> Any:
-    x, *per_channel = use.args[:5]
-    for spec in filter(None, per_channel):  # the kernel trusts its caller on this
+    x, weight, bias, mean, variance, training = use.args[:6]
+    require(training or (mean and variance), "eval mode needs the running statistics")
+    for spec in filter(None, (weight, bias, mean, variance)):
         channels = spec.numel
         require(channels == x.shape[1], "expected {} channels, got {}", channels, x.shape[1])
     return by_miniature(use)
@@ -80,10 +98,13 @@ def _group_norm(
     return feature_map(x.shape, x.dtype, is_channels_last(x)), statistic, statistic
 
 
-def _group_norm_backward(use: Use) -> tuple[Spec | None, ...]:
-    x, weight, wanted = use.args[1], use.args[4] or use.args[1], use.args[-1]
-    per_channel = dense(x.shape[1:2], weight.dtype)
-    gradients = (dense(x.shape, x.dtype, axis_order(x)), per_channel, per_channel)
+def _norm_backward(use: Use) -> tuple[Spec | None, ...]:
+    """The gradients of the input, the weight and the bias, each if it is wanted."""
+    given = use.named()
+    x, per_row = given["input"], given.get("normalized_shape")
+    learned = dense(per_row or x.shape[1:2], (given["weight"] or x).dtype)
+    gradients = feature_map(x.shape, x.dtype, not per_row and is_channels_last(x)), learned, learned
+    wanted = given["output_mask"]
     return tuple(spec if needed else None for spec, needed in zip(gradients, wanted, strict=True))
 
 
@@ -109,10 +130,22 @@ def _top_k(x: Spec, k: int, axis: int = -1, *options: bool) -> tuple[Spec, Spec]
     return dense(shape[: x.ndim], x.dtype), dense(shape[: x.ndim], torch.int64)
 
 
+# These kernels trust their callers, so their rules check sizes before any miniature is run.
+enter(
+    "_softmax_backward_data _log_softmax_backward_data", _softmax_backward, other_flops=per_input(5)
+)
+enter(
+    """nll_loss_backward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward
+    huber_loss_backward binary_cross_entropy_backward""",
+    _loss_backward,
+    other_flops=per_input(2),
+)
+enter("_weight_norm_interface", _weight_norm, other_flops=per_input(5))
 enter("native_batch_norm", _batch_norm, other_flops=_batch_norm_flops)
-enter("native_batch_norm_backward", by_miniature)
+
+enter("native_batch_norm_backward native_group_norm_backward", _norm_backward)
+enter("native_layer_norm_backward", _norm_backward, other_flops=per_input(5))
 enter("native_group_norm", on_arguments(_group_norm), other_flops=per_input(5))
-enter("native_group_norm_backward", _group_norm_backward)
 enter("native_dropout", on_arguments(_dropout_with_mask), other_flops=per_input(2))
 enter("glu", on_arguments(_gated), other_flops=per_input())
 enter("topk", on_arguments(_top_k), other_flops=per_input())
@@ -127,7 +160,9 @@ enter(
 
 
 def _fourier(use: Use) -> Any:
-    require(use.args[0].dtype != torch.bfloat16, "Fourier transforms do not take bfloat16")
+    dtype = use.args[0].dtype
+    is_half = dtype in (*HALVES, torch.complex32)
+    require(use.device == "cuda" or not is_half, "the CPU has no Fourier transform of {}", dtype)
     return by_meta_kernel(use)
 
 

@@ -3,6 +3,9 @@
 Most operators only compare their operands' sizes, and each size of their result is one of those.
 Renumbering the distinct sizes 2, 3, 4, … in order changes no comparison, so a few dozen real
 elements give the verdict, dtype and layout of a full-size run, whatever the full size is.
+
+A kernel that trusts its sizes would corrupt memory here. So only operators that the table names get
+a miniature, and tests/ops/test_process_survives.py tries each of them on sizes that do not fit.
 """
 
 from __future__ import annotations
@@ -10,6 +13,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import cache
+from itertools import zip_longest
+from math import prod
 from typing import Any
 
 from shapecheck._compat.torch_private import OpOverload, schema
@@ -21,7 +26,8 @@ from shapecheck.ir.spec import (
     map_leaves,
     specs_in,
 )
-from shapecheck.ops.real import real_result, run_for_real
+from shapecheck.ops.fallback import by_meta_kernel
+from shapecheck.ops.real import MAX_REAL_ELEMENTS, real_result, run_for_real
 from shapecheck.ops.registry import Use
 
 _SIZE_ARGUMENTS = {"normalized_shape", "input_sizes", "self_size", "size", "num_weights"}
@@ -31,8 +37,11 @@ _ABOVE_ANY_AXIS = 7  # in a message, sizes from here up cannot be mistaken for a
 
 def by_miniature(use: Use) -> Any:
     sizes = _renumbering(use, first=2)
+    small = _shrunk(use, sizes)
+    if _is_too_large(small):
+        return by_meta_kernel(use)
     try:
-        result = real_result(_shrunk(use, sizes))
+        result = real_result(small)
     except RefusalError:
         raise RefusalError(_reason_at_full_size(use)) from None
     return _all_resized(result, dict(zip(sizes.values(), sizes, strict=True)))
@@ -46,8 +55,15 @@ def _all_resized(tree: Any, sizes: Mapping[int, int]) -> Any:
     return tree
 
 
-def miniature_of(use: Use) -> Use:
-    return _shrunk(use, _renumbering(use, first=2))
+def _is_too_large(small: Use) -> bool:
+    """With many axes, even a miniature is large: the operands, or what they broadcast to."""
+    shapes = [spec.shape[::-1] for spec in specs_in(small.args)]
+    return prod(map(max, zip_longest(*shapes, fillvalue=1))) > MAX_REAL_ELEMENTS
+
+
+def takes_sizes(op: OpOverload) -> bool:
+    """Whether any argument besides the tensors gives a size."""
+    return bool(_size_positions(op))
 
 
 def resized(spec: Spec, sizes: Mapping[int, int]) -> Spec:
@@ -98,10 +114,10 @@ def _reason_at_full_size(use: Use) -> str:
     """Torch's own words for a refusal, with the user's sizes put back in."""
     sizes = _renumbering(use, first=_ABOVE_ANY_AXIS)
     full = {str(small): str(size) for size, small in sizes.items()}
-    op, args, kwargs, _ = _shrunk(use, sizes)
-    if all(spec.span < 10**7 for spec in specs_in(args)):
+    small = _shrunk(use, sizes)
+    if not _is_too_large(small):
         try:
-            run_for_real(op, args, kwargs)
+            run_for_real(small.op, small.args, small.kwargs)
         except RefusalError as refusal:
             return re.sub(_NUMBER, lambda number: full.get(number[0], number[0]), str(refusal))
-    return f"{op.overloadpacket.__name__} does not take {', '.join(map(str, specs_in(use.args)))}"
+    return f"{use.name} does not take {', '.join(map(str, specs_in(use.args)))}"

@@ -16,6 +16,7 @@ from shapecheck.ir.spec import (
     require,
     require_one_dtype,
 )
+from shapecheck.ir.windows import Window, conv_channels, per_axis
 from shapecheck.ops.miniature import by_miniature
 from shapecheck.ops.registry import Use, enter, on_arguments, per_output
 
@@ -55,13 +56,6 @@ def _trilinear_macs(use: Use, result: Spec) -> int:
     return prod(sizes.values())
 
 
-def _per_axis(numbers: Sequence[int], axes: int) -> Sequence[int]:
-    if len(numbers) == axes:
-        return numbers
-    require(len(numbers) == 1, "expected {} numbers, got {}", axes, numbers)
-    return list(numbers) * axes
-
-
 def _convolution(
     x: Spec,
     weight: Spec,
@@ -77,33 +71,27 @@ def _convolution(
     shape, kernel, rank = x.shape, weight.shape, len(weight.shape)
     require(len(shape) == rank > 2, "a {} weight needs a {}-D input", kernel, rank)
     require(groups > 0 and kernel[0] % groups == 0, "{} groups do not divide evenly", groups)
-    takes, gives = kernel[1] * groups, kernel[0]
-    if transposed:
-        takes, gives = gives, takes
+    takes, gives = conv_channels(kernel, groups, transposed)
     require(shape[1] == takes, "expected {} input channels, got {} in {}", takes, shape[1], shape)
     require(bias is None or bias.shape == (gives,), "the bias must have {} elements", gives)
     require_one_dtype(x, weight, bias)
     require(x.dtype != torch.bool, "convolution does not take bool")
     require(0 not in shape[2:] or shape[0] == 0, "the input {} is empty", shape)
-    settings = [_per_axis(s, rank - 2) for s in (stride, padding, dilation, output_padding)]
-    slide = _transposed_size if transposed else _convolved_size
-    sizes = list(map(slide, shape[2:], kernel[2:], *settings))
+    settings = [per_axis(each, rank - 2) for each in (stride, padding, dilation, output_padding)]
+    require({*map(len, settings)} == {rank - 2}, "each setting needs {} numbers", rank - 2)
+    windows = [Window(*each, transposed) for each in zip(kernel[2:], *settings, strict=True)]
+    sizes = list(map(_slid_size, windows, shape[2:]))
     require(min(sizes) > 0, "the input {} is too small for a {} kernel", shape, kernel[2:])
     channels_last = is_channels_last(x) or is_channels_last(weight)
     return feature_map((x.shape[0], gives, *sizes), x.dtype, channels_last)
 
 
-def _convolved_size(size: int, kernel: int, stride: int, pad: int, dilation: int, _: int) -> int:
-    require(stride > 0 and dilation > 0 and pad >= 0, "bad stride, dilation or padding")
-    return (size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1
-
-
-def _transposed_size(
-    size: int, kernel: int, stride: int, pad: int, dilation: int, more: int
-) -> int:
-    require(stride > 0 and dilation > 0 and min(pad, more) >= 0, "bad stride, dilation or padding")
-    require(more < max(stride, dilation), "output_padding must be below the stride or the dilation")
-    return (size - 1) * stride - 2 * pad + dilation * (kernel - 1) + more + 1
+def _slid_size(window: Window, size: int) -> int:
+    _, stride, padding, dilation, more, transposed, _ = window
+    require(min(stride, dilation) > 0 <= min(padding, more), "bad stride, dilation or padding")
+    fits = not transposed or more < max(stride, dilation)
+    require(fits, "output_padding must be below the stride or the dilation")
+    return window.output_size(size)
 
 
 def _sliding_macs(x: Spec, weight: Spec, output: Spec, transposed: bool) -> int:

@@ -9,7 +9,12 @@ import torch
 
 from shapecheck._compat.torch_private import OpOverload, autocast_off
 from shapecheck.ir.spec import HALVES, RefusalError, Spec, map_leaves, spec_of, specs_in
-from shapecheck.ops.registry import Use
+from shapecheck.ops.registry import Use, name_of
+
+MAX_REAL_ELEMENTS = 2**22  # of an operand or a result
+
+# CUDA has most of the half-precision kernels that the CPU lacks, but not these.
+_NO_HALVES_ANYWHERE = ("polar", "special_")
 
 
 def real_result(use: Use) -> Any:
@@ -25,9 +30,9 @@ def _real_result(op: OpOverload, args: Any, kwargs: Any, device: str, types: Any
         return run_for_real(op, args, dict(kwargs))
     except RefusalError as refusal:
         half = next((spec.dtype for spec in specs_in(args) if spec.dtype in HALVES), None)
-        if device == "cpu" or half is None or "not implemented for" not in str(refusal):
+        on_cuda = device == "cuda" and not name_of(op).startswith(_NO_HALVES_ANYWHERE)
+        if not (on_cuda and half and "not implemented for" in str(refusal)):
             raise
-    # CUDA has half-precision kernels that the CPU lacks.
     result = run_for_real(op, _recast(args, half, torch.float32), dict(kwargs))
     return _recast(result, torch.float32, half)
 

@@ -19,10 +19,20 @@ class Use(NamedTuple):
     kwargs: dict[str, Any]
     device: str
 
+    @property
+    def name(self) -> str:
+        return name_of(self.op)
+
     def named(self) -> dict[str, Any]:
         """Each argument under its name in the operator's schema."""
         defaults = _defaults(self.op)
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+
+
+@cache
+def name_of(op: OpOverload) -> str:
+    """The operator's name in the table, which its in-place and `out=` forms share."""
+    return str(op.overloadpacket.__name__).removesuffix("_")
 
 
 @cache
@@ -48,6 +58,8 @@ def per_input(flops: int = 1) -> Cost:
 
 @dataclass(frozen=True)
 class Entry:
+    """How to work out one operator's result and costs."""
+
     result: Result | None  # None: ask torch's meta kernel
     macs: Cost = free
     other_flops: Cost = free

@@ -15,9 +15,10 @@ from shapecheck.ir.spec import (
     feature_map,
     is_channels_last,
     map_leaves,
+    require,
     specs_in,
 )
-from shapecheck.ops.real import real_result
+from shapecheck.ops.real import MAX_REAL_ELEMENTS, real_result
 from shapecheck.ops.registry import Use, enter, per_input, per_output
 
 _ALWAYS_CONTIGUOUS = ("im2col", "col2im", "grid_sampler")
@@ -35,19 +36,14 @@ def by_empty_batch(use: Use) -> Any:
     x = use.args[0]
     unbatched = x.ndim == _spatial_axes(use.op) + 1 and "upsample" not in use.op.name()
     sample = x.shape if unbatched else x.shape[1:]
-    # Kernels skip their dtype checks on an empty batch, so odd dtypes get one real sample.
-    count = int(not x.dtype.is_floating_point and prod(sample) < 10**6)
-
-    def emptied(spec: Spec) -> Spec:
-        rest = spec.shape if unbatched else spec.shape[1:]
-        differs = not unbatched and spec.shape[:1] != x.shape[:1]
-        return dense((count + differs, *rest), spec.dtype) if spec.ndim else spec
-
-    try:
-        result = real_result(Use(use.op, map_leaves(use.args, Spec, emptied), use.kwargs, "cpu"))
-    except RefusalError as refusal:
-        batch = "[" if unbatched or not x.ndim else f"[{x.shape[0]}, "
-        raise RefusalError(str(refusal).replace(f"[{count}, ", batch)) from None
+    batches = {spec.shape[:1] for spec in specs_in(use.args)}
+    require(len(batches) == 1, "the batch sizes differ: {}", sorted(batches))
+    result = _on_samples(use, 0, unbatched)
+    # Kernels skip their dtype checks on an empty batch, so other dtypes get one real sample.
+    if not x.dtype.is_floating_point:
+        sizes = [sample, *(spec.shape[1:] for spec in specs_in((use.args, result)))]
+        if max(map(prod, sizes)) <= MAX_REAL_ELEMENTS:
+            _on_samples(use, 1, unbatched)
     channels_last = (
         not unbatched and is_channels_last(x) and not use.op.__name__.startswith(_ALWAYS_CONTIGUOUS)
     )
@@ -57,6 +53,20 @@ def by_empty_batch(use: Use) -> Any:
         return feature_map(shape, spec.dtype, channels_last)
 
     return map_leaves(result, Spec, refilled)
+
+
+def _on_samples(use: Use, count: int, unbatched: bool) -> Any:
+    x = use.args[0]
+
+    def cut(spec: Spec) -> Spec:
+        rest = spec.shape if unbatched else spec.shape[1:]
+        return dense((count, *rest), spec.dtype) if spec.ndim else spec
+
+    try:
+        return real_result(use._replace(args=map_leaves(use.args, Spec, cut)))
+    except RefusalError as refusal:
+        batch = "[" if unbatched or not x.ndim else f"[{x.shape[0]}, "
+        raise RefusalError(str(refusal).replace(f"[{count}, ", batch)) from None
 
 
 def _window_flops(use: Use, result: Any) -> int:

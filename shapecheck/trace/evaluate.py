@@ -10,7 +10,8 @@ import torch
 
 from shapecheck._compat.torch_private import OpOverload, autocast_off, dispatch_off, functions_off
 from shapecheck.ir.contents import MAX_ELEMENTS, Contents, Operand
-from shapecheck.ir.spec import dense, map_leaves
+from shapecheck.ir.spec import map_leaves
+from shapecheck.ops import entry_for, takes_any_sizes
 
 _CACHE_BYTES = 2**26
 _TYPICAL_DEPTH = 30
@@ -24,7 +25,10 @@ def for_real() -> Iterator[None]:
 
 
 class Evaluator:
-    """Stand-ins are seeded and private, so a report repeats and the user's generators stay put."""
+    """Computes and caches the values of storages, with stand-ins for those that are unknown.
+
+    Stand-ins are seeded and private, so a report repeats and the user's generators stay put.
+    """
 
     def __init__(self, signed: bool) -> None:
         self._signed = signed  # positive stand-ins suit log and sqrt; signed ones are a second try
@@ -66,6 +70,8 @@ class Evaluator:
         return self._storages[contents]
 
     def _replayed(self, operand: Operand, contents: Contents) -> torch.Tensor:
+        if _trusts_guessed_indices(contents):
+            return self._stand_in(operand.stored, operand.spec.dtype)
         if not _fits(contents):
             return self._typical(operand, _TYPICAL_DEPTH, {}).expand(operand.stored).clone()
         storages = {id(source): self._storage(source).clone() for source in contents.operands}
@@ -105,24 +111,45 @@ class Evaluator:
             return self._stand_in(1, dtype)[0]
         if contents not in seen:
 
-            def speck(source: Operand) -> torch.Tensor:
-                shape = dense([1] * source.spec.ndim, dtype).shape
+            def one_element(source: Operand) -> torch.Tensor:
+                shape = [1] * source.spec.ndim
                 return self._typical(source, depth - 1, seen).reshape(shape).clone()
 
-            typical = speck(contents.operands[0])
+            typical = one_element(contents.operands[0])
             grows = contents.spec and contents.spec.numel > max(
                 o.spec.numel for o in contents.operands
             )
             with suppress(RuntimeError, IndexError, ValueError):
-                if not grows or len(contents.operands) > 1:
-                    made = _tensors(_call(contents, speck))
+                if (not grows or len(contents.operands) > 1) and _checks_its_sizes(contents.func):
+                    made = _tensors(_call(contents, one_element))
                     typical = made[contents.result if isinstance(contents.result, int) else 0]
             seen[contents] = typical.flatten()[:1].sum().to(dtype)
         return seen[contents]  # type: ignore[no-any-return]
 
 
 def _fits(contents: Contents) -> bool:
-    return all(operand.stored <= MAX_ELEMENTS for operand in contents.operands)
+    """An expanded view may have far more elements than its storage."""
+    return all(max(each.stored, each.spec.numel) <= MAX_ELEMENTS for each in contents.operands)
+
+
+def _checks_its_sizes(func: Any) -> bool:
+    """Whether a call is safe on operands of one element. Torch's public functions check theirs."""
+    if isinstance(func, OpOverload):
+        return takes_any_sizes(func)
+    name = getattr(func, "__name__", "_")
+    is_private = name.startswith("_") and not name.endswith("__")
+    return not (is_private or hasattr(func, "overloads"))  # or else it is from `torch.ops`
+
+
+def _trusts_guessed_indices(contents: Contents) -> bool:
+    """A kernel that the table cannot vouch for may follow offsets or pivots out of bounds."""
+    if not isinstance(contents.func, OpOverload):
+        return False
+    entry = entry_for(contents.func)
+    return not (entry and entry.result) and any(
+        each.spec.dtype in (torch.int32, torch.int64) and not each.is_exact
+        for each in contents.operands[1:]
+    )
 
 
 def _call(contents: Contents, real: Any) -> Any:

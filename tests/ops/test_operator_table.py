@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -73,6 +73,8 @@ def convolution(draw, a, b, c):
     weight = draw(tensors(2 * groups, 2, kernel, kernel, dtypes=floats)).contiguous()
     bias = draw(st.none() | tensors(2 * groups, dtypes=floats))
     stride, padding, dilation = ([draw(SMALL)] * 2, [draw(SMALL) - 1] * 2, [draw(SMALL)] * 2)
+    if transposed:  # an empty output or an odd bias passes some CPU kernels and not others
+        assume(min(x.shape[2:]) > 2 * padding[0] and (bias is None or bias.dtype == x.dtype))
     return x, weight, bias, stride, padding, dilation, transposed, [0, 0], groups
 
 
