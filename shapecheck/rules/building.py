@@ -111,6 +111,14 @@ def users_methods(owner: nn.Module) -> Iterator[CodeType]:
                 yield item.__code__
 
 
+def names_in(code: CodeType) -> Iterator[str]:
+    """The attributes and globals that a function names, in its comprehensions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+
+
 def _assigned(code: CodeType, attribute: str) -> Iterator[ast.expr]:
     function = source.function_of(code)
     if function is None or not function.args.args:

@@ -10,6 +10,8 @@ from shapecheck.ir.queries import calls_behind, trail
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape
 from shapecheck.ir.windows import windows_of
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, probing
 from shapecheck.rules.crashes.crash import Crash
 
@@ -32,7 +34,7 @@ def size_advice(crash: Crash, right: Value, wrong: Value) -> tuple[str, Site | N
     """How to make them agree, and the line to change."""
     if convs := list(_resizing_convolutions(wrong, right)):
         conv, others = convs[-1], len(convs) - 1
-        padding = windows_of(conv)[-1].padding - _growth(conv) // 2
+        padding = _keeping_padding(conv)
         verb = "grows" if _growth(conv) > 0 else "shrinks"
         help = f"{phrases.located(conv)} {verb} the map: give it `padding={padding}`"
         help += f", and pad the {others} after it likewise" if others else ""
@@ -51,6 +53,20 @@ def _resizing_convolutions(own: Value, other: Value) -> Iterator[Call]:
         is_plain = call.name in ("conv1d", "conv2d", "conv3d") and windows_of(call)[-1].stride == 1
         if is_plain and _growth(call) * excess > 0 and _growth(call) % 2 == 0:
             yield call
+
+
+def paddings(right: Value, wrong: Value) -> list[Fix | None]:
+    """Pad the convolutions of one branch so that they keep the size of the map."""
+    convs = list(_resizing_convolutions(wrong, right))
+    changes = [edits.with_argument(conv, "padding", str(_keeping_padding(conv))) for conv in convs]
+    is_square = all(len(set(windows_of(conv))) == 1 for conv in convs)
+    return (
+        [edits.fix("keep the size of the map", *changes, safe=True)] if convs and is_square else []
+    )
+
+
+def _keeping_padding(conv: Call) -> int:
+    return windows_of(conv)[-1].padding - _growth(conv) // 2
 
 
 def _growth(conv: Call) -> int:

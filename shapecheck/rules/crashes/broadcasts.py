@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
 from shapecheck.ir.arguments import writes_in_place
-from shapecheck.ir.families import REGROUPS
+from shapecheck.ir.families import PRODUCTS, REGROUPS
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape, expands_to
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 
@@ -30,6 +32,7 @@ class Advice(NamedTuple):
     kept: Value  # the operand whose shape the result then has
     fix: Site | None = None
     is_approximate: bool = False
+    fixes: Sequence[Fix | None] = ()
 
 
 def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
@@ -42,9 +45,11 @@ def mismatches(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
             label = phrases.provenance(first, second)
             explain = partial(crash.diagnosis, rule, message, label=label)
             other, main = sorted((first, second), key=_precedence)
-            for help, kept, fix, is_approximate in _advice(crash, main, other):
+            for help, kept, fix, is_approximate, fixes in _advice(crash, call, main, other):
                 repair = _fitting(call, kept, other if kept is main else main)
-                yield explain(help, fix=fix, repair=repair, is_approximate=is_approximate)
+                yield explain(
+                    help, fix=fix, repair=repair, is_approximate=is_approximate, fixes=fixes
+                )
             return
     if writes_in_place(call):
         yield from _enlargements(crash, rule, call)
@@ -89,15 +94,39 @@ def _fitting(call: Call, kept: Value, changed: Value) -> Repair:
     return repairs.wherever(call, instead, clashes)
 
 
-def _advice(crash: Crash, main: Value, other: Value) -> Iterator[Advice]:
+def _aligning(call: Call, main: Value, other: Value, index: str) -> Fix | None:
+    """Where sizes are equal, several indices fit. Only a mask's is known: it hides keys."""
+    shapes = {
+        tuple(other.shape[axes.index(axis)] if axis in axes else 1 for axis in range(main.ndim))
+        for axes in phrases.alignments(other.shape, main.shape)
+    }
+    is_of_keys = call.name == "masked_fill" and index[0] == index[-1] == ":" and other.ndim > 1
+    safe = len(shapes) == 1 or (is_of_keys and origins.made_by(main) in PRODUCTS)
+    return edits.fix("line the axes up", edits.before(call, other, f"[{index}]"), safe=safe)
+
+
+def _for_table(main: Value, table: Value) -> Advice:
+    """A tensor that does not depend on the input, such as a table of positions."""
+    name = phrases.origin_of(shape_origin(table))
+    has, needs = _clash(table.shape, main.shape) or (0, 0)
+    if has > needs:
+        help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
+    else:
+        help = (
+            f"the tensor from {name} has only {has} where {main.shape} has {needs}: "
+            f"make it at least {needs} there, or keep the other within {has}"
+        )
+    return Advice(help, main, origins.shaped_at(table))
+
+
+def _advice(crash: Crash, call: Call, main: Value, other: Value) -> Iterator[Advice]:
     if index := phrases.aligning_index(other.shape, main.shape):
         adds_axes = origins.made_by(other) in {"getitem", "unsqueeze", *REGROUPS}
         help = f"line the {other.shape} tensor up with the other, as `[{index}]`"
-        yield Advice(help, main, origins.shaped_at(other) if adds_axes else None)
+        site = origins.shaped_at(other) if adds_axes else None
+        yield Advice(help, main, site, fixes=[_aligning(call, main, other, index)])
     elif origins.is_input_free(other):
-        name = phrases.origin_of(shape_origin(other))
-        help = f"the tensor from {name} must fit {main.shape}: make it that size, or slice it"
-        yield Advice(help, main, origins.shaped_at(other))
+        yield _for_table(main, other)
     elif main.ndim == other.ndim > 2 and is_feature_map(main):
         yield from _for_shortcut(crash, main, other)
     elif main.shape[:-1] == other.shape[:-1]:
@@ -123,7 +152,7 @@ def _for_shortcut(crash: Crash, main: Value, shortcut: Value) -> Iterator[Advice
     if main.shape[1] == shortcut.shape[1] and not is_halved:
         right, wrong = branches.intended(main, shortcut)
         help, fix = branches.size_advice(crash, right, wrong)
-        yield Advice(help, right, fix)
+        yield Advice(help, right, fix, fixes=branches.paddings(right, wrong))
         return
     stride = ", stride=2" if is_halved and shortcut.shape[-1] > 1 else ""
     conv = f"nn.Conv{main.ndim - 2}d({shortcut.shape[1]}, {main.shape[1]}, 1{stride})"

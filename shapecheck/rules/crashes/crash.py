@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shapecheck.ir.graph import Call, Failure, Trace, Value
+from shapecheck.ir.graph import Call, Failure, Scope, Trace, Value
 from shapecheck.ir.sites import LIBRARY, OWNERS, USER, Site
 from shapecheck.report import Finding
+from shapecheck.report.fixes import Fix
 from shapecheck.rules.crashes import phrases
 from shapecheck.rules.crashes.layer_input import ATTENTION_LAYERS, LayerInput, layer_input_at
-from shapecheck.rules.findings import Place, best_site, finding
+from shapecheck.rules.findings import Place, best_site, finding, with_fixes
 from shapecheck.trace import Input, Plan
 from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.values import VALUE
 
 Repair = Callable[[Plan], Plan]
+# The fixes of a repair that resizes layers, given those layers, which only its run can show.
+FixesWith = Callable[[Sequence[Scope]], Sequence[Fix | None]]
 
 
 class Rank(IntEnum):
@@ -42,6 +45,7 @@ class Diagnosis(NamedTuple):
     repair: Repair | None = None
     needs_proof: bool = False  # it counts only if its repair gets the run past the failure
     is_approximate: bool = False  # the real fix may give other shapes than the repair does
+    fixes_with: FixesWith | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,8 @@ class Crash:
         repair: Repair | None = None,
         needs_proof: bool = False,
         is_approximate: bool = False,
+        fixes: Sequence[Fix | None] = (),
+        fixes_with: FixesWith | None = None,
     ) -> Diagnosis:
         """`about` is the tensor at fault, whose shape and origin label the line."""
         label = label or (phrases.provenance(about) if about else "")
@@ -115,4 +121,5 @@ class Crash:
             self.layer_input.place if self.layer_input and self.is_mismatched else self.place
         )
         found = finding(self.trace, rule, message, help, at=at, fix=fix, label=label, site=site)
-        return Diagnosis([found], rank, repair, needs_proof, is_approximate)
+        found = with_fixes(found, fixes_with(()) if fixes_with else fixes)
+        return Diagnosis([found], rank, repair, needs_proof, is_approximate, fixes_with)

@@ -9,6 +9,7 @@ from math import prod
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import is_feature_map
+from shapecheck.rules import edits
 from shapecheck.rules.crashes import branches, origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 
@@ -49,11 +50,13 @@ def _along_another_axis(
     axis, *more = _differing(first, other, None)
     if axis and not more:
         is_spatial = axis > 1 and is_feature_map(first)
+        change = edits.with_argument(call, "dim", str(axis)) if call.name != "stack" else None
         yield explain(
             f"use `torch.cat(…, dim={axis})`, the only axis on which they differ",
             rank=Rank.LIKELY if is_spatial else Rank.CLEAR,
             repair=repairs.joining(call, axis),
             is_approximate=is_spatial,
+            fixes=[edits.fix(f"join along axis {axis}", change, safe=not is_spatial)],
         )
 
 
@@ -64,7 +67,8 @@ def _of_sizes(
     if axes[0] > 1 and any(map(is_feature_map, pair)):
         right, wrong = branches.intended(*pair)
         help, fix = branches.size_advice(crash, right, wrong)
-        return explain(help, fix=fix, repair=_fitting(call, call.inputs.index(right), joined))
+        repair = _fitting(call, call.inputs.index(right), joined)
+        return explain(help, fix=fix, repair=repair, fixes=branches.paddings(right, wrong))
     smaller, guide = sorted(pair, key=lambda v: (not origins.is_input_free(v), v.shape[axes[0]]))
     repair = _fitting(call, call.inputs.index(guide), joined)
     if axes == [0] and smaller.shape[0] == 1:

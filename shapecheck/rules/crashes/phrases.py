@@ -123,16 +123,20 @@ def with_rank(x: Value) -> str:
     return f"{x.shape}, which has {counted(x.ndim, 'axis')}"
 
 
-def aligning_index(small: Shape, large: Shape) -> str:
-    """Such as ":, None, None, :", which puts each of the smaller tensor's axes under its like."""
-    if len(small) >= len(large) or not without_ones(small):
-        return ""
-    fits = [
+def alignments(small: Shape, large: Shape) -> list[tuple[int, ...]]:
+    """Each choice of the larger tensor's axes that the smaller one broadcasts along."""
+    return [
         axes
         for axes in combinations(range(len(large)), len(small))
         if all(size in (1, large[axis]) for size, axis in zip(small, axes, strict=True))
     ]
-    if not fits:
+
+
+def aligning_index(small: Shape, large: Shape) -> str:
+    """Such as ":, None, None, :", which puts each of the smaller tensor's axes under its like."""
+    if len(small) >= len(large) or not without_ones(small):
+        return ""
+    if not (fits := alignments(small, large)):
         return ""
     # Of equal sizes, a mask's belongs to the keys, which come last.
     axes = max(fits, key=lambda axes: (axes[0] == 0, axes[::-1] if len(small) > 1 else ()))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
@@ -12,11 +12,13 @@ from shapecheck.ir.graph import PHASES, Trace
 from shapecheck.ir.queries import calls_behind, trail
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
+from shapecheck.report.fixes import Fix
 from shapecheck.rules import source
 from shapecheck.rules.building import sizing_site_in
 from shapecheck.rules.context import rule_functions
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
+from shapecheck.rules.findings import with_fixes
 from shapecheck.rules.wording import listed
 from shapecheck.trace import Plan, follow
 
@@ -62,20 +64,54 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
             break
         found = [_with_other_layers(each, run.trace, after.trace) for each in diagnosis.findings]
         if after.trace.failure is None:
-            return Recovery(after, findings + found, True)
+            return Recovery(after, _in_order(findings + found), True)
         following, beyond = _diagnosed(after)
         if _is_cascade(diagnosis, run, after, following):
             break
         findings += found
         run, diagnosis, after = after, following, beyond
-    return Recovery(run, [*findings, *diagnosis.findings], bool(findings))
+    return Recovery(run, _in_order([*findings, *diagnosis.findings]), bool(findings))
+
+
+def _in_order(findings: list[Finding]) -> list[Finding]:
+    """Each error was found with the earlier ones repaired, so its fix is no safer than theirs."""
+    safe = len(list(takewhile(lambda found: found.fix and found.fix.safe, findings)))
+    return findings[:safe] + [with_fixes(f, f.fixes, safe=False) for f in findings[safe:]]
 
 
 def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:
+    """The best diagnosis, with the fixes of any others that are as good, and its repaired run."""
+    diagnoses = sorted(_diagnoses(run), key=lambda diagnosis: diagnosis.rank)
+    chosen, after = _furthest(run, diagnoses)
+    found = chosen.findings[0]
+    if found.fix is None and chosen.fixes_with is None:
+        return chosen, after
+    fixes: list[Fix | None] = [*found.fixes]
+    if chosen.fixes_with and after:
+        paths = {path for path, _ in _resized_layers(run.trace, after.trace)}
+        fixes = [*chosen.fixes_with([s for s in after.trace.scopes if s.name in paths])]
+    for other in diagnoses:
+        fix = other.findings[0].fix
+        is_another = fix and other is not chosen and fix != found.fix
+        if is_another and _is_as_good(run, other, chosen, after):
+            fixes.append(fix)
+    return chosen._replace(findings=[with_fixes(found, fixes), *chosen.findings[1:]]), after
+
+
+def _is_as_good(run: Run, other: Diagnosis, chosen: Diagnosis, after: Run | None) -> bool:
+    """Whether a diagnosis is about as likely as the chosen one, and no run speaks against it."""
+    is_a_guess = chosen.needs_proof and chosen.rank is not Rank.CAUSE
+    if other.rank > chosen.rank and not is_a_guess:
+        return False
+    rival = _repaired(run, other) if after else None
+    return after is None or rival is None or rival.progress >= after.progress
+
+
+def _furthest(run: Run, diagnoses: Sequence[Diagnosis]) -> tuple[Diagnosis, Run | None]:
     """The diagnosis whose repair carries the run furthest, and that run."""
     best: tuple[Diagnosis, Run] | None = None
     unproven: tuple[Diagnosis, Run | None] | None = None
-    for diagnosis in sorted(_diagnoses(run), key=lambda diagnosis: diagnosis.rank):
+    for diagnosis in diagnoses:
         if best and (diagnosis.is_approximate or best[1].trace.failure is None):
             continue
         after = _repaired(run, diagnosis)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from torch import nn
 
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call, Scope, Value
+from shapecheck.ir.queries import calls_behind, shape_origin
 from shapecheck.ir.spec import Shape, expands_to
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
@@ -54,7 +58,7 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         return
     (state, shape), x = wrong[0], scope.inputs[0]
     layer: Any = scope.module
-    name = phrases.name_of(scope)
+    name, site = phrases.name_of(scope), origins.shaped_at(state)
     message = f"{name} takes a {shape} state for a {x.shape} input, but got {state.shape}"
     if isinstance(layer, nn.RNNCellBase):
         help = f"make it (batch, hidden) = {shape}"
@@ -65,6 +69,11 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         reads_steps_first = x.ndim == 3 and not layer.batch_first
         if reads_steps_first and state.shape == (shape[0], x.shape[0], shape[2]):
             yield from _batch_first(crash, rule, scope, message, state)
+    if is_computed := state.shape[:-1] == shape[:-1] and _is_a_layers_result(state):
+        help = (
+            f"set `hidden_size` to {state.shape[-1]}, and resize the layer after it to match\n"
+            f"or pass the state through `nn.Linear({state.shape[-1]}, {shape[-1]})`"
+        )
     yield crash.diagnosis(
         rule,
         message,
@@ -72,10 +81,28 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         rank=Rank.LIKELY,
         about=state,
         at=scope,
-        fix=origins.shaped_at(state),
+        fix=building_site(scope) if is_computed else site,
+        fixes=[edits.fix(f"make the state {shape}", *starmap(_with_rows, wrong), safe=True)],
         repair=repairs.wherever(scope, _fitting_states),
         is_approximate=x.ndim < state.ndim,
     )
+
+
+def _is_a_layers_result(state: Value) -> bool:
+    return any(call.macs for call in calls_behind([state]))
+
+
+def _with_rows(state: Value, shape: Shape) -> edits.Change:
+    """`zeros(1, batch, hidden)` needs a row for each layer and direction."""
+    call = shape_origin(state).call
+    code = edits.expression_of(call) if call and call.name in ("zeros", "new_zeros") else None
+    if not (code and code.node.args and state.ndim == 3 and state.shape[1:] == shape[1:]):
+        return None
+    rows = code.child(getattr(code.node.args[0], "elts", code.node.args)[0])
+    if rows.text.isdigit():
+        return edits.replaced(rows, str(shape[0]))
+    is_one_way = shape[0] == 2 * state.shape[0] and len(code.node.args) > 1
+    return edits.replaced(rows, f"2 * {edits.as_operand(rows)}") if is_one_way else None
 
 
 def _batch_first(
@@ -85,7 +112,7 @@ def _batch_first(
         pending.place.module.batch_first = True
         return pending.run()
 
-    x = scope.inputs[0]
+    x, change = scope.inputs[0], edits.built_with(scope, "batch_first", "True")
     if any(given.shape[:1] == x.shape[:1] for given in crash.trace.inputs):
         yield crash.diagnosis(
             rule,
@@ -96,6 +123,7 @@ def _batch_first(
             at=scope,
             fix=building_site(scope),
             repair=repairs.wherever(scope, instead, lambda _: True),
+            fixes=[edits.fix("pass `batch_first=True`", change, safe=True)],
             needs_proof=True,
         )
 
@@ -125,29 +153,55 @@ def _attention_layer(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]
         if may_be_swapped:
             yield from _batch_first(crash, rule, scope, message, mask)
         help = f"make it {meaning} = {shapes[0]}"
+        fixes = []
         if keyword == "attn_mask" and mask.shape == (batch, keys):
             help = "a (batch, keys) mask hides padding: pass it as the `key_padding_mask`"
+        elif keyword == "attn_mask" and mask.shape == (batch, queries, keys):
+            help = (
+                f"a mask for each sample must be (batch × heads, queries, keys) = {shapes[1]}: "
+                f"pass `mask.repeat_interleave({heads}, 0)`, which keeps a sample's heads together"
+            )
+            fixes = [_for_each_head(scope)]
         elif keyword == "attn_mask" and mask.ndim == 3:
             help += f", or (batch × heads, queries, keys) = {shapes[1]}"
-        yield _wrong_mask(crash, rule, call, mask, shapes[0], message, help)
+        yield _wrong_mask(crash, rule, call, mask, shapes[0], message, help, fixes)
+
+
+def _for_each_head(scope: Scope) -> Fix | None:
+    code = edits.expression_of(scope)
+    mask = code.argument(5, "attn_mask") if code else None
+    heads = f"{code.child(code.node.func).text}.num_heads" if code else ""
+    change = edits.appended(mask, f".repeat_interleave({heads}, 0)")
+    return edits.fix("repeat the mask for each head", change, safe=True)
 
 
 def _fused_attention(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:
     mask, (query, key) = argument(call, "attn_mask"), call.inputs[:2]
     scores = (*query.shape[:-1], *key.shape[-2:-1])
     if mask is not None and not expands_to(mask.shape, scores):
-        help = "size it from the input"
+        help, fixes = "size it from the input", []
         if index := phrases.aligning_index(mask.shape, scores):
             help = f"line it up with the scores, as `mask[{index}]`"
+            safe = index[0] == index[-1] == ":"  # (batch, keys), or (batch, queries, keys)
+            fixes = [
+                edits.fix("line the axes up", edits.before(call, mask, f"[{index}]"), safe=safe)
+            ]
         message = f"`{call.name}` cannot fit a {mask.shape} mask to {scores} scores"
-        yield _wrong_mask(crash, rule, call, mask, scores[-2:], message, help)
+        yield _wrong_mask(crash, rule, call, mask, scores[-2:], message, help, fixes)
 
 
 def _wrong_mask(
-    crash: Crash, rule: str, call: Call, mask: Value, shape: Shape, message: str, help: str
+    crash: Crash,
+    rule: str,
+    call: Call,
+    mask: Value,
+    shape: Shape,
+    message: str,
+    help: str,
+    fixes: Sequence[Fix | None],
 ) -> Diagnosis:
     repair = repairs.with_operand(call, mask, partial(repairs.with_shape, shape=shape))
     fix = origins.shaped_at(mask)
     return crash.diagnosis(
-        rule, message, help, rank=Rank.LIKELY, about=mask, fix=fix, repair=repair
+        rule, message, help, rank=Rank.LIKELY, about=mask, fix=fix, repair=repair, fixes=fixes
     )

@@ -11,8 +11,9 @@ from shapecheck.ir.families import CONCATS
 from shapecheck.ir.graph import Call
 from shapecheck.ir.queries import shape_origin
 from shapecheck.ir.sites import Site
-from shapecheck.rules.building import sizing_site, users_methods
-from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules import edits
+from shapecheck.rules.building import sizing_site
+from shapecheck.rules.crashes import origins, phrases, repairs, size_fixes
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.layer_input import ATTENTION_LAYERS, LayerInput, layer_input_at
 from shapecheck.rules.findings import scope_of, site_of
@@ -44,30 +45,25 @@ def wrong_size(crash: Crash, layer: LayerInput, rule: str, otherwise: str = "") 
     is_attention = isinstance(scope_of(layer.place).module, ATTENTION_LAYERS)
     if is_attention:
         otherwise = f"project the input first, with `nn.Linear({layer.got}, {layer.takes})`"
+    is_tangled = is_attention or layer.groups > 1  # more than one argument must change
     return diagnosis(
         help + (f"\nor {otherwise}" if otherwise else ""),
         fix=definition(layer),
         repair=repairs.resizing_layer(layer),
         is_approximate=is_attention or layer.got % layer.groups > 0,
+        fixes_with=None if is_tangled else partial(size_fixes.resizing, crash.trace, layer),
     )
 
 
-def _spare_layers(layer_input: LayerInput) -> dict[str, int]:
+def _spare_layers(layer: LayerInput) -> dict[str, int]:
     """The siblings that would take this input, and that no method names, with what each gives."""
-    scope = scope_of(layer_input.place)
-    if not (scope.site and scope.parent and layer_input.argument):
+    scope = scope_of(layer.place)
+    if not (scope.site and scope.parent and scope.parent.module and layer.argument):
         return {}
-    owner = scope.parent.module
-    if owner is None or any(name.isdigit() for name, _ in owner.named_children()):
-        return {}
-    methods = (code for code in users_methods(owner) if code.co_name != "__init__")
-    named = {name for code in methods for name in code.co_names}
     return {
-        name: getattr(layer, layer_input.argument.replace("in_", "out_"))
-        for name, layer in owner.named_children()
-        if type(layer) is type(scope.module)
-        and name not in named
-        and getattr(layer, layer_input.argument, None) == layer_input.got
+        name: getattr(sibling, layer.argument.replace("in_", "out_"))
+        for name, sibling in size_fixes.unnamed_layers(scope.parent.module).items()
+        if type(sibling) is type(scope.module) and getattr(sibling, layer.argument, 0) == layer.got
     }
 
 
@@ -109,6 +105,7 @@ def swapped(crash: Crash, layer: LayerInput, rule: str) -> Iterator[Diagnosis]:
         about=layer.x,
         fix=definition(layer),
         repair=repairs.at_mismatches(layer, instead),
+        fixes=[size_fixes.swapping(layer)],
         needs_proof=True,
     )
 
@@ -153,7 +150,7 @@ def joined_along_the_wrong_axis(crash: Crash, layer: LayerInput, rule: str) -> I
     axis = layer.axis % layer.x.ndim
     sizes = [part.shape[axis] for part in join.inputs if part.ndim == layer.x.ndim]
     if sum(sizes) == layer.takes:
-        used = argument(join, "dim", 0)
+        used, change = argument(join, "dim", 0), edits.with_argument(join, "dim", str(axis))
         yield crash.diagnosis(
             rule,
             f"{layer.expectation} but got {layer.got}, as {phrases.located(join)} joins along "
@@ -163,5 +160,6 @@ def joined_along_the_wrong_axis(crash: Crash, layer: LayerInput, rule: str) -> I
             about=layer.x,
             fix=site_of(join),
             repair=repairs.joining(join, axis),
+            fixes=[edits.fix(f"join along axis {axis}", change, safe=True)],
             needs_proof=True,
         )

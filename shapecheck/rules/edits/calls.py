@@ -104,6 +104,16 @@ def after(place: Place, suffix: str) -> Change:
     return text.appended(expression_of(place), suffix)
 
 
+def on_the_way(trace: Trace, reader: Place, value: Value, suffix: str) -> Change:
+    """Apply a suffix where a tensor is passed; or else where it is made, if it has one reader."""
+    maker = value.call
+    if change := before(reader, value, suffix):
+        return change
+    if maker is None or len(maker.outputs) > 1 or len(trace.users.get(value, ())) > 1:
+        return None
+    return after(maker, suffix) if runs_once(trace, maker) else None
+
+
 def with_argument(call: Call, name: str, setting: str) -> Change:
     """Set an argument of a call, or of the layer that makes it."""
     if call.site is None:
@@ -120,23 +130,22 @@ def calling(call: Call, method: str, given: str | None = None) -> Change:
     code = expression_of(call) if call.site else None
     if code is None or not code.callee:
         return None
+    if given is None:
+        return text.renamed(code, method)
     if _is_method(call, code):
-        line, end = code.child(code.node.func).end
-        start = line, end - len(code.callee)
-        if given is None:
-            return text.spliced(code, start, (line, end), method)
-        return text.spliced(code, start, code.end, f"{method}({given})")
+        return text.together(text.renamed(code, method), text.given_only(code, 0, given))
     tensor = operand_of(call, call.inputs[0])
-    if tensor is None or given is None:
-        return None
-    return text.replaced(code, f"{text.as_operand(tensor)}.{method}({given})")
+    return text.replaced(code, f"{text.as_operand(tensor)}.{method}({given})") if tensor else None
 
 
 def runs_once(trace: Trace, call: Call) -> bool:
     """Whether the expression behind a call makes no other call of its kind."""
-    site = call.site or call.scope.site
     alike = trace.calls_named.get(call.name, ())
-    return all(other is call or (other.site or other.scope.site) != site for other in alike)
+    return all(other is call or _written_at(other) != _written_at(call) for other in alike)
+
+
+def _written_at(call: Call) -> object:
+    return call.site or call.scope.site or call.scope.module
 
 
 def without(trace: Trace, call: Call) -> Change:

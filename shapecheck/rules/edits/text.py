@@ -71,6 +71,23 @@ def as_operand(code: Syntax) -> str:
     return code.text if isinstance(code.node, (*_ATOMS, ast.Constant)) else f"({code.text})"
 
 
+def renamed(call: Syntax | None, name: str) -> Change:
+    """Call another member of the same module or object: `nn.Softmax` becomes `nn.LogSoftmax`."""
+    if call is None or not isinstance(getattr(call.node, "func", None), ast.Attribute):
+        return None
+    line, end = call.child(call.node.func).end
+    return spliced(call, (line, end - len(call.callee)), (line, end), name)
+
+
+def given_only(call: Syntax, kept: int, arguments: str) -> Change:
+    """Replace a call's arguments, but for the first `kept`."""
+    if len(call.node.args) < kept:
+        return None
+    if kept:
+        return spliced(call, call.child(call.node.args[kept - 1]).end, call.end, f", {arguments})")
+    return spliced(call, call.child(call.node.func).end, call.end, f"({arguments})")
+
+
 def with_keyword(call: Syntax, name: str, text: str) -> Change:
     """Add a keyword argument, on a line of its own if the others have theirs."""
     given = [call.child(node) for node in (*call.node.args, *call.node.keywords)]

@@ -45,15 +45,18 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod
 
 from shapecheck.ir.arguments import argument, settings_of
 from shapecheck.ir.families import RECURRENT, REGROUPS, TRANSPOSES
-from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.graph import Call, Scope, Value
 from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin, trail
 from shapecheck.ir.spec import Shape
-from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
+from shapecheck.rules.crashes import origins, phrases, repairs, size_fixes
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.layer_input import layer_input_at
 
@@ -108,12 +111,36 @@ def _refused(crash: Crash, call: Call, shape: Shape) -> Diagnosis:
             f"write `{phrases.variable(call) or 'x'}.size(0)` in place of {shape[0]}",
             about=x,
             repair=repairs.replacing(call, lambda tensor: tensor.reshape(x.shape[0], *shape[1:])),
+            fixes=[_reading_the_batch(call)],
         )
     if len(shape) == 2 and x.ndim > 2 and (shape[0] == x.shape[0] or _is_map(x)):
         message += f": each sample has {prod(x.shape[1:])} values, not {shape[1]}"
         repair = _reshaping(call, _flat(x), shape[1])
-        return crash.diagnosis(RULE, message, _to_flatten(call), about=x, repair=repair)
+        fixes = partial(_flatten_fixes, crash, call)
+        return crash.diagnosis(
+            RULE, message, _to_flatten(call), about=x, repair=repair, fixes_with=fixes
+        )
     return _wrong_count(crash, call, message, shape)
+
+
+def _reading_the_batch(call: Call) -> Fix | None:
+    code, name = edits.expression_of(call), phrases.variable(call)
+    if not (code and code.callee in ("view", "reshape") and code.node.args and name):
+        return None
+    first = getattr(code.node.args[-1], "elts", code.node.args)[0]
+    change = edits.replaced(code.child(first), f"{name}.size(0)")
+    return edits.fix("read the batch size from the tensor", change, safe=True)
+
+
+def _flatten_fixes(crash: Crash, call: Call, resized: Sequence[Scope]) -> list[Fix | None]:
+    x, assumed = call.inputs[0], _requested(call)[-1:]
+    if not (assumed and _is_map(x)):
+        return []
+    if pooling := size_fixes.global_pooling(crash.trace, call, assumed[0]):
+        return [pooling]
+    safe = assumed[0] not in x.shape[1:] and not size_fixes.has_forgotten_layer(call.scope)
+    title = f"keep the batch, with {_flat(x)[1]} features for each sample"
+    return [edits.fix(title, edits.flattening(crash.trace, call, resized or None), safe=safe)]
 
 
 def _is_batch(crash: Crash, x: Value) -> bool:
@@ -127,7 +154,7 @@ def _is_map(x: Value) -> bool:
 def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Diagnosis:
     x = call.inputs[0]
     causes = (c for c in trail(x) if c.name in TRANSPOSES | RECURRENT)
-    cause = next(causes, None)
+    cause, reshape = next(causes, None), call.name.replace("view", "reshape")
     since = f" after {phrases.located(cause)}" if cause else ""
     return crash.diagnosis(
         RULE,
@@ -135,6 +162,7 @@ def _not_contiguous(crash: Crash, call: Call, message: str, shape: Shape) -> Dia
         "use `reshape` in place of `view`, or call `.contiguous()` first",
         about=x,
         repair=repairs.replacing(call, lambda tensor: tensor.reshape(shape)),
+        fixes=[edits.fix("use `reshape`", edits.calling(call, reshape), safe=True)],
     )
 
 
@@ -236,6 +264,7 @@ def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
         label=f"{x.shape} becomes {result.shape}",
         at=call,
         repair=repair,
+        fixes_with=partial(_flatten_fixes, crash, call) if result.ndim == 2 else None,
         needs_proof=not {batch, rows} <= {value.shape[0] for value in operands},
     )
 

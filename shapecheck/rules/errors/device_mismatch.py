@@ -51,6 +51,7 @@ from shapecheck._compat import torch_private
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.sites import Site
 from shapecheck.ir.storage import block_of
+from shapecheck.rules import edits
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis
@@ -69,12 +70,14 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         yield _mixed(crash, call)
     elif call.name == "pack_padded_sequence" and is_accelerator(call.inputs[-1].block.device):
         lengths = call.inputs[-1]
+        change = edits.before(call, lengths, ".cpu()")
         yield crash.diagnosis(
             RULE,
             f"`{call.name}` takes its lengths on the CPU, but they are on {lengths.block.device}",
             "pass `lengths.cpu()`",
             about=lengths,
             repair=repairs.with_operand(call, lengths, lambda tensor: tensor.cpu()),
+            fixes=[edits.fix("move the lengths to the CPU", change, safe=True)],
         )
 
 
@@ -104,6 +107,7 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
         return pending.run()
 
     help, fix = _advice(call, origin, device)
+    is_made = bool(origin.call and not origin.call.inputs)  # and not held, or moved on purpose
     made = dict.fromkeys(phrases.origin_of(origins.device_origin(value)) for value in strays(call))
     if origin.call and len(made) > 1:
         help += f", and likewise for {listed(list(made)[1:])}"
@@ -114,7 +118,14 @@ def _mixed(crash: Crash, call: Call) -> Diagnosis:
         label=f"{stray.shape} on {stray.block.device}, from {phrases.origin_of(origin)}",
         fix=fix,
         repair=repairs.intercept(call, strays, move),
+        fixes=[edits.fix("move it to the other's device", _moved(call, stray, home), safe=is_made)],
     )
+
+
+def _moved(call: Call, stray: Value, home: Value) -> edits.Change:
+    other = edits.operand_of(call, home)
+    is_named = other is not None and other.text.replace(".", "_").isidentifier()
+    return edits.before(call, stray, f".to({other.text}.device)") if other and is_named else None
 
 
 def _is_placed(value: Value) -> bool:

@@ -49,6 +49,8 @@ from shapecheck.ir.arguments import argument
 from shapecheck.ir.families import TARGET_LOSSES
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.spec import HALVES, dtype_name
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
@@ -154,6 +156,7 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
         rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
         label=f"{value.spec}, from {phrases.origin_of(origin)}",
         needs_proof=not need.is_certain,
+        fixes=_casts(crash, need, origin, cast),
     )
     if (given := crash.given(origin)) and (not need.what or value is origin):
         help = f"the input is {dtype_name(value.dtype)}: pass `{given.name}.{cast}`"
@@ -168,6 +171,27 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
     help = f"convert it with `.{cast}` " + ("where it is made" if built else "before this call")
     fix = built or (site_of(origin.call) if origin.call else None)
     yield explain(help, repair=_casting(crash, need, origin), fix=fix)
+
+
+def _casts(crash: Crash, need: Need, origin: Value, cast: str) -> list[Fix | None]:
+    """A cast is safe if it keeps what the numbers mean."""
+    value, layer = need.value, crash.layer_input
+    place = layer.place if layer and layer.x is value else crash.place
+    if origin.weight or value.dtype.is_complex:
+        return []
+    if need.what == _AS_MASK:  # a layer hides what is true, and a tokenizer marks what to keep
+        safe = isinstance(place, Call) and place.name in (*_MASKS, *_LOGICAL)
+    else:
+        is_wider = value.dtype == torch.float64 and need.dtype == torch.float32
+        safe = is_wider or (need.what == _AS_INDICES and not value.dtype.is_floating_point)
+    change = edits.on_the_way(crash.trace, place, value, f".{cast}")
+    fixes = [edits.fix(f"convert it with `.{cast}`", change, safe=safe)]
+    if value.dtype == torch.uint8 and need.dtype.is_floating_point:
+        change = edits.on_the_way(crash.trace, place, value, f".{cast}.div(255)")
+        fixes.append(
+            edits.fix("convert it, and scale it to lie between 0 and 1", change, safe=False)
+        )
+    return fixes
 
 
 def _message(crash: Crash, need: Need) -> str:

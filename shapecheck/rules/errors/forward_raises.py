@@ -52,6 +52,7 @@ from torch import nn
 from shapecheck.ir.graph import Call, Scope
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import RefusalError
+from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
@@ -116,6 +117,9 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
         help = "take its `.values`, or its first item"
     else:
         help = "keep its first item: `x, _ = …`"
+    # A recurrent layer's output has every step, and the next layer may be meant for the last.
+    is_whole_sequence = is_layer and isinstance(getattr(maker, "module", None), nn.RNNBase)
+    first = edits.after(maker, "[0]") if maker.site else None
     yield crash.diagnosis(
         RULE,
         f"{phrases.located(maker)} returns a tuple, which is then used as a tensor",
@@ -125,6 +129,7 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
         site=None if is_layer else crash.raising_site,
         fix=site_of(maker),
         repair=repairs.wherever(maker, lambda pending: pending.run()[0]),
+        fixes=[edits.fix("keep the first item", first, safe=not is_whole_sequence)],
         needs_proof=True,
     )
 
@@ -152,7 +157,13 @@ def _hint(crash: Crash) -> str:
 def _state_hint(crash: Crash) -> str:
     scope, before = crash.failure.scope, _layer_before(crash.failure.scope)
     if isinstance(scope.module, nn.LSTM | nn.LSTMCell) and len(scope.inputs) == 2:
-        return "an LSTM's state is a pair: pass `(h0, c0)`"
+        state = scope.inputs[1]
+        if not (given := crash.given(state)):
+            return "an LSTM's state is a pair: pass `(h0, c0)`"
+        rank = scope.inputs[0].ndim if isinstance(scope.module, nn.LSTMCell) else 3
+        sizes = ",".join(map(str, state.shape[-rank:]))
+        parts = " ".join(f"-i {given.name}.{index}={sizes}" for index in (0, 1))
+        return f"an LSTM's state is a pair, `(h0, c0)`: give it as two inputs, `{parts}`"
     if isinstance(scope.module, nn.GRU | nn.RNN | nn.GRUCell) and len(scope.inputs) == 3:
         return "only an LSTM's state is a pair: pass `h0` alone"
     is_unpacking = type(crash.failure.error) is ValueError and crash.call is None

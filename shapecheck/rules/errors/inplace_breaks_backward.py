@@ -50,7 +50,8 @@ from dataclasses import replace
 from shapecheck.ir.arguments import writes_in_place
 from shapecheck.ir.graph import Call, Overwrite, Trace
 from shapecheck.report import Finding
-from shapecheck.rules import source
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits, source
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.findings import finding
@@ -82,6 +83,7 @@ def _overwritten(trace: Trace, overwrite: Overwrite) -> Finding:
         at=write,
         fix=origins.written_at(write),
         label=f"overwrites a {write.outputs[0].shape} tensor",
+        fixes=[_fix(write)],
     )
 
 
@@ -102,8 +104,11 @@ def _refused_write(crash: Crash, call: Call) -> Iterator[Diagnosis]:
         help = _out_of_place(call)
     else:
         return
+    fixes = [] if x.weight else [_fix(call)]
     repair = repairs.with_operand(call, x, lambda tensor: tensor.clone())
-    yield crash.diagnosis(RULE, message, help, about=x, repair=repair, needs_proof=True)
+    yield crash.diagnosis(
+        RULE, message, help, about=x, repair=repair, needs_proof=True, fixes=fixes
+    )
 
 
 def _out_of_place(write: Call) -> str:
@@ -122,3 +127,27 @@ def _out_of_place(write: Call) -> str:
                 plain = ast.unparse(ast.BinOp(target, operator, value))
                 return f"make a new tensor: `{ast.unparse(target)} = {plain}`"
     return f"make a new tensor: use `{write.name}`, not `{write.name}_`, and keep its result"
+
+
+def _fix(write: Call) -> Fix | None:
+    """Only a local name can be given a new tensor without anything else missing the write."""
+    code, change = edits.expression_of(write), None
+    if write.kwargs.get("inplace") or write.site is None:
+        change = edits.with_argument(write, "inplace", "False")
+    elif code and (statement := code.enclosing(ast.stmt)):
+        match statement.node:
+            case ast.AugAssign(ast.Name(name) as target, _, value):
+                start, rest = code.child(target).end, code.child(value)
+                operator = code.between(start, rest.start).strip().removesuffix("=")
+                words = f" = {name} {operator} {edits.as_operand(rest)}"
+                change = None if "=" in operator else edits.spliced(code, start, code.end, words)
+            case ast.Assign([ast.Subscript(ast.Name(name)), *_]) | ast.AugAssign(
+                ast.Subscript(ast.Name(name))
+            ) if not code.is_within(ast.For, ast.While):
+                change = edits.line_before(statement, f"{name} = {name}.clone()")
+            case ast.Expr() if code.callee.endswith("_") and (name := phrases.variable(write)):
+                kept = edits.wrapped(code, f"{name} = ", "")
+                change = edits.together(kept, edits.renamed(code, write.name))
+            case ast.Assign() | ast.Return() if code.callee.endswith("_"):
+                change = edits.renamed(code, write.name)
+    return edits.fix("write to a new tensor", change, safe=True)

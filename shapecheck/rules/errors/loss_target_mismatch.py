@@ -52,6 +52,8 @@ from shapecheck.ir.queries import ancestors, is_feature_map, shape_origin, trail
 from shapecheck.ir.shapes import without_ones
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape, dtype_name
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
@@ -67,6 +69,7 @@ class Advice(NamedTuple):
     help: str
     output: Callable[[Tensor], Tensor] | None = None  # how it changes the model's output
     fix: Site | None = None
+    steps: tuple[str, ...] = ()  # the edits that do it, such as "output.squeeze(1)"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
@@ -146,7 +149,14 @@ def _wrong_dtype(crash: Crash, loss: Call, needs_proof: bool) -> Diagnosis:
         at=loss,
         repair=_repair(loss),
         needs_proof=needs_proof,
+        fixes=[_fix(crash, loss, f"target.{phrases.cast_to(wanted)}")],
     )
+
+
+def _fix(crash: Crash, loss: Call, step: str) -> Fix | None:
+    name, _, method = step.partition(".")
+    change = edits.on_the_way(crash.trace, loss, loss.inputs[name == "target"], f".{method}")
+    return edits.fix(f"apply `.{method}` to the {name}", change, safe=True)
 
 
 def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
@@ -168,6 +178,7 @@ def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
         about=output,
         fix=advice.fix,
         repair=_repair(loss, advice.output),
+        fixes=[_fix(crash, loss, step) for step in advice.steps],
     )
 
 
@@ -183,16 +194,23 @@ def _for_classes(output: Value, target: Value) -> Advice | None:
             f"the {scores[-1]} classes must be on axis 1: pass `output.movedim(-1, 1)`, or "
             "`output.flatten(0, -2)` and `target.flatten()`",
             lambda x: x.movedim(-1, 1),
+            steps=("output.movedim(-1, 1)",),
         )
     if labels == (scores[0], 1, *scores[2:]):
-        return Advice("remove the target's axis of size 1: `target.squeeze(1)`")
+        return Advice(
+            "remove the target's axis of size 1: `target.squeeze(1)`", steps=("target.squeeze(1)",)
+        )
     if labels == scores:
         return Advice("the target looks one-hot: pass class indices, `target.argmax(1)`")
     if labels[:-1] == wanted and labels[-1:] in ((1,), scores[1:2]):
         step = "squeeze" if labels[-1] == 1 else "argmax"
         return Advice(f"the target must have no class axis: `target.{step}(-1)`")
     if labels == scores[:1] and prod(scores[2:]) == 1:
-        return Advice("flatten the output: `output.flatten(1)`", lambda x: x.flatten(1))
+        return Advice(
+            "flatten the output: `output.flatten(1)`",
+            lambda x: x.flatten(1),
+            steps=("output.flatten(1)",),
+        )
     if labels == scores[:1] and is_feature_map(output):
         axes = tuple(range(2, len(scores)))
         return Advice(
@@ -202,17 +220,24 @@ def _for_classes(output: Value, target: Value) -> Advice | None:
     if labels == scores[:1] and len(scores) == 3:
         return _one_step(output)
     if len(scores) == 2 and len(labels) > 1 and prod(labels) == scores[0]:
-        return Advice("flatten the target as the output is: `target.flatten()`")
+        return Advice(
+            "flatten the target as the output is: `target.flatten()`", steps=("target.flatten()",)
+        )
     return None
 
 
 def _one_step(output: Value) -> Advice:
     if output.shape[1] == 1:
-        return Advice("remove the output's axis of size 1: `output.squeeze(1)`", lambda x: x[:, 0])
+        return Advice(
+            "remove the output's axis of size 1: `output.squeeze(1)`",
+            lambda x: x[:, 0],
+            steps=("output.squeeze(1)",),
+        )
     return Advice(
         f"the output has scores for each of {output.shape[1]} steps, and the target one for each "
         "sample: keep the last step, `output[:, -1]`, or pool with `output.mean(1)`",
         lambda x: x[:, -1],
+        steps=("output.select(1, -1)", "output.mean(1)"),
     )
 
 
@@ -221,9 +246,12 @@ def _for_values(output: Value, target: Value) -> Advice | None:
     if without_ones(values) == without_ones(labels):
         ones = [axis for axis, size in enumerate(values) if size == 1]
         if len(values) == len(labels) + 1 and ones:
-            axis = ones[-1]
-            return Advice(f"remove the output's axis of size 1: `output.squeeze({axis})`")
-        return Advice("they differ only by axes of size 1: pass `target.view_as(output)`")
+            step = f"output.squeeze({ones[-1]})"
+            return Advice(f"remove the output's axis of size 1: `{step}`", steps=(step,))
+        steps = ("output.unsqueeze(-1)",) if labels == (*values, 1) else ()
+        return Advice(
+            "they differ only by axes of size 1: pass `target.view_as(output)`", steps=steps
+        )
     if len(values) == 2 and without_ones(labels) == values[:1]:
         return Advice(
             f"the output has {values[1]} values for each sample, and the target 1: make the last "

@@ -43,16 +43,20 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ast
+from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod
 
 from shapecheck.ir.families import REGROUPS, TARGET_LOSSES, is_pooling
-from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.graph import Call, Scope, Value
 from shapecheck.ir.queries import is_feature_map, shape_origin, trail
-from shapecheck.rules.crashes import origins, phrases, repairs, sizing
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
+from shapecheck.rules.crashes import origins, phrases, repairs, size_fixes, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
-from shapecheck.rules.findings import site_of
+from shapecheck.rules.findings import scope_of, site_of
 
 RULE = "missing-flatten"
 
@@ -84,17 +88,42 @@ def _message(layer: LayerInput) -> str:
     return f"{layer.expectation} but got a {layer.x.shape} {kind}"
 
 
-def _flattening(crash: Crash, layer_input: LayerInput, start: int) -> str:
-    arithmetic = phrases.product(layer_input.x.shape[start:])
-    for call in crash.trace.users.get(layer_input.x, ()):
-        if call.name in REGROUPS and call.outputs[0] not in crash.trace.users:
-            x = phrases.variable(call) or "x"
-            return (
-                f"{phrases.located(call)} returns a new tensor, which is never used; "
-                f"write `{x} = {x}.flatten({start})`: {arithmetic}"
-            )
-    layer = "nn.Flatten()" if start == 1 else f"nn.Flatten({start})"
-    return f"{phrases.insertion(layer_input.place, f'.flatten({start})', layer)}: {arithmetic}"
+def _discarded_reshape(crash: Crash, x: Value) -> Call | None:
+    users = crash.trace.users
+    reshapes = (call for call in users.get(x, ()) if call.name in REGROUPS)
+    return next((call for call in reshapes if call.outputs[0] not in users), None)
+
+
+def _flattening(crash: Crash, layer: LayerInput, start: int) -> str:
+    arithmetic = phrases.product(layer.x.shape[start:])
+    if call := _discarded_reshape(crash, layer.x):
+        x = phrases.variable(call) or "x"
+        return (
+            f"{phrases.located(call)} returns a new tensor, which is never used; "
+            f"write `{x} = {x}.flatten({start})`: {arithmetic}"
+        )
+    flatten = "nn.Flatten()" if start == 1 else f"nn.Flatten({start})"
+    return f"{phrases.insertion(layer.place, f'.flatten({start})', flatten)}: {arithmetic}"
+
+
+def _flattened(crash: Crash, layer: LayerInput, start: int) -> edits.Change:
+    reshape = _discarded_reshape(crash, layer.x)
+    code = edits.expression_of(reshape) if reshape else None
+    if reshape and code and isinstance(code.parent.node, ast.Expr):
+        x = phrases.variable(reshape)
+        return edits.replaced(code, f"{x} = {x}.flatten({start})") if x else None
+    listed = edits.layer_before(scope_of(layer.place), "Flatten", "" if start == 1 else str(start))
+    return listed or edits.before(layer.place, layer.x, f".flatten({start})")
+
+
+def _flatten_and_resize(
+    crash: Crash, layer: LayerInput, others: Sequence[Scope]
+) -> list[Fix | None]:
+    size = edits.flattened_size(layer.x, 1)
+    changes = _flattened(crash, layer, 1), size_fixes.resized(layer, others, size)
+    # A sequence may need transposing, and a layer that takes the channels may need pooling.
+    safe = layer.x.ndim > 3 and layer.takes != layer.x.shape[1] and size_fixes.is_alone(layer)
+    return [edits.fix(f"flatten the map, and take its {size.value} features", *changes, safe=safe)]
 
 
 def _flattening_and_resizing(crash: Crash, layer: LayerInput) -> str:
@@ -110,6 +139,7 @@ def _fits_once_flat(crash: Crash, layer: LayerInput, start: int) -> Diagnosis:
         about=layer.x,
         fix=site_of(layer.place),
         repair=repairs.feeding(layer, lambda x: x.flatten(start)),
+        fixes=[edits.fix("flatten the tensor", _flattened(crash, layer, start), safe=start == 1)],
     )
 
 
@@ -117,7 +147,9 @@ def _needs_pooling(crash: Crash, layer: LayerInput) -> Diagnosis:
     x = layer.x
     axes = tuple(range(2, x.ndim))
     layers = f"nn.AdaptiveAvgPool{len(axes)}d(1), nn.Flatten()"
-    step = phrases.insertion(layer.place, f".mean({axes if axes[1:] else 2})", layers)
+    mean = f".mean({axes if axes[1:] else 2})"
+    step = phrases.insertion(layer.place, mean, layers)
+    pooling = edits.fix("average each channel", edits.before(layer.place, x, mean), safe=False)
     return crash.diagnosis(
         RULE,
         _message(layer),
@@ -127,6 +159,7 @@ def _needs_pooling(crash: Crash, layer: LayerInput) -> Diagnosis:
         about=x,
         fix=site_of(layer.place),
         repair=repairs.feeding(layer, lambda x: x.mean(axes)),
+        fixes=[pooling, *_flatten_and_resize(crash, layer, ())],
     )
 
 
@@ -150,6 +183,7 @@ def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
                 at=call,
                 fix=sizing.definition(layer),
                 repair=repairs.at_layer(layer, _flat_and_resized),
+                fixes_with=partial(_flatten_and_resize, crash, layer),
                 needs_proof=True,
             )
             return
@@ -164,4 +198,5 @@ def _needs_resizing_too(crash: Crash, layer: LayerInput) -> Diagnosis:
         about=layer.x,
         fix=sizing.definition(layer),
         repair=repairs.at_mismatches(layer, _flat_and_resized),
+        fixes_with=partial(_flatten_and_resize, crash, layer),
     )

@@ -46,6 +46,7 @@ import torch
 
 from shapecheck.ir.families import JOINS, MATMULS
 from shapecheck.ir.graph import Call
+from shapecheck.rules import edits
 from shapecheck.rules.crashes import broadcasts, joins, phrases, repairs, sequences
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.ranks import FIXED_RANKS
@@ -99,18 +100,24 @@ def _product(crash: Crash, call: Call) -> Iterator[Diagnosis]:
         crash.diagnosis, RULE, label=phrases.provenance(left, right), rank=Rank.LIKELY
     )
     if right.ndim > 2 and right.call and right.call.name == "T":
+        matrices = edits.operand_of(right.call, right.call.inputs[0])
+        swapped = f"{edits.as_operand(matrices)}.transpose(-2, -1)" if matrices else ""
+        change = edits.replaced(edits.expression_of(right.call), swapped) if swapped else None
         yield diagnosis(
             f"{message}: `.T` reverses all {right.ndim} axes",
             "use `.transpose(-2, -1)`, which leaves the batch first",
             fix=site_of(right.call),
             repair=repairs.replacing(right.call, lambda tensor: tensor.transpose(-2, -1)),
+            fixes=[edits.fix("swap only the last two axes", change, safe=True)],
         )
     elif left.shape[-1] != inner:
         message += f": the inner sizes are {left.shape[-1]} and {inner}"
         for position, which in _transposable(call):
             help = f"swap the {which} tensor's last two axes, with `.transpose(-2, -1)`"
             repair = repairs.wherever(call, partial(_swapping, position))
-            yield diagnosis(message, help, repair=repair)
+            change = edits.before(call, call.inputs[position], ".transpose(-2, -1)")
+            fix = edits.fix(f"transpose the {which} tensor", change, safe=left is not right)
+            yield diagnosis(message, help, repair=repair, fixes=[fix])
         help = "the first tensor's last size must equal the second's last but one"
         yield diagnosis(message, help, rank=Rank.GENERAL)
     elif left.shape[:-2] != right.shape[:-2] and min(left.ndim, right.ndim) > 2:

@@ -51,6 +51,7 @@ from functools import partial
 from shapecheck.ir.families import TRANSPOSES
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import is_feature_map, shape_origin
+from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput
@@ -89,22 +90,33 @@ def _on_another_axis(crash: Crash, layer: LayerInput, found: int) -> Iterator[Di
         f"{layer.got} there, and {layer.takes} on {_axis_name(found, x.ndim)}"
     )
     diagnosis = partial(crash.diagnosis, RULE, message, rank=Rank.LIKELY, about=x)
+    there = edits.before(layer.place, x, f".{_moving(order)}")
+    and_back = edits.after(layer.place, f".{_moving(back)}")
+    moved = edits.fix(f"move the {layer.unit}s to {_axis_name(wanted, x.ndim)}", there, safe=True)
     if given := crash.given(shape_origin(x)):
         yield diagnosis(
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
+            fixes=[moved],
         )
     if (move := _transpose_behind(x)) and move.inputs[0].shape == shape:
+        moved = edits.fix(f"remove `{move.name}`", edits.without(crash.trace, move), safe=True)
         yield diagnosis(
             f"remove {phrases.located(move)}: the tensor is already {shape} before it",
             fix=site_of(move),
             repair=repairs.replacing(move, lambda tensor: tensor),
+            fixes=[moved],
         )
     step = f"{phrases.insertion(layer.place, f'.{_moving(order)}')}, to get {shape}"
-    one_way = diagnosis(step, repair=repairs.feeding(layer, lambda x: x.permute(order)))
+    one_way = diagnosis(
+        step, repair=repairs.feeding(layer, lambda x: x.permute(order)), fixes=[moved]
+    )
     round_trip = diagnosis(
         f"{step}, and `.{_moving(back)}` after it",
         repair=repairs.feeding(layer, lambda x: x.permute(order), lambda y: y.permute(back)),
+        fixes=[
+            edits.fix(f"move the {layer.unit}s there, and back after", there, and_back, safe=True)
+        ],
     )
     yield from (round_trip, one_way) if layer.family == "norm" else (one_way, round_trip)
 

@@ -50,6 +50,7 @@ from shapecheck.ir.families import RECURRENT
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin
 from shapecheck.ir.spec import Shape
+from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, probing, ranks, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
@@ -81,6 +82,8 @@ def _drops_the_batch(call: Call) -> bool:
 def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
     x = call.inputs[0]
     others = tuple(axis for axis, size in enumerate(x.shape) if axis and size == 1)
+    named = edits.calling(call, "squeeze", str(others if others[1:] else phrases.numbers(others)))
+    change = named if others else edits.without(crash.trace, call)
     return crash.diagnosis(
         RULE,
         f"`squeeze()` also removes the batch axis when the batch is 1, so "
@@ -91,6 +94,7 @@ def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
         at=call,
         fix=site_of(crash.place) if call.site is None else None,
         repair=repairs.replacing(call, lambda tensor: tensor.squeeze(others)),
+        fixes=[edits.fix("keep the batch axis", change, safe=True)],
         needs_proof=True,
     )
 
@@ -157,14 +161,22 @@ def _for_layer(crash: Crash, layer: LayerInput) -> Iterator[Diagnosis]:
     diagnosis = partial(crash.diagnosis, RULE, message, about=x)
     if variant and layer.family == "norm":
         repair = repairs.at_mismatches(layer, _as_any_rank)
-        yield diagnosis(f"use `{variant}` here", fix=sizing.definition(layer), repair=repair)
+        change = edits.renamed(edits.constructor_of(scope_of(layer.place)), variant[len("nn.") :])
+        fix = edits.fix(f"use `{variant}`", change, safe=x.shape[1] == layer.takes)
+        site = sizing.definition(layer)
+        yield diagnosis(f"use `{variant}` here", fix=site, repair=repair, fixes=[fix])
         return
     for expression, shape in _reshapes(layer):
+        # A missing batch axis is the caller's to add, and merged axes have many orders.
+        safe = shape[0] == x.shape[0] and not variant and "flatten" not in expression
+        change = edits.before(layer.place, x, expression)
+        fixes = [edits.fix(f"make the tensor {shape}", change, safe=safe)]
         if given := crash.given(shape_origin(x)):
             help = f"pass `{given.name}{expression}`, which is {shape}"
-            yield diagnosis(help, repair=repairs.with_input(given, shape=shape))
+            yield diagnosis(help, repair=repairs.with_input(given, shape=shape), fixes=fixes)
         help = f"{phrases.insertion(layer.place, expression)}, to get {shape}"
-        yield diagnosis(help, repair=repairs.feeding(layer, methodcaller("reshape", shape)))
+        repair = repairs.feeding(layer, methodcaller("reshape", shape))
+        yield diagnosis(help, repair=repair, fixes=fixes)
     help = f"give it {takes}, with {phrases.counted(layer.takes, layer.unit)}"
     if variant:
         help = f"use `{variant}` here, or {help}"

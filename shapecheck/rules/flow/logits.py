@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Collection, Sequence
 from math import inf
 
@@ -19,7 +20,9 @@ from shapecheck.ir.families import (
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import calls_in, maker, upstream, walk
 from shapecheck.report import Finding
-from shapecheck.rules.findings import finding, layer_site, site_of
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits, source
+from shapecheck.rules.findings import finding, is_in_loss, layer_site, site_of
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.wording import called
 
@@ -131,4 +134,32 @@ def misplaced(trace: Trace, rule: str, activation: Call, loss: Call, why: str, u
         at=activation,
         fix=layer_site(activation),
         label=f"{activation.outputs[0].shape}, no longer logits",
+        fixes=[_removal(trace, activation, loss)],
     )
+
+
+def _removal(trace: Trace, activation: Call, loss: Call) -> Fix | None:
+    """Safe if only the loss reads the activation, and no caller is known to want its numbers."""
+    if _is_softmax(activation) or maker(operand(loss)) is not activation:
+        return None
+    path = [value for value in upstream([operand(loss)], PASSIVE) if value.call]
+    is_shared = any(len(trace.users.get(value, ())) > 1 for value in path)
+    is_returned = not is_in_loss(loss) and any(value in trace.outputs for value in path)
+    site, loss_site = activation.site or activation.scope.site, loss.site or loss.scope.site
+    is_beside_loss = bool(site and loss_site and site.code is loss_site.code)
+    is_a_helpers = bool(site and site.code.co_name != "forward")  # such as `predict_proba`
+    has_callers = not is_beside_loss and (is_a_helpers or _is_thresholded(activation))
+    safe = not (is_shared or is_returned or has_callers)
+    return edits.fix(f"remove {called(activation)}", edits.without(trace, activation), safe=safe)
+
+
+def _is_thresholded(activation: Call) -> bool:
+    """Whether the file has code such as `model(x) > 0.5`, which raw scores would quietly break."""
+    site = site_of(activation)
+    for node in ast.walk(source.parsed(site.file).tree) if site else ():
+        match node:
+            case ast.Compare(_, _, [ast.Constant(float(limit))]) if 0 < limit < 1:
+                return True
+            case ast.Attribute(_, "round") | ast.Call(ast.Attribute(_, "gt" | "ge")):
+                return True
+    return False

@@ -28,13 +28,6 @@ def methods_of(kind: type) -> Iterator[tuple[str, CodeType]]:
                     hidden.add(name)
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-
-
 def always_picks_alike(owner: nn.Module, method: CodeType, container: str) -> bool:
     """Whether a method takes the same layers from a container, whatever its inputs and settings."""
     function = source.function_of(method)

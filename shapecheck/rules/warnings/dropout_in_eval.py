@@ -57,8 +57,9 @@ from shapecheck.ir.graph import Call, Scope, Trace
 from shapecheck.ir.queries import calls_in, downstream
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
-from shapecheck.rules import source
-from shapecheck.rules.building import building_site
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits, source
+from shapecheck.rules.building import building_site, users_methods
 from shapecheck.rules.context import Context, prediction_run
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.grouping import one_per_line
@@ -186,4 +187,19 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
         at=call,
         fix=fix if fix != site_of(call) else None,
         severity="note" if may_be_meant else None,
+        fixes=[_following_mode(call)],
     )
+
+
+def _following_mode(call: Call) -> Fix | None:
+    if not (call.site and call.scope.module and call.site.code in users_methods(call.scope.module)):
+        return None  # there is no `self` whose mode it could follow
+    if call.name == _ATTENTION:
+        rate = edits.written_argument(call, "dropout_p")
+        text = f"{edits.as_operand(rate)} if self.training else 0.0" if rate else ""
+        change = edits.replaced(rate, text)
+    elif given := edits.written_argument(call, "training"):
+        change = edits.replaced(given, "self.training")
+    else:
+        change = edits.with_argument(call, "training", "self.training")
+    return edits.fix("drop only in train mode", change, safe=True)

@@ -59,11 +59,13 @@ from shapecheck.ir.queries import downstream
 from shapecheck.ir.sites import LIBRARY, Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
+from shapecheck.rules.building import names_in
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import Place, calling_sites, finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
+from shapecheck.rules.flow.gradient_fixes import reconnecting
 from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, missing_gradients
-from shapecheck.rules.flow.methods import methods_of, names_in
+from shapecheck.rules.flow.methods import methods_of
 from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
 from shapecheck.rules.grouping import grouped
 from shapecheck.rules.source import code_lines
@@ -140,6 +142,7 @@ def _blocked(
         site=running_site(cut),
         fix=switch,
         label="no gradient passes here",
+        fixes=[reconnecting(trace, calls, switch)],
         severity="note" if _may_be_meant(context, parts, calls, switch) else None,
     )
 

@@ -41,6 +41,8 @@ from shapecheck.ir.queries import ancestors, calls_in, downstream, maker, source
 from shapecheck.ir.shapes import broadcast, without_ones
 from shapecheck.ir.spec import Shape
 from shapecheck.report import Finding
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, is_in_loss, layer_site, site_of
 from shapecheck.rules.flow.batch.rows import Rows, Vague
@@ -62,7 +64,7 @@ def check(context: Context) -> Iterator[Finding]:
     tables = [call for call in calls_in(trace, _PAIRED) if _makes_table(call)]
     slips = _slips(trace, tables) if tables and not trace.failure else []
     for call in slips:
-        yield _in_arithmetic(trace, call)
+        yield _in_arithmetic(trace, call, tables)
     explained = set(downstream(trace, [call.outputs[0] for call in slips]))
     for loss in one_per_line(calls_in(trace, ELEMENTWISE_LOSSES)):
         if loss in explained or loss.repaired or not _is_mismatched(loss):
@@ -168,10 +170,10 @@ def _is_given(loss: Call) -> bool:
 
 def _squeeze(longer: Shape, shorter: Shape) -> str:
     axis = next((i for i, size in enumerate(shorter) if longer[i] != size), -1)
-    return f"`.squeeze({axis})`"
+    return f".squeeze({axis})"
 
 
-def _in_arithmetic(trace: Trace, call: Call) -> Finding:
+def _in_arithmetic(trace: Trace, call: Call, tables: list[Call]) -> Finding:
     left, right = (value.shape for value in call.inputs)
     longer, shorter = sorted((left, right), key=len, reverse=True)
     return finding(
@@ -179,27 +181,41 @@ def _in_arithmetic(trace: Trace, call: Call) -> Finding:
         RULE,
         f"{left} and {right} broadcast to {call.outputs[0].shape} here, "
         "which pairs each sample with every other",
-        f"apply {_squeeze(longer, shorter)} to the {longer} tensor first",
+        f"apply `{_squeeze(longer, shorter)}` to the {longer} tensor first",
+        fixes=[_squeezing(trace, call, tables)],
         at=call,
         label=str(call.outputs[0].shape),
     )
 
 
+def _squeezing(trace: Trace, slip: Call, tables: list[Call]) -> Fix | None:
+    """Adding an axis to the other tensor gives the same numbers, but another shape to return."""
+    shorter, longer = sorted(slip.inputs, key=lambda value: value.ndim)
+    step = _squeeze(longer.shape, shorter.shape)
+    changes = [edits.before(call, longer, step) for call in tables if longer in call.inputs]
+    later = [slip, *downstream(trace, slip.outputs, _FOLLOWED)]
+    spread = {value for call in later if call.name in _FOLLOWED for value in call.outputs}
+    return edits.fix(f"apply `{step}`", *changes, safe=spread.isdisjoint(trace.outputs))
+
+
 def _in_loss(trace: Trace, loss: Call) -> Finding:
     prediction, target = (value.shape for value in loss.inputs[:2])
     joint = broadcast(prediction, target)
-    stretch = _first_stretch(loss)
+    stretch, step = _first_stretch(loss), ""
     if stretch:
         shapes = " and ".join(str(value.shape) for value in stretch.inputs)
         help = f"{shapes} broadcast to {stretch.outputs[0].shape} before it: make those match"
     elif without_ones(prediction) != without_ones(target) or len(prediction) == len(target):
         help = f"make the prediction and the target the same shape, {target}"
     elif len(prediction) > len(target):
-        help = f"apply {_squeeze(prediction, target)} to the prediction"
+        help = f"apply `{_squeeze(prediction, target)}` to the prediction"
+        step = _squeeze(prediction, target)
     else:
-        help = f"apply {_squeeze(target, prediction)} to the target"
+        help = f"apply `{_squeeze(target, prediction)}` to the target"
+        step = _squeeze(target, prediction).replace("squeeze", "unsqueeze")
     last = loss.inputs[0].call if _is_given(loss) else None
     built = layer_site(last) if last else None
+    change = edits.on_the_way(trace, loss, loss.inputs[0], step) if step else None
     shares_target = prod(joint) == prod(prediction) and len(prediction) > 2
     return finding(
         trace,
@@ -209,6 +225,7 @@ def _in_loss(trace: Trace, loss: Call) -> Finding:
         help,
         at=last or loss,
         fix=site_of(stretch) if stretch else built,
+        fixes=[edits.fix(f"make the prediction {target}", change, safe=True)],
         severity="note" if shares_target and not _is_given(loss) else None,
     )
 

@@ -42,6 +42,8 @@ from shapecheck.ir.families import LOG_LOSSES, PASSIVE
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import calls_in, downstream, maker, upstream
 from shapecheck.report import Finding
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.batch.verdict import mixings_in
@@ -139,12 +141,33 @@ def _not_logs(trace: Trace, last: Call, loss: Call) -> Finding:
     axis = _class_axis(loss)
     if last.name in _SQUASHES or activation_behind(operand(loss), families.SOFTMAXES) is last:
         got, help = "probabilities", f"use `log_softmax` in place of {activation_called(last)}"
+        fix = _as_log_softmax(trace, last)
     else:
         got, help = "raw scores", f"apply `log_softmax(dim={axis})` to what the loss is given"
         if loss.name == "nll_loss":
             help += ", or use `CrossEntropyLoss`, which includes it"
+        fix = _applying(trace, last, loss, f"log_softmax(dim={axis})")
     message = f"{called(loss)} wants log-probabilities, but gets {got} from {called(last)}"
-    return _at_scores(trace, last, message, help)
+    return _at_scores(trace, last, message, help, fix)
+
+
+def _as_log_softmax(trace: Trace, softmax: Call) -> Fix | None:
+    if softmax.name != "softmax" or not edits.runs_once(trace, softmax):
+        return None
+    if softmax.site:
+        change = edits.calling(softmax, "log_softmax")
+    else:
+        change = edits.renamed(edits.constructor_of(softmax.scope), "LogSoftmax")
+    is_alone = len(calls_in(trace, ["softmax"])) == 1 or softmax.site is not None
+    readers = list(downstream(trace, softmax.outputs, PASSIVE))
+    safe = is_alone and all(call.name in PASSIVE | LOG_LOSSES for call in readers)
+    return edits.fix("use `log_softmax`", change, safe=safe)
+
+
+def _applying(trace: Trace, last: Call, loss: Call, step: str) -> Fix | None:
+    """After an activation, that activation may be what is wrong."""
+    change = edits.on_the_way(trace, loss, operand(loss), f".{step}")
+    return edits.fix(f"apply `{step}`", change, safe=_is_learned(last))
 
 
 def _not_over_classes(trace: Trace, last: Call, loss: Call) -> Finding:
@@ -154,7 +177,9 @@ def _not_over_classes(trace: Trace, last: Call, loss: Call) -> Finding:
         f"but {called(last)} runs over axis {softmax_axis(last)} of {shape}"
     )
     axis = max(at for at, size in enumerate(shape) if size == classes)
-    return _at_scores(trace, last, message, f"use `dim={axis}`")
+    change = edits.with_argument(last, "dim", str(axis))
+    fix = edits.fix(f"use `dim={axis}`", change, safe=shape.count(classes) == 1)
+    return _at_scores(trace, last, message, f"use `dim={axis}`", fix)
 
 
 def _not_probabilities(trace: Trace, last: Call, loss: Call) -> Finding:
@@ -163,9 +188,11 @@ def _not_probabilities(trace: Trace, last: Call, loss: Call) -> Finding:
         "can lie outside 0 to 1"
     )
     help = "use `BCEWithLogitsLoss` on the raw scores, or end the model in `sigmoid`"
-    return _at_scores(trace, last, message, help)
+    return _at_scores(trace, last, message, help, _applying(trace, last, loss, "sigmoid()"))
 
 
-def _at_scores(trace: Trace, last: Call, message: str, help: str) -> Finding:
+def _at_scores(trace: Trace, last: Call, message: str, help: str, fix: Fix | None) -> Finding:
     label = f"{last.outputs[0].shape}, on its way to the loss"
-    return finding(trace, RULE, message, help, at=last, fix=layer_site(last), label=label)
+    return finding(
+        trace, RULE, message, help, at=last, fix=layer_site(last), label=label, fixes=[fix]
+    )

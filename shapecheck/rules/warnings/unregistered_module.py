@@ -45,6 +45,7 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterator
 from functools import cache, partial
@@ -54,9 +55,11 @@ from torch import Tensor, nn
 
 from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.ir.queries import calls_in
+from shapecheck.ir.sites import Site
 from shapecheck.ir.storage import Block, block_of
 from shapecheck.report import Finding
-from shapecheck.rules import source
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits, source
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, is_in_loss
@@ -67,6 +70,7 @@ from shapecheck.rules.wording import quoted
 RULE = "unregistered-module"
 
 _FACTORIES = frozenset(["randn", "rand", "zeros", "ones", "empty", "full", "eye", "tensor"])
+_CONVERSIONS = ("to", "cuda", "float", "double", "half", "bfloat16")
 _HOLDER = re.compile(r"(?P<path>[^\[]*)\[")  # of "heads['size']" or "layers[0]"
 
 
@@ -174,6 +178,7 @@ def _not_registered(trace: Trace, scopes: list[Scope]) -> Finding:
     path, _, attribute = holder["path"].rpartition(".")
     owner = next((outer.module for outer in first.lineage() if outer.name == path), None)
     plain = "dict" if isinstance(getattr(owner, attribute, None), dict) else "list"
+    assigned = assigning_site(owner, attribute) if owner is not None else None
     return finding(
         trace,
         RULE,
@@ -181,8 +186,42 @@ def _not_registered(trace: Trace, scopes: list[Scope]) -> Finding:
         "will not be trained, saved or moved with the model",
         f"make `{attribute}` an `nn.Module{plain.title()}`",
         at=first,
-        fix=(owner and assigning_site(owner, attribute)) or building_site(first),
+        fix=assigned or building_site(first),
+        fixes=[_wrapping(assigned, f"Module{plain.title()}")],
     )
+
+
+def _assigned_value(site: Site | None) -> edits.Syntax | None:
+    statement = edits.statement_at(site)
+    is_plain = statement and isinstance(statement.node, ast.Assign | ast.AnnAssign)
+    return statement.child(statement.node.value) if statement and is_plain else None
+
+
+def _wrapping(site: Site | None, kind: str) -> Fix | None:
+    """Put what is assigned into one of `torch.nn`'s containers."""
+    value = _assigned_value(site)
+    if not (value and (name := edits.spelling(value, f"torch.nn.{kind}"))):
+        return None
+    if value.text in ("[]", "{}", "list()", "dict()"):
+        change = edits.replaced(value, f"{name}()")
+    else:
+        change = (
+            None if isinstance(value.node, ast.Tuple) else edits.wrapped(value, f"{name}(", ")")
+        )
+    return edits.fix(f"make it an `nn.{kind}`", change, safe=True)
+
+
+def _moved_inside(site: Site | None) -> Fix | None:
+    """`nn.Parameter(x).to(device)` becomes `nn.Parameter(x.to(device))`."""
+    value = _assigned_value(site)
+    if not (value and value.callee in _CONVERSIONS and isinstance(value.node.func, ast.Attribute)):
+        return None
+    parameter = value.child(value.node.func.value)
+    if parameter.callee != "Parameter":
+        return None
+    inside = edits.appended(parameter.argument(0, "data"), value.between(parameter.end, value.end))
+    outside = edits.spliced(value, parameter.end, value.end, "")
+    return edits.fix(f"apply `{value.callee}` before `nn.Parameter`", inside, outside, safe=True)
 
 
 def _is_built_by_model(scope: Scope) -> bool:
@@ -201,7 +240,8 @@ def _fresh_parameters(trace: Trace) -> Iterator[Finding]:
 def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Finding]:
     found = first_of_each(_attributes(context, uses), lambda each: (type(each.module), each.name))
     for module, path, name, use in found:
-        what, help = _registering(name, vars(module)[name])
+        site = assigning_site(module, name)
+        what, help, fix = _registering(name, vars(module)[name], site)
         whole = f"{path}.{name}".lstrip(".")
         yield finding(
             context.trace,
@@ -209,7 +249,8 @@ def _plain_tensors(context: Context, uses: dict[Value, Call]) -> Iterator[Findin
             f"`{whole}` gets a gradient, but is a plain {what}, so it is never trained or saved",
             help,
             at=use,
-            fix=assigning_site(module, name),
+            fix=site,
+            fixes=[fix],
         )
 
 
@@ -226,13 +267,18 @@ def _attributes(context: Context, uses: dict[Value, Call]) -> Iterator[Attribute
                 yield Attribute(module, path, name, use)
 
 
-def _registering(name: str, item: Any) -> tuple[str, str]:
+def _registering(name: str, item: Any, site: Site | None) -> tuple[str, str, Fix | None]:
     """What an attribute is, and how to register it."""
     if isinstance(item, Tensor):
-        return "tensor", "make it an `nn.Parameter`, with nothing applied to it afterwards"
+        help = (
+            "make it an `nn.Parameter` as the last step: "
+            "write `nn.Parameter(x.to(device))`, not `nn.Parameter(x).to(device)`"
+        )
+        is_bare = "Parameter" not in (source.text_at(site) if site else "")
+        return "tensor", help, _wrapping(site, "Parameter") if is_bare else _moved_inside(site)
     what, members = ("dict", item.values()) if isinstance(item, dict) else ("list", item)
-    kind = "Module" if isinstance(next(iter(members)), nn.Module) else "Parameter"
-    return what, f"make `{name}` an `nn.{kind}{what.title()}`"
+    kind = ("Module" if isinstance(next(iter(members)), nn.Module) else "Parameter") + what.title()
+    return what, f"make `{name}` an `nn.{kind}`", _wrapping(site, kind)
 
 
 def _tensors_in(item: Any) -> list[Tensor]:

@@ -55,11 +55,12 @@ from shapecheck.ir.graph import Call, Scope, Trace, Weight
 from shapecheck.ir.sites import LIBRARY, OWNERS, USER, Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
+from shapecheck.rules.building import names_in
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice
 from shapecheck.rules.flow.gradients import missing_gradients
-from shapecheck.rules.flow.methods import always_picks_alike, methods_of, names_in
+from shapecheck.rules.flow.methods import always_picks_alike, methods_of
 from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
 from shapecheck.rules.grouping import grouped
 from shapecheck.rules.source import code_lines
