@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import string
 from collections.abc import Mapping
 from functools import lru_cache
 from types import FunctionType, MethodDescriptorType
@@ -160,6 +161,49 @@ def permutation(call: Call) -> list[int]:
     first, second = (-1, -2) if name == "mT" else given
     order[first], order[second] = order[second], order[first]
     return order
+
+
+def equation(call: Call) -> tuple[list[tuple[Value, str]], str]:
+    """A product as an einsum: each factor with its letters, and the letters of the result.
+
+    There are no factors for an einsum that is given lists of numbers in place of letters.
+    """
+    if call.name == "einsum":
+        factors, written = call.inputs, call.args[0]
+        if not isinstance(written, str):
+            return [], ""
+        terms, result = _spelt_out(written, tuple([value.ndim for value in factors]))
+    else:
+        factors = call.inputs[1:3] if call.name in ("addmm", "baddbmm") else call.inputs[:2]
+        factors = factors[::-1] if call.name == "rmatmul" else factors
+        terms, result = _matrix_terms(call.name, factors[0].ndim, factors[1].ndim)
+    return list(zip(factors, terms, strict=True)), result
+
+
+def _leading(count: int) -> str:
+    """Marks for broadcast axes, which line up from the right, and which no equation can use."""
+    return (string.digits + string.punctuation)[: max(count, 0)][::-1]
+
+
+@lru_cache(maxsize=256)
+def _matrix_terms(name: str, left: int, right: int) -> tuple[list[str], str]:
+    if name == "outer":
+        return ["i", "j"], "ij"
+    rows, columns = "i" if left > 1 else "", "j" if right > 1 else ""
+    inner = columns + "k" if name in ("cdist", "linear") else "k" + columns
+    terms = [_leading(left - 2) + rows + "k", _leading(right - 2) + inner]
+    return terms, _leading(max(left, right) - 2) + rows + columns
+
+
+@lru_cache(maxsize=256)
+def _spelt_out(written: str, ranks: tuple[int, ...]) -> tuple[list[str], str]:
+    given, arrow, result = written.replace(" ", "").partition("->")
+    terms = given.split(",")
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    terms = [term.replace("...", _leading(n)) for term, n in zip(terms, counts, strict=True)]
+    return terms, result.replace("...", _leading(max(counts)))
 
 
 def writes_in_place(call: Call) -> bool:

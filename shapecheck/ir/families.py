@@ -32,6 +32,7 @@ MATMULS = _names("matmul rmatmul mm bmm mv dot addmm baddbmm")  # of their last 
 PRODUCTS = MATMULS | {"einsum", "bilinear"}
 ATTENTIONS = _names("scaled_dot_product_attention multi_head_attention_forward")
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+CELLS = _names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 NORMS = _names("batch_norm instance_norm group_norm layer_norm rms_norm local_response_norm")
 POOLS = frozenset(
     f"{kind}_pool{rank}d{indices}"

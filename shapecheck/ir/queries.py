@@ -111,12 +111,25 @@ def is_feature_map(value: Value) -> bool:
     return call is not None and call.name in CONVOLUTIONS
 
 
+def is_unread(trace: Trace, value: Value) -> bool:
+    """Whether no call reads a value, and the step does not end in it."""
+    return value not in trace.users and value not in trace.outputs and value not in trace.objectives
+
+
+def is_dead(trace: Trace, call: Call) -> bool:
+    """Whether a call only makes tensors that nothing reads."""
+    return (
+        bool(call.outputs) and not call.in_place and all(is_unread(trace, v) for v in call.outputs)
+    )
+
+
 def is_only_reader(trace: Trace, reader: Call, source: Call) -> bool:
     """Whether nothing else sees what `source` makes, on its way to `reader`."""
     call: Call | None = reader
     while call and call is not source:
         value = call.inputs[0]
-        if len(trace.users[value]) > 1 or value in trace.outputs:
+        others = (other for other in trace.users[value] if other is not call)
+        if value in trace.outputs or not all(is_dead(trace, other) for other in others):
             return False
         call = value.call
     return True

@@ -1,19 +1,10 @@
 """The oracle is a real run: change one sample, and see whether another's result moves."""
 
-from math import prod
-
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from sketches import findings, notes, problems, random_batch, sketch
 from torch import nn
-
-from shapecheck.rules.flow.batch.rows import Rows
-from shapecheck.rules.flow.batch.track import follow_axis
-from shapecheck.trace import Plan, follow
-from shapecheck.trace.plan import Input
 
 
 def really_mixes(model, shape, axis=0):
@@ -221,50 +212,20 @@ def test_deliberate_work_across_the_batch_is_left_alone(operation):
     assert problems(model, (6, 4)) == []
 
 
-@st.composite
-def rearrangements(draw):
-    """A shape, and calls that move its elements about."""
-    shape = [draw(st.sampled_from([2, 3, 4])), *draw(st.lists(st.integers(1, 4), max_size=3))]
-    x, steps = torch.zeros(shape), []
-    for _ in range(draw(st.integers(1, 5))):
-        axis = draw(st.integers(0, x.ndim - 1))
-        order = draw(st.permutations(range(x.ndim)))
-        part = draw(st.sampled_from([n for n in range(1, 9) if x.numel() % n == 0]))
-        before = (slice(None),) * axis
-        choices = [
-            ("permute", order),
-            ("movedim", axis, order[0]),
-            ("reshape", [x.shape[at] for at in order]),
-            ("reshape", part, -1),
-            ("reshape", -1, part),
-            ("flatten", axis),
-            ("unsqueeze", axis),
-            ("repeat_interleave", 2, axis),
-            ("repeat", [1 + (at == axis) for at in range(x.ndim)]),
-            ("__getitem__", (*before, None, slice(0, None, 2))),
-            ("__getitem__", (*before, torch.zeros(5, dtype=torch.int64), ..., None)),
-        ]
-        choices += [("amax", axis), ("__getitem__", (*before, -1))] * (x.ndim > 1)
-        steps.append(draw(st.sampled_from(choices)))
-        x = getattr(x, steps[-1][0])(*steps[-1][1:])
-    return tuple(shape), steps
+def test_a_batch_named_as_in_torchs_docs_is_known_too():
+    tagger = sketch(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(8, 4))
+    assert problems(tagger, "N,5,8") == ["batch-mixing"]
 
 
-def rearrange(self, x):
-    for name, *args in self.steps:
-        x = getattr(x, name)(*args)
-    return x
+@pytest.mark.parametrize("shape", [(3, 3, 6), (3, 3, 3, 6)])
+def test_rows_that_are_folded_in_order_are_not_shuffled(shape):
+    model = sketch(lambda self, x: self.expand(x).view(-1, 3, 3), expand=nn.Linear(6, 9))
+    x = random_batch(*shape)
+    assert torch.allclose(model(x), torch.cat([model(sample[None]) for sample in x]), atol=1e-6)
+    assert findings(model, shape) == []
 
 
-@settings(derandomize=True, deadline=None, max_examples=250)
-@given(rearrangements())
-def test_followed_rows_are_where_the_samples_really_are(case):
-    shape, steps = case
-    model = sketch(rearrange, steps=steps)
-    trace, _ = follow(Plan(model, [Input("x", shape)], {}, mode="eval"))
-    rows = follow_axis(trace, trace.inputs[0], 0).states[trace.outputs[0]]
-    if isinstance(rows, Rows):
-        samples = model(torch.arange(prod(shape)).view(shape) // prod(shape[1:]))
-        along = samples.movedim(rows.axes, tuple(range(-len(rows.axes), 0)))
-        along = along.flatten(-len(rows.axes))
-        assert (along == torch.arange(along.shape[-1]) // rows.step % shape[0]).all()
+def test_a_matrix_given_to_a_recurrent_layer_may_be_one_sequence():
+    model = sketch(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(5, 7, batch_first=True))
+    assert problems(model, (9, 5)) == []
+    assert problems(model, "B,5") == ["batch-mixing"]

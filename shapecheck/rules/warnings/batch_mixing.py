@@ -63,9 +63,9 @@ from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.flow.batch.judge import Mixing, is_unbatched
-from shapecheck.rules.flow.batch.rows import Rows, Track
-from shapecheck.rules.flow.batch.verdict import mixings_in
+from shapecheck.rules.flow.mixing.judge import Mixing, is_unbatched
+from shapecheck.rules.flow.mixing.rows import Batch
+from shapecheck.rules.flow.mixing.verdict import mixings_in
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.wording import called
 
@@ -100,7 +100,7 @@ def check(context: Context) -> Iterator[Finding]:
     found = [(m, _WORDS[m.crossing.kind](m)) for m in mixings_in(trace, context.plan)]
     for mixing, words in first_of_each(found, lambda pair: site_of(pair[1].at)):
         if mixing.is_sure or is_users_choice(words.at):
-            doubt = f"if axis {mixing.track.axis} of `{mixing.track.source.name}` is the batch, "
+            doubt = f"if axis {mixing.batch.axis} of `{mixing.batch.source.name}` is the batch, "
             yield finding(
                 trace,
                 RULE,
@@ -113,28 +113,28 @@ def check(context: Context) -> Iterator[Finding]:
 
 
 def _reshape(mixing: Mixing) -> Words:
-    track, rows = mixing.track, mixing.crossing.rows
+    batch, rows = mixing.batch, mixing.crossing.rows
     fold = rows.fold
     assert fold is not None
     old, new = fold.inputs[0], fold.outputs[0]
     change = f"{called(fold)} turns {old.shape} into {new.shape}"
     if rows.scrambled:
-        help = _unscrambling(track, old, new)
+        help = _unscrambling(batch, old, new)
         return Words(f"{change}, which shuffles values between samples", help, fold)
-    each = old.spec.numel // track.size
+    each = old.spec.numel // batch.size
     help = f"keep the batch with `.flatten(1)`, and give the next layer {each:,} features"
-    rows_now = f"the batch of {track.size} becomes {new.shape[0] if new.ndim > 1 else 1}"
+    rows_now = f"the batch of {batch.size} becomes {new.shape[0] if new.ndim > 1 else 1}"
     layer = mixing.crossing.call
     fix = layer_site(layer) if layer is not fold else None
     return Words(f"{change}: {rows_now}, and a row is no longer a sample", help, fold, fix)
 
 
-def _unscrambling(track: Track, old: Value, new: Value) -> str:
+def _unscrambling(batch: Batch, old: Value, new: Value) -> str:
     if (joined := maker(old)) and joined.name in families.CONCATS:
         join = "stack" if new.ndim > old.ndim else "cat"
         return f"join the parts with `torch.{join}(…, dim=1)`, and drop the reshape"
-    before = track.states[old]
-    if type(before) is Rows and (fold := before.fold):
+    before = batch.rows(old)
+    if before and (fold := before.fold):
         if fold.name in _TILINGS:
             return _USE_INTERLEAVE
         return f"unfold the axes in the order that {fold.inputs[0].shape} had, then transpose"
@@ -193,18 +193,18 @@ def _total(mixing: Mixing) -> Words:
 
 
 def _sequence_layer(mixing: Mixing) -> Words:
-    track, crossing = mixing.track, mixing.crossing
+    batch, crossing = mixing.batch, mixing.crossing
     call = crossing.call
     verb = "steps" if crossing.kind == "recurrent" else "attends"
-    batch = f" (axis {track.axis} of `{track.source.name}`)" if mixing.is_sure else ""
-    message = f"{called(call)} {verb} across the {track.size} samples{batch}, not within each"
+    where = f" (axis {batch.axis} of `{batch.source.name}`)" if mixing.is_sure else ""
+    message = f"{called(call)} {verb} across the {batch.size} samples{where}, not within each"
     if is_unbatched(crossing):
         help = "it takes a matrix for one sequence: give it three axes, with `batch_first=True`"
     elif call.site or not hasattr(call.scope.module, "batch_first"):
         help = "transpose its inputs, so that the sequence is on the axis that it runs along"
     elif getattr(call.scope.module, "batch_first", False):
         help = "it has `batch_first=True`, but gets the batch second: drop that, or transpose"
-        if track.axis:
+        if batch.axis:
             help += "; if the input is batch-first, pick or pool along axis 1 after it, not axis 0"
     else:
         help = "build it with `batch_first=True`"

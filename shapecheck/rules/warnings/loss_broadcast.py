@@ -45,9 +45,7 @@ from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, is_in_loss, layer_site, site_of
-from shapecheck.rules.flow.batch.rows import Rows, Vague
-from shapecheck.rules.flow.batch.track import first_input, follow_axis
-from shapecheck.rules.flow.batch.verdict import mixings_in
+from shapecheck.rules.flow.mixing.verdict import are_samples, mixings_in
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.wording import called
 
@@ -62,7 +60,7 @@ _TOTALS = LOSSES | {"mean", "sum", "norm", "linalg_vector_norm"}
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     tables = [call for call in calls_in(trace, _PAIRED) if _makes_table(call)]
-    slips = _slips(trace, tables) if tables and not trace.failure else []
+    slips = _slips(context, tables) if tables and not trace.failure else []
     for call in slips:
         yield _in_arithmetic(trace, call, tables)
     explained = set(downstream(trace, [call.outputs[0] for call in slips]))
@@ -94,9 +92,11 @@ def _makes_table(call: Call) -> bool:
     )
 
 
-def _slips(trace: Trace, tables: list[Call]) -> list[Call]:
+def _slips(context: Context, tables: list[Call]) -> list[Call]:
     """The tables that nothing shows to be wanted; of those that feed one another, the first."""
-    suspects = _between_samples(trace, [call for call in tables if not _is_asked_for(call)])
+    trace = context.trace
+    unasked = (call for call in tables if not _is_asked_for(call))
+    suspects = [call for call in unasked if are_samples(trace, context.plan, call.inputs)]
     starts = [call.outputs[0] for call in suspects]
     later = list(downstream(trace, starts, _FOLLOWED))
     spread = {*starts, *(value for call in later for value in call.outputs)}
@@ -121,21 +121,6 @@ def _is_asked_for(table: Call) -> bool:
     is_indexed = last is not None and last.name == "getitem"
     is_idiom = adds_axis and (are_peers or is_indexed)
     return is_idiom or source(longer, _SAME_NUMBERS) is source(shorter, _SAME_NUMBERS)
-
-
-def _between_samples(trace: Trace, tables: list[Call]) -> list[Call]:
-    """Those whose operands both have a row for each sample, and not just the same size."""
-    source = first_input(trace)
-    if source is None or not tables:
-        return []
-    axes = [axis for axis, size in enumerate(source.shape[:2]) if size > 1]
-    tracks = (follow_axis(trace, source, axis) for axis in axes)
-    states = [track.states for track in tracks if track.axis == 0 or not track.refuted]
-    return [
-        call
-        for call in tables
-        if any(all(isinstance(known.get(v), Rows | Vague) for v in call.inputs) for known in states)
-    ]
 
 
 def _ignores_pairs(reader: Call, shape: Shape, spread: set[Value]) -> bool:

@@ -6,7 +6,7 @@ from shapecheck.ir import families
 from shapecheck.ir.families import PASSIVE
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import maker, upstream
-from shapecheck.rules.flow.batch.rows import Rows, Track
+from shapecheck.rules.flow.mixing.rows import Batch, Crossing
 
 EXTREMES = frozenset(["max", "amax", "min", "amin"])
 
@@ -17,23 +17,21 @@ _ADJUSTMENTS = _SPREADS | {"add", "clamp", "clamp_min", "sqrt"}
 _MAGNITUDES = PASSIVE | {"pow", "square", "abs"}
 
 
-def note_statistic(track: Track, call: Call, value: Value, pooled: Value) -> None:
+def statistic_crossing(batch: Batch, call: Call, value: Value, pooled: Value) -> Crossing | None:
     """`call` combines `value`, which holds the samples, with what was pooled over them."""
-    rows, inverse = track.states[value], maker(pooled, _SPREADS)
-    assert type(rows) is Rows
+    rows, inverse = batch.rows(value), maker(pooled, _SPREADS)
     is_first = value is call.inputs[0]
     if call.name in ("sub", "subtract") and is_first:
         kind, statistic = "centre", _centre_of(value, pooled)
     elif call.name == "div" and is_first:
-        kind, statistic = "normalise", _scale_of(track, value, pooled)
+        kind, statistic = "normalise", _scale_of(batch, value, pooled)
     elif call.name == "mul" and inverse and inverse.name in ("rsqrt", "reciprocal"):
-        kind, statistic = "normalise", _scale_of(track, value, inverse.inputs[0])
+        kind, statistic = "normalise", _scale_of(batch, value, inverse.inputs[0])
     elif call.name == "add":
         kind, statistic = "total", _grand_total(pooled)
     else:
-        return
-    if statistic:
-        track.cross(kind, call, value, rows, statistic)
+        return None
+    return Crossing(kind, call, value, rows, statistic) if rows and statistic else None
 
 
 def _centre_of(value: Value, pooled: Value) -> Call | None:
@@ -45,7 +43,7 @@ def _centre_of(value: Value, pooled: Value) -> Call | None:
     return statistic if statistic.inputs[0] in terms else None
 
 
-def _scale_of(track: Track, value: Value, pooled: Value) -> Call | None:
+def _scale_of(batch: Batch, value: Value, pooled: Value) -> Call | None:
     """`x / x.norm()`, or a weighted sum by all the weights: `(x * mask).sum(1) / mask.sum()`."""
     statistic = maker(pooled, _ADJUSTMENTS)
     if statistic is None or statistic.name not in _SCALES:
@@ -54,7 +52,7 @@ def _scale_of(track: Track, value: Value, pooled: Value) -> Call | None:
         own = set(upstream([value, *summed.inputs], _SPREADS | {"mul"}))
     else:
         own = set(upstream([value], _shifts_or_gains))
-    if any(c.kind == "centre" and c.call.outputs[0] in own for c in track.crossings):
+    if any(c.kind == "centre" and c.call.outputs[0] in own for c in batch.crossings):
         return None  # the second half of a standardisation, which is judged by its first
     measured = upstream(statistic.inputs, _MAGNITUDES)
     return None if own.isdisjoint(measured) else statistic

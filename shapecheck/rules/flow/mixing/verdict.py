@@ -2,27 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
+from weakref import WeakKeyDictionary
 
 from shapecheck.ir import families
 from shapecheck.ir.batch import batch_name
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import downstream, maker
-from shapecheck.rules.flow.batch.judge import (
+from shapecheck.rules.flow.mixing.crossings import first_input, suppose_batch
+from shapecheck.rules.flow.mixing.judge import (
     SEQUENCE_LAYERS,
     Judge,
     Mixing,
     holds_batch,
     results_of,
+    slots_of,
 )
-from shapecheck.rules.flow.batch.rows import LOST, Crossing, Rows, Track
-from shapecheck.rules.flow.batch.track import first_input, follow_axis
+from shapecheck.rules.flow.mixing.rows import Batch, Crossing
 from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.plan import Plan
 
+_VERDICTS: WeakKeyDictionary[Trace, list[Mixing]] = WeakKeyDictionary()
+
 
 def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
+    """Several rules ask, so that none repeats what `batch-mixing` reports."""
+    if trace not in _VERDICTS:
+        _VERDICTS[trace] = _mixings(trace, plan)
+    return _VERDICTS[trace]
+
+
+def are_samples(trace: Trace, plan: Plan, values: Sequence[Value]) -> bool:
+    """Whether these values all vary with an axis that may be the batch."""
+    source = first_input(trace)
+    if source is None:
+        return False
+    named = _named_axis(plan, source)
+    axes = range(source.ndim)[:2] if named is None else [named]
+    batches = (suppose_batch(trace, source, axis) for axis in axes if source.shape[axis] > 1)
+    return any(
+        all(value in batch.flow.layouts and _may_hold(batch, value) for value in values)
+        for batch in batches
+        if batch.axis in (0, named) or not batch.refuted
+    )
+
+
+def _may_hold(batch: Batch, value: Value) -> bool:
+    factors = (factor for axis in batch.flow.layouts[value] for factor in axis)
+    is_vague = any(factor.origin.kind in ("unknown", "positions") for factor in factors)
+    return value not in batch.pooled and (batch.is_in(value) or is_vague)
+
+
+def _mixings(trace: Trace, plan: Plan) -> list[Mixing]:
     source = first_input(trace)
     if source is None:
         return []
@@ -42,25 +74,23 @@ def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
     return _if_either_is_batch(trace, first, second)
 
 
-def _followed(trace: Trace, source: Value, axis: int) -> Track:
-    track = follow_axis(trace, source, axis)
-    track.crossings += _at_outputs(trace, track)
-    return track
+def _followed(trace: Trace, source: Value, axis: int) -> Batch:
+    batch = suppose_batch(trace, source, axis)
+    batch.crossings += _at_outputs(trace, batch)
+    return batch
 
 
-def _if_either_is_batch(trace: Trace, first: Track, second: Track) -> list[Mixing]:
+def _if_either_is_batch(trace: Trace, first: Batch, second: Batch) -> list[Mixing]:
     """Both axes reach the output. Where all else is equal, the shorter one is the batch."""
     mixings = Judge(trace, first).mixings()
     crossed = {crossing.call for crossing in second.crossings}
     if crossed - {crossing.call for crossing in first.crossings}:  # each has faults of its own
-        is_sequence_first = second.slots and second.size < first.size
+        is_sequence_first = slots_of(trace, second) and second.size < first.size
         return Judge(trace, second).mixings() if is_sequence_first else mixings
     if shared := [mixing for mixing in mixings if mixing.crossing.call in crossed]:
         return shared
-    if any(second.states.get(value) is LOST for value in results_of(trace, second)):
-        first_fits, second_fits = (
-            all(value in track.states for value in trace.inputs) for track in (first, second)
-        )
+    if any(second.is_lost(value) for value in results_of(trace, second)):
+        first_fits, second_fits = (all(map(batch.is_in, trace.inputs)) for batch in (first, second))
         is_first = first_fits and not second_fits
         return [
             mixing if is_first or mixing.crossing.rows.scrambled else mixing._replace(is_sure=False)
@@ -83,24 +113,22 @@ def _named_axis(plan: Plan, source: Value) -> int | None:
     return dims.index(name) if name and name in dims else None
 
 
-def _if_sequence_first(trace: Trace, first: Track, second: Track) -> list[Mixing]:
+def _if_sequence_first(trace: Trace, first: Batch, second: Batch) -> list[Mixing]:
     """The model takes axis 0 for time, so it is wrong where it does not take 1 for the batch."""
     if first.refuted or not holds_batch(trace, second):
         return []
-    return [
-        mixing
-        for mixing in Judge(trace, second).mixings()
-        if mixing.is_sure
-        and (mixing.crossing.call in first.slots or second.slots)
-        and not any(call.name in families.CONVOLUTIONS for call in first.slots)
-    ]
+    slots, has_own = slots_of(trace, first), bool(slots_of(trace, second))
+    if any(call.name in families.CONVOLUTIONS for call in slots):
+        return []
+    mixings = Judge(trace, second).mixings()
+    return [m for m in mixings if m.is_sure and (has_own or m.crossing.call in slots)]
 
 
-def _at_outputs(trace: Trace, track: Track) -> Iterator[Crossing]:
+def _at_outputs(trace: Trace, batch: Batch) -> Iterator[Crossing]:
     """Reshapes that no later call trips over, but that leave the output's rows wrong."""
     for value in trace.outputs:
-        rows = track.states.get(value)
-        if type(rows) is not Rows or rows.fold is None:
+        rows = batch.rows(value)
+        if rows is None or rows.fold is None:
             continue
         if rows.scrambled or _cuts_feature_map(trace, rows.fold):
             yield Crossing("reshape", rows.fold, value, rows)
