@@ -6,16 +6,25 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from functools import partial
 from importlib import import_module
 from threading import RLock, get_ident
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shapecheck.errors import CannotCheckError
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
-Patch = tuple[Any, str, Function]  # an owner, its attribute, and the replacement
+
+
+class Constant(NamedTuple):
+    """A replacement that is no function, such as a class or a flag. All threads see it."""
+
+    value: Any
+
+
+Patch = tuple[Any, str, Function | Constant]  # an owner, its attribute, and the replacement
 
 REGISTRY: list[Patches] = []
 
@@ -28,12 +37,13 @@ class Patches:
     """A group of patches that are applied together. Make one at the top level of a module.
 
     A target is written "module:attribute", as in "torch.nn:Module.train". Its handler is called as
-    `handler(*context, original, *args, **kwargs)`, where `context` is what `applied` was given.
+    `handler(*context, original, *args, **kwargs)`, where `context` is what `applied` was given. If
+    the handler is a method, a subclass's override is called instead.
     """
 
     def __init__(self, all_threads: bool = False) -> None:
         self.all_threads = all_threads
-        self.handlers: dict[str, Function] = {}
+        self.handlers: dict[str, Function | Constant] = {}
         REGISTRY.append(self)
 
     def replaces(self, *targets: str) -> Callable[[F], F]:
@@ -47,11 +57,29 @@ class Patches:
         """Make these functions do nothing but return the value."""
         self.replaces(*targets)(lambda *args, **kwargs: value)
 
+    def sets(self, value: Any, *targets: str) -> None:
+        """Make these names stand for the value itself."""
+        self.handlers.update(dict.fromkeys(targets, Constant(value)))
+
+    @property
+    def modules(self) -> set[str]:
+        return {target.partition(":")[0] for target in self.handlers}
+
+    def within(self, module: str) -> Patches:
+        """Those of the patches whose targets are in this module."""
+        part = copy(self)
+        part.handlers = {t: h for t, h in self.handlers.items() if t.startswith(f"{module}:")}
+        return part
+
     def applied(
         self, *context: Any, unless: Callable[[], bool] = bool
     ) -> AbstractContextManager[None]:
-        def bound(target: str, handler: Function) -> Patch:
+        def bound(target: str, handler: Function | Constant) -> Patch:
             owner, name = resolve(target)
+            if isinstance(handler, Constant):
+                return owner, name, handler
+            if context and "." in getattr(handler, "__qualname__", ""):
+                handler = getattr(type(context[0]), handler.__name__, handler)
             return owner, name, partial(handler, *context, _function_at(owner, name))
 
         patches = (bound(*entry) for entry in self.handlers.items())
@@ -110,10 +138,14 @@ def patched_all(
     with _turn:
         try:
             for owner, name, replacement in patches:
-                switch = switch_between(_function_at(owner, name), replacement)
-                descriptor = _descriptor_at(owner, name)
+                if isinstance(replacement, Constant):
+                    new = replacement.value
+                else:
+                    new = switch_between(_function_at(owner, name), replacement)
+                    if descriptor := _descriptor_at(owner, name):
+                        new = type(descriptor)(new)
                 undo.append((owner, name, vars(owner).get(name, _INHERITED)))
-                setattr(owner, name, type(descriptor)(switch) if descriptor else switch)
+                setattr(owner, name, new)
             yield
         finally:
             is_on = False
