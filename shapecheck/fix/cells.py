@@ -17,7 +17,6 @@ _LIST_LAYOUT = re.compile(r"\[(\s*).*?(\s*)\]", re.DOTALL)
 class _Cell(NamedTuple):
     """A code cell, and where its source is."""
 
-    number: int
     source: Any  # a list of lines, or one string
     span: tuple[int, int]  # in the notebook's JSON
 
@@ -25,28 +24,20 @@ class _Cell(NamedTuple):
     def code(self) -> str:
         return "".join(self.source)
 
-    @property
-    def lines(self) -> list[str]:
-        """As the loader numbers them: under a heading, and ending in a line break."""
-        return [f"# %% cell {self.number}\n", *split_lines(self.code.removesuffix("\n") + "\n")]
-
-
-def code_of(notebook: str) -> str:
-    """The code as one script, whose lines are those of a finding."""
-    return "".join(line for cell in _code_cells(notebook) for line in cell.lines)
-
 
 def with_edits(notebook: str, edits: Sequence[Edit]) -> str:
+    """The edits' lines are those of `notebook_text`, which puts a heading above each cell."""
     changed, heading = [], 1
     for cell in _code_cells(notebook):
+        last = heading + len(split_lines(cell.code.removesuffix("\n") + "\n"))
         own = [
             replace(edit, line=edit.line - heading, end_line=edit.end_line - heading)
             for edit in edits
-            if heading < edit.line < heading + len(cell.lines)
+            if heading < edit.line <= last
         ]
         if own:
             changed.append((cell, edited(cell.code, own)))
-        heading += len(cell.lines)
+        heading = last + 1
     for cell, code in reversed(changed):
         start, end = cell.span
         source = _as_json(code, like=notebook[start:end], ensure_ascii=notebook.isascii())
@@ -59,10 +50,10 @@ def _code_cells(notebook: str) -> Iterator[_Cell]:
     decoder = json.JSONDecoder()
     starts = (key.end() for key in _SOURCE_KEY.finditer(notebook))
     values = ((start, *decoder.raw_decode(notebook, start)) for start in starts)
-    for number, cell in enumerate(json.loads(notebook.lstrip("\ufeff"))["cells"], start=1):
+    for cell in json.loads(notebook.lstrip("\ufeff"))["cells"]:
         span = next((start, end) for start, value, end in values if value == cell["source"])
         if cell["cell_type"] == "code":
-            yield _Cell(number, cell["source"], span)
+            yield _Cell(cell["source"], span)
 
 
 def _as_json(code: str, like: str, ensure_ascii: bool) -> str:

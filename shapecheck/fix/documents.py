@@ -8,9 +8,10 @@ from io import BytesIO
 from os import W_OK, access
 from pathlib import Path
 
+from shapecheck.errors import CannotCheckError
 from shapecheck.fix import cells
 from shapecheck.ir.sites import OWNERS, USER
-from shapecheck.load.notebook import is_notebook
+from shapecheck.load.notebook import is_notebook, notebook_text
 from shapecheck.report.fixes import Fix, changed_lines, edited
 from shapecheck.support.files import shown
 
@@ -35,7 +36,7 @@ class Project:
             path = Path(name).absolute()
             try:
                 files[path] = _with_edits(name, files.get(path) or self._read(path), fix)
-            except (OSError, ValueError, SyntaxError) as error:
+            except (OSError, ValueError, LookupError, SyntaxError, CannotCheckError) as error:
                 raise CannotEditError(f"cannot edit {shown(name)}: {error}") from None
         return files
 
@@ -71,7 +72,7 @@ def _encoding(path: Path, data: bytes) -> str:
 def _with_edits(name: str, data: bytes, fix: Fix) -> bytes:
     path, edits = Path(name), [edit for edit in fix.edits if edit.file == name]
     text = text_of(path, data)
-    code = cells.code_of(text) if is_notebook(path) else text
+    code = notebook_text(data, name) if is_notebook(path) else text
     if changed_lines(name, code, edits) != [line for line in fix.changes if line.file == name]:
         raise CannotEditError(f"{shown(name)} has changed since it was checked")
     encoding = _encoding(path, data)

@@ -8,6 +8,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from pathlib import Path
 from types import CodeType
 
 from shapecheck.ir.sites import Site
@@ -23,7 +24,7 @@ class ParsedFile:
         self.name = name
         self.lines = split_lines(text)
         try:
-            self.tree = ast.parse(text)
+            self.tree = _parse(name, text)
         except (SyntaxError, ValueError):  # the file has changed since it ran
             self.tree = ast.Module([], [])
         self.nodes_by_line: dict[int, list[Node]] = {}
@@ -37,6 +38,12 @@ class ParsedFile:
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
         return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+
+def _parse(name: str, text: str) -> ast.Module:
+    from shapecheck.load.notebook import is_notebook, parse_notebook  # few checks read any source
+
+    return parse_notebook(text, name) if is_notebook(Path(name)) else ast.parse(text)
 
 
 def text_at(site: Site) -> str:
@@ -124,8 +131,3 @@ def _instructions(code: CodeType, line: int) -> Iterator[Site]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant, line)
-
-
-def code_lines(file: str | None) -> list[str]:
-    """A file's lines, without their comments."""
-    return [line.partition("#")[0] for line in linecache.getlines(file or "")]

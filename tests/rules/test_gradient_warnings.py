@@ -181,6 +181,71 @@ def changes_in_a_step(model, weight, optimizer=None):
     return not torch.equal(before, weight)
 
 
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(6))
+        self.factor = nn.Parameter(self.scale)
+
+    def forward(self, x):
+        return x * self.factor
+
+
+def test_a_parameter_learns_through_one_that_shares_its_numbers():
+    model = Aliased()
+    assert findings(model, SHAPE) == findings(Aliased, SHAPE) == []
+    assert changes_in_a_step(model, model.scale)
+
+
+class Forgets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.first(x)
+
+
+class SetsItUp(Forgets):
+    def begin(self):
+        nn.init.zeros_(self.second.bias)
+
+
+class UsesItToStart(Forgets):
+    def init_hidden(self, x):
+        return self.second(x)
+
+
+@pytest.mark.parametrize(("model", "severity"), [(SetsItUp, "warning"), (UsesItToStart, "note")])
+def test_another_method_is_judged_by_what_it_does_and_not_by_its_name(model, severity):
+    (found,) = findings(model, SHAPE)
+    assert (found.rule, found.severity) == ("unused-parameter", severity)
+
+
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.student(x) + self.teacher(x).detach()
+
+
+class WithACopy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fast = nn.Linear(6, 6)
+        self.slow = copy.deepcopy(self.fast)
+
+    def forward(self, x):
+        return self.fast(x) + self.slow(x).detach()
+
+
+def test_a_stopped_network_is_excused_by_being_a_copy_and_not_by_its_name():
+    assert problems(TwoTowers, SHAPE) == ["gradient-blocked"]
+    assert notes(WithACopy, SHAPE) == notes(WithACopy(), SHAPE) == ["gradient-blocked"]
+
+
 @pytest.mark.parametrize(
     ("plain", "fixed"),
     [

@@ -123,7 +123,11 @@ def test_a_cross_entropy_written_by_hand_counts():
         ("", "note"),
         ("# nn.CrossEntropyLoss() comes later", "note"),
         ("criterion = nn.functional.binary_cross_entropy", "note"),
-        ("criterion = nn.CrossEntropyLoss()", "warning"),
+        ("criterion = nn.CrossEntropyLoss()", "note"),
+        ("def step(x, y): return nn.functional.cross_entropy(other(x), y)", "note"),
+        ("def step(x, y): return nn.functional.cross_entropy(net(x).log(), y)", "note"),
+        ("def step(x, y): return nn.functional.cross_entropy(net(x), y)", "warning"),
+        ("f = nn.CrossEntropyLoss()\ndef step(x, y):\n p = net(x)\n f(p.float(), y)", "warning"),
     ],
 )
 def test_a_final_softmax_is_judged_by_its_file(tmp_path, rest, severity):
@@ -133,6 +137,39 @@ def test_a_final_softmax_is_judged_by_its_file(tmp_path, rest, severity):
     )
     (found,) = findings(f"{file}:net", SHAPE)
     assert (found.rule, found.severity, found.line) == ("softmax-before-cross-entropy", severity, 2)
+
+
+TWO_HEADS = """\
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.real, self.kind = nn.Linear(6, 2), nn.Linear(6, 3)
+    def forward(self, x):
+        return self.real(x), self.kind(x).softmax(1)
+def step(model, x, y):
+    real, kind = model(x)
+    return nn.functional.cross_entropy({}, y)
+"""
+
+
+@pytest.mark.parametrize(
+    ("scores", "severity"),
+    [("kind", "warning"), ("model(x)[1]", "warning"), ("real", "note"), ("model(x)[0]", "note")],
+)
+def test_a_softmax_on_a_later_output_is_judged_by_what_the_loss_gets(tmp_path, scores, severity):
+    (file := tmp_path / "model.py").write_text(TWO_HEADS.format(scores))
+    (found,) = findings(f"{file}:Net", SHAPE)
+    assert (found.rule, found.severity, found.line) == ("softmax-before-cross-entropy", severity, 7)
+
+
+def test_a_gate_and_attention_weights_are_no_prediction():
+    def attends(self, x):
+        weights = self.score(x).softmax(1)
+        return weights, self.head(weights * x)
+
+    assert findings(sketch(lambda self, x: x.softmax(1)), SHAPE) == []
+    assert findings(sketch(attends, score=nn.Linear(6, 6), head=nn.Linear(6, 2)), SHAPE) == []
 
 
 @pytest.mark.parametrize("activation", [raw, nn.Softmax(dim=1)])
@@ -285,10 +322,6 @@ DROPOUTS = {
         ),
     ),
     "fresh layer": (lambda self, x: nn.Dropout(0.5)(x), lambda self, x: self.dropout(x)),
-    "own flag": (
-        lambda self, x: F.dropout(x, 0.5, training=self.is_train),
-        lambda self, x: F.dropout(x, 0.5, training=self.training),
-    ),
     "drop path": (home_made_drop_path, guarded(home_made_drop_path)),
     "home-made": (home_made_dropout, guarded(home_made_dropout)),
 }
@@ -297,13 +330,20 @@ DROPOUTS = {
 @pytest.mark.parametrize("mode", ["train", "eval"])
 @pytest.mark.parametrize("forwards", DROPOUTS.values(), ids=DROPOUTS)
 def test_dropout_that_stays_on(forwards, mode):
-    wrong, right = (sketch(forward, dropout=nn.Dropout(0.5), is_train=True) for forward in forwards)
+    wrong, right = (sketch(forward, dropout=nn.Dropout(0.5)) for forward in forwards)
     assert problems(wrong, (2, 20, 6), mode=mode) == ["dropout-in-eval"]
     assert findings(right, (2, 20, 6), mode=mode) == []
     assert is_noisy_in_eval(wrong)
     assert not is_noisy_in_eval(right)
 
 
-def test_dropout_that_is_switched_on_by_name_is_a_note():
-    model = sketch(lambda self, x: F.dropout(x, 0.5, training=True))
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: F.dropout(x, 0.5, training=True),
+        lambda self, x: F.dropout(x, 0.5, self.is_train),
+    ],
+)
+def test_dropout_that_is_switched_on_in_so_many_words_is_a_note(forward):
+    model = sketch(forward, is_train=True)
     assert notes(model, SHAPE) == ["dropout-in-eval"]

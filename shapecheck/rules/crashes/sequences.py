@@ -54,7 +54,8 @@ def _fitting_states(pending: repairs.PendingCall) -> object:
 
 def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
     wrong = [pair for pair in _states(scope) if pair[0].shape != pair[1]] if scope.inputs else []
-    if not wrong:
+    lacks_a_pair = isinstance(scope.module, nn.LSTM | nn.LSTMCell) and len(scope.inputs) == 2
+    if not wrong or lacks_a_pair:
         return
     (state, shape), x = wrong[0], scope.inputs[0]
     layer: Any = scope.module

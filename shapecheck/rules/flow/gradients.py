@@ -6,9 +6,12 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from torch.nn.parameter import is_lazy
+
 from shapecheck.ir.families import ELEMENTWISE, LOSSES
 from shapecheck.ir.graph import Call, Trace, Value, Weight
 from shapecheck.ir.queries import ancestors, calls_in, maker, upstream
+from shapecheck.ir.spec import is_strided
 from shapecheck.rules.context import Context
 from shapecheck.rules.flow.authors import makes_parameter
 
@@ -52,14 +55,25 @@ def _meant_to_learn(context: Context, weights: list[Weight]) -> list[Weight]:
     mended = [s for s in scopes if s.repaired or any(step.repaired for step in s.steps)]
     bypassed = {module for scope in mended if scope.module for module in scope.module.modules()}
     optimized = optimized_ids(context)
+    lacking = set(weights)
+    learning = {_memory_of(w) for w in context.trace.weights if w.has_gradient and w not in lacking}
     return [
         weight
         for weight in weights
         if weight.numel
         and weight.original is not None
         and weight.module not in bypassed
+        and _memory_of(weight) not in learning
         and (not optimized or id(weight.original) in optimized)
     ]
+
+
+def _memory_of(weight: Weight) -> object:
+    """`nn.Parameter(other)` shares its numbers with `other`, so a step on one changes both."""
+    tensor = weight.tensor if weight.original is None else weight.original
+    if is_lazy(tensor) or not is_strided(tensor):
+        return weight
+    return tensor.untyped_storage(), tensor.storage_offset()
 
 
 def optimized_ids(context: Context) -> set[int]:

@@ -10,8 +10,10 @@ from torch import nn
 
 from shapecheck.ir.sites import OWNERS, TORCH, USER
 from shapecheck.rules import source
+from shapecheck.rules.building import names_in
 
 _BRANCHES = (ast.If, ast.IfExp, ast.While, ast.Try, ast.Match)
+_LAYER_FACTS = {"parameters", "weight", "bias", "in_features", "out_features", "requires_grad"}
 _LOOP_WORDS = {"self", "range", "len", "zip", "enumerate", "reversed"}
 
 
@@ -46,3 +48,55 @@ def always_picks_alike(owner: nn.Module, method: CodeType, container: str) -> bo
         return not isinstance(node, ast.Name) or node.id in _LOOP_WORDS | counters
 
     return mentions <= choices and all(map(is_fixed, choices))
+
+
+def names_used_in(code: CodeType) -> set[str]:
+    """The attributes that a method may compute with. Setting a layer up is no use of it."""
+    function = source.function_of(code) if OWNERS[code.co_filename] is USER else None
+    if function is None:
+        return set() if code.co_name == "__init__" else set(names_in(code))
+    if code.co_name == "__init__":
+        return {name for name, method in _touched(function) if method == "load_state_dict"}
+    set_up = {inner for node in ast.walk(function) if _sets_up(node) for inner in ast.walk(node)}
+    nodes = (node for node in ast.walk(function) if node not in set_up)
+    used = (n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load))
+    return {getattr(node, "attr", None) or getattr(node, "id", "") for node in used}
+
+
+def _touched(tree: ast.AST) -> Iterator[tuple[str, str]]:
+    """("fc", "weight") for each `….fc.weight`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Attribute(_, name), member):
+                yield name, member
+
+
+def _sets_up(node: ast.AST) -> bool:
+    """`nn.init.zeros_(self.fc.bias)`, `self.fc.apply(init)` or `self.fc.weight.data = start`."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(_, method))):
+            return method.endswith("_") or method in ("apply", "reset_parameters")
+        case ast.Attribute(_, _, ast.Store()):
+            return True
+    return False
+
+
+def is_used_outside(file: str | None, attribute: str) -> bool:
+    """As in `model.discriminator(fake)` in a training loop."""
+    parsed = source.parsed(file or "")
+    return any(
+        isinstance(node, ast.Attribute)
+        and node.attr == attribute
+        and isinstance(node.ctx, ast.Load)
+        and ast.unparse(node.value) not in ("self", "nn", "F", "torch")
+        and getattr(parsed.parents[node], "attr", None) not in _LAYER_FACTS
+        for node in ast.walk(parsed.tree)
+    )
+
+
+def loads_weights(file: str | None) -> bool:
+    """Whether a file calls one of the functions that fill a model with trained weights."""
+    nodes = ast.walk(source.parsed(file or "").tree)
+    return any(
+        getattr(node, "attr", "") in ("load_state_dict", "from_pretrained") for node in nodes
+    )

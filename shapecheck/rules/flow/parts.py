@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from shapecheck.ir.graph import Scope, Trace, Weight
+from shapecheck.ir.graph import BUILT_AT, Scope, Trace, Weight
 from shapecheck.ir.sites import Site
 from shapecheck.report import units
 from shapecheck.rules.building import assigning_site, building_site
+from shapecheck.rules.edits import expression_at
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_TEACHER = re.compile(
-    r"(?<![a-z])(teacher|target|targ|tgt|ema|momentum|shadow|old|ref|reference|frozen|fixed)"
-    r"(?![a-z])|_[km]$"
-)
 
 
 class Part(NamedTuple):
@@ -77,17 +73,18 @@ def size_of(parts: Sequence[Part]) -> str:
     return units.plural(count, "parameter")
 
 
-def is_teacher(trace: Trace, part: Part) -> bool:
-    """Whether a part is updated by hand, or is named as the slow copy of one that learns."""
-    if any(weight.block.version for weight in part.weights):
-        return True
-    name = part.path.lower()
-    if not (part.module is not None and list(part.module.children()) and _TEACHER.search(name)):
+def is_updated_by_hand(part: Part) -> bool:
+    """Whether the step writes to its weights, as it does to a moving average."""
+    return any(weight.block.version for weight in part.weights)
+
+
+def is_a_copy(part: Part) -> bool:
+    """Whether it is a deep copy, as a teacher or a target network is. Like blocks prove nothing."""
+    if part.module is None or part.is_in_container:
         return False
-    shapes = _shapes(part.module)
-    others = (m for m in trace.modules if m is not part.module and type(m) is type(part.module))
-    return "teacher" in name or any(_shapes(other) == shapes for other in others)
-
-
-def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(parameter.shape) for parameter in module.parameters()]
+    built_at, code = part.scope().built_at, expression_at(part.site())
+    others = (module for module in part.owner.children() if module is not part.module)
+    is_built_with = bool(built_at) and any(
+        vars(other).get(BUILT_AT) == built_at for other in others
+    )
+    return is_built_with or bool(code and "deepcopy(" in code.text)

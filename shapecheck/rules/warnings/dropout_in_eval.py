@@ -5,8 +5,8 @@ whenever `dropout_p` is above zero: neither knows the module's mode. Nor does an
 is built during `forward` or kept in a plain list, nor a mask made by hand. This is
 found whichever `--mode` is checked.
 
-Dropout that is switched on in so many words, with `training=True`, gets only a note: Monte Carlo
-dropout does that on purpose.
+Dropout that is switched on in so many words, with `training=True` or a flag of the model's own,
+gets only a note: Monte Carlo dropout does that on purpose.
 
 ## Wrong
 
@@ -48,7 +48,6 @@ class Net(nn.Module):
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from shapecheck.ir.arguments import argument
@@ -58,7 +57,7 @@ from shapecheck.ir.queries import calls_in, downstream
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.report.fixes import Fix
-from shapecheck.rules import edits, source
+from shapecheck.rules import edits
 from shapecheck.rules.building import building_site, users_methods
 from shapecheck.rules.context import Context, prediction_run
 from shapecheck.rules.findings import finding, site_of
@@ -69,7 +68,6 @@ RULE = "dropout-in-eval"
 
 _ATTENTION = "scaled_dot_product_attention"
 _DROPPERS = DROPOUTS | ATTENTIONS
-_OWN_MODE_FLAG = re.compile(r"self\.(is_?)?train(ing)?(_mode)?")  # which `eval()` does not clear
 
 _DRAWS = ("bernoulli", "rand", "rand_like", "uniform")
 _THRESHOLDS = frozenset(["gt", "ge", "lt", "le", "floor"])
@@ -122,8 +120,12 @@ def _is_hand_written(trace: Trace, draw: Call) -> bool:
     return is_mask and is_rescaled and any(c.name == "mul" and len(c.inputs) > 1 for c in steps)
 
 
+def _rate_name(call: Call) -> str:
+    return "p" if call.name in DROPOUTS else "dropout_p"
+
+
 def _rate(call: Call) -> float:
-    rate = argument(call, "p" if call.name in DROPOUTS else "dropout_p")
+    rate = argument(call, _rate_name(call))
     return rate if argument(call, "training", True) and isinstance(rate, float) else 0
 
 
@@ -132,31 +134,16 @@ def _follows_mode(call: Call) -> bool:
     if call.site is None:
         return False
     if call.site.is_users:
-        written = map(ast.unparse, _written_arguments(call))
-        has_rate_by_mode = any(" if self.training else 0" in text for text in written)
-        return has_rate_by_mode or _switch(call) == "self.training"
+        has_rate_by_mode = " if self.training else 0" in _written(call, _rate_name(call))
+        return has_rate_by_mode or _written(call, "training") == "self.training"
     forward = getattr(getattr(call.scope.module, "forward", None), "__code__", call.site.code)
     return "training" in call.site.code.co_names or "training" in forward.co_names
 
 
-def _switch(call: Call) -> str | None:
-    """What the code passes to a dropout function as `training`, as it is written."""
-    if call.name not in DROPOUTS:
-        return None
-    for position, node in enumerate(_written_arguments(call)):
-        if isinstance(node, ast.keyword):
-            if node.arg in ("training", "train"):
-                return ast.unparse(node.value)
-        elif position == 2:
-            return ast.unparse(node)
-    return None
-
-
-def _written_arguments(call: Call) -> list[ast.expr | ast.keyword]:
-    nodes = source.nodes_at(call.site) if call.site else []
-    calls = (node for node in nodes if isinstance(node, ast.Call))
-    node = next((node for node in calls if ast.unparse(node.func).endswith(call.name)), None)
-    return [*node.args, *node.keywords] if node else []
+def _written(call: Call, name: str) -> str:
+    """What the code passes for an argument, as it is written."""
+    code = edits.written_argument(call, name)
+    return ast.unparse(code.node) if code else ""
 
 
 def _sites_active_in_eval(context: Context) -> set[Site | None]:
@@ -168,8 +155,7 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
     if call.name in _DRAWS:
         message = "this random mask still drops values in eval mode"
         return finding(trace, RULE, message, "apply it only `if self.training`", at=call)
-    name, switch, fix = called(call), _switch(call), None
-    may_be_meant = switch is not None and not _OWN_MODE_FLAG.fullmatch(switch)
+    name, switch, fix = called(call), _written(call, "training"), None
     if call.site is None:
         name, fix = f"this {type(call.scope.module).__name__}", building_site(call.scope)
         help = "build it in `__init__`, as an attribute or in an `nn.ModuleList`"
@@ -177,8 +163,7 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
         help = f"pass `dropout_p={_rate(call):g} if self.training else 0.0`"
     else:
         help = "pass `training=self.training`"
-        help += f" in place of `{switch}`" if switch else ""
-        help += ", unless the noise is wanted" if may_be_meant else ""
+        help += f" in place of `{switch}`, unless the noise is wanted" if switch else ""
     return finding(
         trace,
         RULE,
@@ -186,7 +171,7 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
         help,
         at=call,
         fix=fix if fix != site_of(call) else None,
-        severity="note" if may_be_meant else None,
+        severity="note" if switch else None,
         fixes=[_following_mode(call)],
     )
 

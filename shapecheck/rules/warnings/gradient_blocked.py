@@ -4,9 +4,10 @@
 numpy all pass numbers on without their gradient. The layers after the cut still train, so the
 loss falls and nothing looks wrong.
 
-Frozen weights are fine, and so is a stop-gradient on a teacher, on a loss's target, or on a layer
-that learns by another path. A backbone that looks fixed on purpose gets a note: freeze it with
-`requires_grad_(False)` to say that this is meant. Found in train mode only.
+Frozen weights are fine, and so is a stop-gradient on a moving average, on a loss's target, or on a
+layer that learns by another path. A backbone that looks fixed on purpose gets a note, as does a
+deep copy of another part: freeze it with `requires_grad_(False)` to say that this is meant.
+Found in train mode only.
 
 ## Wrong
 
@@ -59,16 +60,14 @@ from shapecheck.ir.queries import downstream
 from shapecheck.ir.sites import LIBRARY, Site
 from shapecheck.report import Finding
 from shapecheck.rules import source
-from shapecheck.rules.building import names_in
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import Place, calling_sites, finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
 from shapecheck.rules.flow.gradient_fixes import reconnecting
 from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, missing_gradients
-from shapecheck.rules.flow.methods import methods_of
-from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
+from shapecheck.rules.flow.methods import loads_weights, methods_of, names_used_in
+from shapecheck.rules.flow.parts import Part, is_a_copy, is_updated_by_hand, parts_of, size_of
 from shapecheck.rules.grouping import grouped
-from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
 
 RULE = "gradient-blocked"
@@ -78,8 +77,6 @@ _HIDDEN_SWITCHES = {  # torch's own functions that turn gradients off
     "sample": ("`sample`", "use `rsample`, which lets the gradient through"),
     "checkpoint": ("a reentrant `checkpoint`", "pass `use_reentrant=False`"),
 }
-_TRAINS = re.compile(r"loss|step|objective")
-_LOADS_WEIGHTS = re.compile(r"pretrained|load_state_dict")
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -87,7 +84,7 @@ def check(context: Context) -> Iterator[Finding]:
     cuts = missing_gradients(context).cut
     switches = {call: _switch_around(call) for call in cuts.values() if not call.grad_enabled}
     for weights in grouped(cuts, lambda w: str(switches.get(cuts[w]) or site_of(cuts[w]))):
-        parts = [part for part in parts_of(trace, weights) if not is_teacher(trace, part)]
+        parts = [part for part in parts_of(trace, weights) if not is_updated_by_hand(part)]
         calls = sorted({cuts[w] for part in parts for w in part.weights}, key=lambda c: c.index)
         if calls and not calls[0].repaired and not _makes_target(trace, calls[-1]):
             yield _blocked(context, parts, calls, switches.get(calls[0]))
@@ -179,7 +176,7 @@ def _may_be_meant(
         return False
     if not (switch.is_users if switch else is_users_choice(cut)):
         return True
-    if all(_is_trained_elsewhere(trace, part) for part in parts):
+    if all(is_a_copy(part) or _is_trained_elsewhere(trace, part) for part in parts):
         return True
     if not any(weight.module.training for part in parts for weight in part.weights):
         return True
@@ -196,8 +193,8 @@ def _is_trained_elsewhere(trace: Trace, part: Part) -> bool:
     places: list[Place] = [*trace.calls, *trace.root.walk()]
     ran = {place.site.code for place in places if place.site}
     return any(
-        _TRAINS.search(name) and code not in ran and part.attribute in names_in(code)
-        for name, code in methods_of(type(part.owner))
+        code not in ran and part.attribute in names_used_in(code)
+        for _, code in methods_of(type(part.owner))
     )
 
 
@@ -222,4 +219,4 @@ def _is_pretrained(context: Context, part: Part) -> bool:
         return True
     site = part.site()
     file = context.file or (site.file if site else "")
-    return any(map(_LOADS_WEIGHTS.search, [part.path, *code_lines(file)]))
+    return loads_weights(file)

@@ -5,7 +5,7 @@ time: the model can never look confident, the loss stalls far above zero, and le
 
 Reshapes and dropout between the two do not hide it. Softmax inside attention or a gate is fine,
 and so is `log_softmax`. With no `--loss`, a model that ends in softmax gets a warning if its file
-uses cross-entropy, and a note otherwise.
+passes that output to a cross-entropy loss, and a note otherwise.
 
 ## Wrong
 
@@ -33,16 +33,15 @@ def Net():
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from shapecheck.ir.arguments import softmax_axis
 from shapecheck.ir.families import LOSSES, SOFTMAXES
-from shapecheck.ir.graph import Call, Trace
-from shapecheck.ir.queries import calls_in, maker
+from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import calls_in, downstream, maker, upstream
 from shapecheck.ir.sites import Site
-from shapecheck.report import Finding
-from shapecheck.rules import source
+from shapecheck.report import Finding, Severity
+from shapecheck.rules import edits, source
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
@@ -53,11 +52,10 @@ from shapecheck.rules.flow.logits import (
     class_losses,
     misplaced,
 )
-from shapecheck.rules.source import code_lines
+from shapecheck.rules.flow.written_losses import scored_outputs
+from shapecheck.rules.grouping import one_per_line
 
 RULE = "softmax-before-cross-entropy"
-
-_CROSS_ENTROPY = re.compile(r"\.{0}\b|\b{0}\(".format("(?:CrossEntropyLoss|cross_entropy)"))
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -67,41 +65,57 @@ def check(context: Context) -> Iterator[Finding]:
     for softmax, loss in activations_before(class_losses(trace), SOFTMAXES):
         yield misplaced(trace, RULE, softmax, loss, "applies softmax again", "softmax")
     loss_is_known = context.plan.loss is not None or trace.has_loss or calls_in(trace, LOSSES)
-    if not loss_is_known and (last := _final_softmax(trace)):
-        yield _without_loss(context, last)
+    if not loss_is_known:
+        yield from _without_loss(context)
 
 
-def _final_softmax(trace: Trace) -> Call | None:
-    """Probabilities that come after the prediction, or beside their logits, are only for show."""
-    outputs = [value for value in trace.outputs if value.dtype.is_floating_point]
-    softmax = activation_behind(outputs[0], SOFTMAXES) if outputs else None
+def _final_softmax(trace: Trace, output: Value) -> Call | None:
+    """Probabilities beside their logits are only for show, and a gate has nothing to learn."""
+    softmax = activation_behind(output, SOFTMAXES)
     if softmax is None or not is_users_choice(softmax):
         return None
     if softmax.name in SOFTMAXES and softmax.inputs[0].shape[softmax_axis(softmax) :][:1] == (1,):
         return None  # `degenerate-softmax` says more
-    return None if maker(softmax.inputs[0]) in map(maker, outputs) else softmax
+    if not any(value.weight for value in upstream([output])):
+        return None
+    return None if maker(softmax.inputs[0]) in map(maker, trace.outputs) else softmax
 
 
-def _without_loss(context: Context, softmax: Call) -> Finding:
-    site = site_of(softmax)
-    file = context.file or (site.file if site and site.is_users else None)
-    uses_loss = any(map(_CROSS_ENTROPY.search, code_lines(file)))
-    is_sure = uses_loss and not (site and _has_other_way_out(context.trace, site))
-    if is_sure:
-        message = "its file uses cross-entropy, which applies softmax again"
-        help = "remove it and return the raw scores"
-    else:
-        message = "that is a mistake if it is trained with cross-entropy"
-        help = "give `--loss` to settle it; `CrossEntropyLoss` wants the raw scores"
+def _without_loss(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    softmaxes = [_final_softmax(trace, output) for output in trace.outputs]
+    for softmax in one_per_line(filter(None, softmaxes)):
+        index, site = softmaxes.index(softmax), site_of(softmax)
+        file = context.file or (site.file if site and site.is_users else None)
+        lines = dict(scored_outputs(file, trace.model)) if file else {}
+        line = lines.get(index if len(softmaxes) > 1 else None)
+        if line and not (site and _has_other_way_out(trace, site)):
+            message = f"line {line} passes that to cross-entropy, which applies softmax again"
+            yield _ends_in(trace, softmax, message, "remove it and return the raw scores", None)
+        elif _may_be_the_prediction(trace, softmax):
+            message = "that is a mistake if it is trained with cross-entropy"
+            help = "give `--loss` to settle it; `CrossEntropyLoss` wants the raw scores"
+            yield _ends_in(trace, softmax, message, help, "note")
+
+
+def _may_be_the_prediction(trace: Trace, softmax: Call) -> bool:
+    """Weights that the model goes on to use, as in attention, are returned for show."""
+    return not any(call.macs or call.name == "mul" for call in downstream(trace, softmax.outputs))
+
+
+def _ends_in(
+    trace: Trace, softmax: Call, message: str, help: str, severity: Severity | None
+) -> Finding:
     return finding(
-        context.trace,
+        trace,
         RULE,
         f"the model ends in {activation_called(softmax)}, and {message}",
         help,
         at=softmax,
         fix=layer_site(softmax),
         label=f"{softmax.outputs[0].shape}, no longer logits",
-        severity=None if is_sure else "note",
+        severity=severity,
+        fixes=[edits.fix("remove the softmax", edits.without(trace, softmax), safe=False)],
     )
 
 

@@ -4,8 +4,8 @@ It is usually a slip in `forward`: a skipped line, one layer called twice, or th
 passed on. The layer takes memory and never learns, and `DistributedDataParallel` raises on it.
 
 Frozen layers, and ones that are skipped at random or by the data, are fine. A layer that another
-method or another branch uses gets a note, and so does a spare part of a library's model. Found
-in train mode only.
+method or another branch uses gets a note, and so do a deep copy of another part, as a target
+network is, and a spare part of a library's model. Found in train mode only.
 
 ## Wrong
 
@@ -47,7 +47,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from types import CodeType
 
 from torch import nn
 
@@ -60,22 +59,20 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice
 from shapecheck.rules.flow.gradients import missing_gradients
-from shapecheck.rules.flow.methods import always_picks_alike, methods_of
-from shapecheck.rules.flow.parts import Part, is_teacher, parts_of, size_of
+from shapecheck.rules.flow.methods import (
+    always_picks_alike,
+    is_used_outside,
+    methods_of,
+    names_used_in,
+)
+from shapecheck.rules.flow.parts import Part, is_a_copy, is_updated_by_hand, parts_of, size_of
 from shapecheck.rules.grouping import grouped
-from shapecheck.rules.source import code_lines
 from shapecheck.rules.wording import quoted
 
 RULE = "unused-parameter"
 
-_SETS_UP = re.compile(r"init|reset|freeze|_repr|^load|^build|^_?make")  # these only touch layers
 _TRIMMED = re.compile(r"- 1\b|\[:-1\]|\[1:\]|range\(1,|range\(\d+\)")
 _BY_COMPUTED_NAME = {"getattr", "children", "named_children", "_modules", "get_submodule"}
-
-_OUTSIDE_USE = (
-    r"(?<!\bself)(?<!\bnn)(?<!\bF)(?<!\btorch)\.{}\b"
-    r"(?! =|\.(parameters|weight|bias|in_features|out_features|requires_grad))"
-)
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -84,7 +81,7 @@ def check(context: Context) -> Iterator[Finding]:
     if missing.discarded:
         yield from _discarded(trace, missing.discarded)
     if missing.idle:
-        parts = [part for part in parts_of(trace, missing.idle) if not is_teacher(trace, part)]
+        parts = [part for part in parts_of(trace, missing.idle) if not is_updated_by_hand(part)]
         yield from _idle(context, parts)
 
 
@@ -147,7 +144,7 @@ def _idle(context: Context, parts: list[Part]) -> Iterator[Finding]:
 def _is_forgotten(context: Context, alike: list[Part]) -> bool:
     """Whether no other input, setting or method could bring these parts into use."""
     trace, part = context.trace, alike[0]
-    if not _is_users_part(part) or _is_used_outside(context.file, part.attribute):
+    if is_a_copy(part) or not _is_users_part(part) or is_used_outside(context.file, part.attribute):
         return False
     branching = {guess.call.site.code for guess in trace.guesses if guess.call.site}
     if any(part.attribute in names_in(code) for code in branching):
@@ -159,7 +156,7 @@ def _is_forgotten(context: Context, alike: list[Part]) -> bool:
         return False
     if isinstance(part.parent, nn.ModuleList) and _is_short_loop(trace, part.parent, alike):
         return True
-    readers = [code for code in _methods_run_by(part.owner) if part.attribute in names_in(code)]
+    readers = [c for _, c in methods_of(type(part.owner)) if part.attribute in names_used_in(c)]
     return len(readers) == 1 and always_picks_alike(part.owner, readers[0], part.attribute)
 
 
@@ -189,20 +186,10 @@ def _is_in_trimmed_loop(site: Site) -> bool:
     return any(_TRIMMED.search(ast.unparse(loop.iter)) for loop in around)
 
 
-def _methods_run_by(module: nn.Module) -> list[CodeType]:
-    """All but those that set it up."""
-    return [code for name, code in methods_of(type(module)) if not _SETS_UP.search(name)]
-
-
 def _names_used_by(module: nn.Module, author: str | None = None) -> set[str]:
-    codes = (code for code in _methods_run_by(module) if author in (None, OWNERS[code.co_filename]))
-    return {name for code in codes for name in names_in(code)}
-
-
-def _is_used_outside(file: str | None, attribute: str) -> bool:
-    """As in `model.discriminator(fake)` in a training loop."""
-    use = re.compile(_OUTSIDE_USE.format(re.escape(attribute)))
-    return any(map(use.search, code_lines(file)))
+    codes = (code for _, code in methods_of(type(module)))
+    own = (code for code in codes if author in (None, OWNERS[code.co_filename]))
+    return {name for code in own for name in names_used_in(code)}
 
 
 def _is_used_by_others(trace: Trace, part: Part) -> bool:
