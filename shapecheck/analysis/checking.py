@@ -13,7 +13,7 @@ from shapecheck import sandbox
 from shapecheck.analysis.expectations import review
 from shapecheck.analysis.pipeline import examine
 from shapecheck.errors import CannotCheckError
-from shapecheck.load import build, opened, opened_object
+from shapecheck.load import Loaded, build, opened, opened_object
 from shapecheck.report import Report
 
 if TYPE_CHECKING:
@@ -24,17 +24,19 @@ def check(job: Job) -> Report:
     options = job.options
     with ExitStack() as stack:
         if isinstance(job.model, (str, Path)):
-            model, name, file = stack.enter_context(opened(str(job.model), job.root))
+            loaded = stack.enter_context(opened(str(job.model), job.root, options.args))
         else:
-            model, name, file = build(job.model), None, None
+            loaded = Loaded(build(job.model))
+        model, name, file, assumptions = loaded
         if model is not job.model:
             _refuse_live_optimizer(model, options.optimizer)
         if isinstance(options.loss, str) and ":" in options.loss:
-            loss = stack.enter_context(opened_object(options.loss, job.root))
+            loss = stack.enter_context(opened_object(options.loss, job.root, options.args))
             options = options._replace(loss=loss)
         report = examine(model, job.inputs, job.kwargs, options, name=name, file=file)
-        if (box := sandbox.current()) and box.programs:
-            report = replace(report, assumptions=(*report.assumptions, *box.assumptions()))
+        box = sandbox.current()
+        if assumptions := (*assumptions, *(box.assumptions() if box else ())):
+            report = replace(report, assumptions=(*report.assumptions, *assumptions))
         with sandbox.real_files():  # the script may have written over the checkpoint
             return review(report, model, options, name=job.name, file=file)
 

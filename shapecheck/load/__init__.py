@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from shapecheck import sandbox
 from shapecheck.load.construct import construct_alone
 from shapecheck.load.failures import explained
 from shapecheck.load.target import parse_target
-from shapecheck.sandbox import redirected
 
 if TYPE_CHECKING:
     from shapecheck.load.lookup import Lookup
@@ -21,35 +21,59 @@ T = TypeVar("T")
 
 
 class Loaded(NamedTuple):
+    """A model, its name and its file, and what was assumed to get it."""
+
     model: nn.Module
-    name: str
-    file: str | None
+    name: str | None = None
+    file: str | None = None
+    assumptions: Sequence[str] = ()
 
 
-def opened(target: str, root: Path | None = None) -> AbstractContextManager[Loaded]:
+def opened(
+    target: str, root: Path | None = None, args: Sequence[str] = ()
+) -> AbstractContextManager[Loaded]:
     """Build the model that `target` names. Its project stays importable until the block ends."""
-    return _looked_up(target, root, lambda lookup: Loaded(*lookup.model(), lookup.file))
+    return _looked_up(
+        target,
+        root,
+        args,
+        lambda lookup: Loaded(*lookup.model(), lookup.file, lookup.assumptions()),
+    )
 
 
-def opened_object(target: str, root: Path | None = None) -> AbstractContextManager[Any]:
+def opened_object(
+    target: str, root: Path | None = None, args: Sequence[str] = ()
+) -> AbstractContextManager[Any]:
     """The same for any object, such as a loss function, which is given as it is found."""
-    return _looked_up(target, root, lambda lookup: lookup.value())
+    return _looked_up(target, root, args, lambda lookup: lookup.value())
+
+
+def buildable_models(target: str, root: Path | None = None, args: Sequence[str] = ()) -> list[str]:
+    """The names of a file's instances, and of its classes and factories that need no arguments."""
+
+    def find() -> list[str]:
+        with _looked_up(target, root, args, lambda lookup: lookup.models().buildable()) as found:
+            return found
+
+    return sandbox.call_confined(find)
+
+
+def build(model: Any) -> nn.Module:
+    """A live module as it is; a class or a factory built on meta, without its weights."""
+    return model if isinstance(model, nn.Module) else construct_alone(model)
 
 
 @contextmanager
-def _looked_up(target: str, root: Path | None, take: Callable[[Lookup], T]) -> Iterator[T]:
+def _looked_up(
+    target: str, root: Path | None, args: Sequence[str], take: Callable[[Lookup], T]
+) -> Iterator[T]:
     # A live model, a class or a factory needs none of the machinery that reads files.
     from shapecheck.load.lookup import Lookup
     from shapecheck.load.project import Project
 
     root = (root or Path()).resolve()
     parsed = parse_target(target, root)
-    with redirected(), Project(root, parsed.file) as project:
+    with sandbox.redirected(), Project(root, parsed.file, args) as project:
         with explained(f"load {target}", project.notes), project.running():
             found = take(Lookup(parsed, project))
         yield found
-
-
-def build(model: Any) -> nn.Module:
-    """A live module as it is; a class or a factory built on meta, without its weights."""
-    return model if isinstance(model, nn.Module) else construct_alone(model)

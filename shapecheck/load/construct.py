@@ -10,6 +10,7 @@ from torch import nn
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.load.failures import explained
+from shapecheck.load.missing import require
 from shapecheck.load.weights import UnreadWeights, without_weights
 from shapecheck.trace import building
 
@@ -30,6 +31,7 @@ def construct_alone(factory: Any) -> nn.Module:
 
 
 def construct(found: Any, name: str, how_to_call: Callable[[str], str]) -> nn.Module:
+    require(found)
     if isinstance(found, UnreadWeights):
         found.refuse()
     is_other_class = isinstance(found, type) and not issubclass(found, nn.Module)
@@ -57,6 +59,7 @@ def required_arguments(factory: Callable[..., Any]) -> list[str]:
 def _as_module(value: Any, subject: str) -> nn.Module:
     if isinstance(value, nn.Module):
         return value
+    require(value)
     if isinstance(value, UnreadWeights):
         value.refuse()
     if isinstance(value, tuple):  # model, optimizer = make()

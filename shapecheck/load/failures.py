@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 import linecache
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.ir.sites import OWNERS, USER
+from shapecheck.load.missing import MissingError, first_cause
 from shapecheck.sandbox import refusal
+from shapecheck.sandbox.callers import is_library
 from shapecheck.support.files import shown
 
-_MOST_CALLERS = 3
+_MOST_CALLERS = 4
 
 
-class WithheldError(Exception):
-    """The code asked for something that a check does not do. Its message stands alone."""
+class Training(BaseException):
+    """The code has begun to train a model, or to run it over and over.
 
-
-def is_library(file: str) -> bool:
-    """Whether a path is anything but a file of the user's. "<string>" is no file at all."""
-    return file.startswith("<") or OWNERS[file] is not USER
-
-
-def callers() -> Iterator[FrameType]:
-    """The running frames, innermost first."""
-    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-
-
-def calling_files() -> Iterator[str]:
-    return (frame.f_code.co_filename for frame in callers())
+    It is no `Exception`, so that the script's own handlers let it through.
+    """
 
 
 @contextmanager
@@ -40,31 +28,36 @@ def explained(doing: str, notes: Iterable[str] = ()) -> Iterator[None]:
     """Turn whatever the user's code raises into a refusal that points at their line."""
     try:
         yield
-    except CannotCheckError:
-        raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, Training) as error:
+        if isinstance(error, CannotCheckError) and not isinstance(error, MissingError):
+            raise
         raise CannotCheckError(f"cannot {doing}: {explain(error, notes)}") from error
 
 
 def explain(error: BaseException, notes: Iterable[str] = ()) -> str:
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [(frame.f_code.co_filename, line) for frame, line in frames]
-    places = [place for place in places if not is_library(place[0])]
-    if isinstance(error, SyntaxError) and error.filename and not is_library(error.filename):
-        places = [(error.filename, error.lineno or 1)]
-    lines = [_summary(error)]
-    for file, line in list(dict.fromkeys(reversed(places)))[:_MOST_CALLERS]:
+    cause = first_cause(error)
+    lines = [summary(cause)]
+    for file, line in list(dict.fromkeys(_places(cause) + _places(error)))[:_MOST_CALLERS]:
         text = linecache.getline(file, line).strip()
         lines.append(f"  {'-->' if len(lines) == 1 else 'via'} {shown(file)}:{line}: {text}")
     return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(notes))])
 
 
-def _summary(error: BaseException) -> str:
-    if isinstance(error, WithheldError):
-        return str(error)
-    if reason := refusal(error):
-        return reason
+def summary(error: BaseException) -> str:
+    if isinstance(error, Training):
+        return "the code that builds the model also trains it; name its class, with arguments"
     if isinstance(error, SystemExit):
-        return f"the script exits ({error.code!r}) before the model is built"
+        return f"the script exits ({error.code!r})"
+    if isinstance(error, CannotCheckError):
+        return str(error)
     message = error.msg if isinstance(error, SyntaxError) else str(error)
-    return f"{type(error).__name__}: {message}".removesuffix(": ")
+    return refusal(error) or f"{type(error).__name__}: {message}".removesuffix(": ")
+
+
+def _places(error: BaseException) -> list[tuple[str, int]]:
+    """The user's lines that led to an error, innermost first."""
+    if isinstance(error, SyntaxError) and error.filename and not is_library(error.filename):
+        return [(error.filename, error.lineno or 1)]
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    return [place for place in reversed(places) if not is_library(place[0])]

@@ -11,7 +11,7 @@ from torch import nn
 
 from shapecheck._compat.patches import Patch
 from shapecheck.ir.sites import OURS, OWNERS
-from shapecheck.load.failures import calling_files, is_library
+from shapecheck.sandbox.callers import frames, is_library
 
 _VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 _ANSWERS = {"init_process_group": None, "barrier": None, "get_rank": 0, "get_world_size": 1}
@@ -52,4 +52,5 @@ def _with_variables(real: Callable[[Any, str], str]) -> Callable[[Any, str], str
 
 
 def _asking_file() -> str:
-    return next(file for file in calling_files() if OWNERS[file] is not OURS)
+    files = (frame.f_code.co_filename for frame in frames())
+    return next(file for file in files if OWNERS[file] is not OURS)

@@ -1,25 +1,26 @@
-"""Evaluate what the user named, among the names of their module."""
+"""Run the file that the user named, and evaluate their expression among its names."""
 
 from __future__ import annotations
 
 import ast
 import builtins
-import dis
-import inspect
-from collections.abc import Iterator
+import importlib
+from collections.abc import Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType, NoneType, SimpleNamespace
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.load import syntax
+from shapecheck.load import names, selection
 from shapecheck.load.construct import construct
-from shapecheck.load.discover import top_level_models
-from shapecheck.load.failures import is_library
+from shapecheck.load.discover import Models
+from shapecheck.load.missing import require
 from shapecheck.load.project import Project
+from shapecheck.load.search import Found
 from shapecheck.load.target import Target
 from shapecheck.support.spelling import suggestion
 
@@ -28,125 +29,124 @@ _CONVENIENCES = SimpleNamespace(torch=torch, nn=nn)
 
 
 class Lookup:
+    """The module of a MODEL string, once as much of it has run as the expression needs."""
+
     def __init__(self, target: Target, project: Project) -> None:
-        self._target = target
-        wanted = _names_in(target.tree)
-        if target.file:
-            self._module = project.import_file(target.file, wanted)
-        else:
-            self._module = _import(target.where, project, wanted)
-        self._script = project.script_of(vars(self._module))
-        self.file = str(self._script.source.path) if self._script else None
+        self._target, self._project = target, project
+        self._search = project.execution.search
+        path = target.file or project.locate(target.where)
+        self.file = str(path) if path else None
+        self._tree = project.parse(path) if path else ast.Module([], type_ignores=[])
+        self._module = self._run(path) if path else _import_library(target.where, project.root)
 
     def model(self) -> tuple[nn.Module, str]:
         """The model, and the expression that gave it."""
         expression = self._target.expression or self._only_model()
         model = construct(self._evaluate(expression), expression, self._how_to_call)
-        _prepare_forward(model)
+        self._project.execution.require_whole(model)
         return model, expression
 
     def value(self) -> Any:
         if not self._target.expression:
             raise CannotCheckError(f"name what to take from {self._target.where}, after a colon")
-        value = self._evaluate(self._target.expression)
-        _prepare_forward(value)
+        require(value := self._evaluate(self._target.expression))
         return value
 
-    def _only_model(self) -> str:
-        where, names = self._target.where, self._models()
-        if len(names) == 1:
-            return names[0]
-        if not names:
-            raise CannotCheckError(f"found no model in {where}; name it, as in {where}:Net")
-        choices = "".join(f"\n  {where}:{name}" for name in names)
-        raise CannotCheckError(f"{where} has {len(names)} models; name one of them:{choices}")
+    def models(self) -> Models:
+        return Models(self._tree, self._variables())
 
-    def _models(self) -> list[str]:
-        return top_level_models(self._script) if self._script else []
+    def assumptions(self) -> list[str]:
+        later = [
+            f"`{name}` is the object that is trained first; line {line} makes another"
+            for name in self._search.names
+            if (line := self._next_construction(name))
+        ]
+        return [*self._project.execution.assumptions(), *later]
+
+    def _run(self, path: Path) -> ModuleType:
+        tree, expression = self._tree, self._target.tree.body
+        defined = names.bound(*tree.body)
+        wanted = {name for name in _names_in(expression) if name in defined or not _is_given(name)}
+        is_script = not self._target.expression or selection.needs_whole_script(
+            tree, expression, wanted
+        )
+        module = self._project.new_module(path, tree, is_main=is_script)
+        if not is_script:
+            self._project.execution.run(selection.for_definitions(tree, wanted), module, set())
+            return module
+        self._search.start(wanted, vars(module), tree)
+        with suppress(Found):
+            self._project.execution.run(tree.body, module, wanted - defined)
+        self._search.finish()
+        return module
+
+    def _next_construction(self, name: str) -> int | None:
+        """A line, after the one where the script was stopped, that gives the name a new object."""
+        for node in self._tree.body:
+            is_later = node.lineno > (self._search.stopped_at or node.lineno)
+            if is_later and name in names.bound(node) - names.read(node):
+                return node.lineno
+        return None
+
+    def _variables(self) -> Mapping[str, Any]:
+        return self._search.noted() | vars(self._module) | self._search.found
+
+    def _only_model(self) -> str:
+        where, found = self._target.where, self.models().top_level()
+        if len(found) == 1:
+            return found[0]
+        if not found:
+            notes = "".join(f"\n  note: {note}" for note in self.assumptions())
+            raise CannotCheckError(f"found no model in {where}; name it, as in {where}:Net{notes}")
+        choices = "".join(f"\n  {where}:{name}" for name in found)
+        raise CannotCheckError(f"{where} has {len(found)} models; name one of them:{choices}")
 
     def _evaluate(self, expression: str) -> Any:
         tree = self._target._replace(expression=expression).tree
-        if self._script:
-            self._script.prepare(syntax.read(tree))
-        names = {name: self._named(name) for name in _names_in(tree)}
-        return eval(compile(tree, "<MODEL>", "eval"), names)
+        scope = {name: self._named(name) for name in _names_in(tree)}
+        return eval(compile(tree, "<MODEL>", "eval"), scope)
 
     def _named(self, name: str) -> Any:
-        if self._script and name in self._script.names:
-            return eval(name, vars(self._module))
+        variables = self._variables()
+        if name in variables:
+            return variables[name]
         for owner in (self._module, builtins, _CONVENIENCES):
             if hasattr(owner, name):
                 return getattr(owner, name)
-        known = self._script.names if self._script else dir(self._module)
-        hint = suggestion(name, known)
-        if not hint and (models := self._models()):
+        hint = suggestion(name, [*variables, *dir(self._module)])
+        if not hint and (models := self.models().top_level()):
             hint = f"; its models are {', '.join(models)}"
-        raise CannotCheckError(f"{self._target.where} has no `{name}`{hint}")
+        notes = "".join(f"\n  note: {note}" for note in self.assumptions())
+        raise CannotCheckError(f"{self._target.where} has no `{name}`{hint}{notes}")
 
     def _how_to_call(self, call: str) -> str:
         advice = f'give the arguments, as in "{self._target.where}:{call}"'
         name = call.partition("(")[0]
-        for node in ast.walk(self._script.source.tree) if self._script else ():
-            if isinstance(node, ast.Call) and syntax.dotted(node.func) == name:
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == name:
                 return f"{advice}\n  note: line {node.lineno} builds it as {ast.unparse(node)}"
         return advice
 
 
-def _prepare_forward(found: object) -> None:
-    """Make the globals that `forward` mentions now, so that none is made while it is traced."""
+def _import_library(name: str, root: Path) -> ModuleType:
     try:
-        parts = list(found.modules()) if isinstance(found, nn.Module) else []
-    except AttributeError:  # a module skips `super().__init__()`, and the trace will say which
-        return
-    classes = dict.fromkeys(type(part) for part in parts)
-    # Each candidate comes with the class in which its `self.method` would be found.
-    pending: list[tuple[object, type]] = [(found, NoneType)]
-    pending += [(cls.forward, cls) for cls in classes]
-    seen = set()
-    for candidate, owner in pending:
-        function = _users_function(candidate)
-        if function is None or function in seen:
-            continue
-        seen.add(function)
-        for kind, name in _lookups(function.__code__):
-            if kind == "LOAD_GLOBAL":
-                with suppress(Exception, SystemExit):  # it may be on a branch that is never taken
-                    pending.append((eval(name, function.__globals__), NoneType))
-            else:
-                pending.append((inspect.getattr_static(owner, name, None), owner))
-
-
-def _users_function(candidate: object) -> FunctionType | None:
-    function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None
-    if isinstance(function, FunctionType) and not is_library(function.__code__.co_filename):
-        return function
-    return None
-
-
-def _import(name: str, project: Project, wanted: set[str]) -> ModuleType:
-    try:
-        return project.import_module(name, wanted)
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         module, _, last = name.rpartition(".")
-        hint = suggestion(name, (file.stem for file in project.root.glob("*.py")))
+        hint = suggestion(name, (file.stem for file in root.glob("*.py")))
         if module and error.name == name:
             hint = f"; if {last} is a name in {module}, write {module}:{last}"
         raise CannotCheckError(f"there is no file or module {name}{hint}") from None
 
 
-def _names_in(tree: ast.Expression) -> set[str]:
-    own = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    own |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    return {name.id for name in names} - own
+def _is_given(name: str) -> bool:
+    return hasattr(builtins, name) or hasattr(_CONVENIENCES, name)
 
 
-def _lookups(code: CodeType) -> Iterator[tuple[str, str]]:
-    """The globals and attributes that some code loads."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
-            yield instruction.opname, instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _lookups(instruction.argval)
+def _names_in(expression: ast.AST) -> set[str]:
+    nodes = list(ast.walk(expression))
+    own = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    own |= names.bound(*(node for node in nodes if isinstance(node, ast.Name)))
+    return names.read(expression) - own

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from shapecheck._compat.patches import patched
-from shapecheck.load.failures import WithheldError
+from shapecheck.errors import CannotCheckError
 
 _HUB_OPTIONS = {"cache_dir", "local_files_only", "revision", "subfolder", "token", "proxies"}
 _CONFIG_OPTIONS = {"attn_implementation", "experts_implementation"}
@@ -31,7 +31,9 @@ def built_from_config(base: Any) -> Iterator[None]:
         cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
     ) -> Any:
         if options.get("quantization_config"):
-            raise WithheldError("the weights would be quantized as they load, which changes them")
+            raise CannotCheckError(
+                "the weights would be quantized as they load, which changes them"
+            )
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
         config = options.pop("config", None)
         if config is None or isinstance(config, str | os.PathLike):

@@ -2,46 +2,46 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import linecache
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OURS, OWNERS
-from shapecheck.load.failures import calling_files, explain, is_library
-from shapecheck.load.notebook import is_notebook
+from shapecheck.load import names
+from shapecheck.load.execution import Execution
+from shapecheck.load.notebook import is_notebook, read_notebook
 from shapecheck.load.process import settings_restored
 from shapecheck.load.restraints import restrained
-from shapecheck.load.script import Script
-from shapecheck.load.source import Source, Sources
 from shapecheck.sandbox import footprint
+from shapecheck.sandbox.callers import frames, is_library
+from shapecheck.support.files import shown
 from shapecheck.trace import building
 
 
 class Project(MetaPathFinder, Loader):
-    """While open, imports each file of the project as a `Script`. Libraries import as usual."""
+    """While open, runs each file of the project under an `Execution`. Libraries import as usual."""
 
-    def __init__(self, root: Path, file: Path | None) -> None:
+    def __init__(self, root: Path, file: Path | None, args: Sequence[str] = ()) -> None:
         self.root = root
         self.notes: list[str] = []  # what was withheld from the code, in case it then fails
-        self._file = file
-        self._wanted: dict[Path, set[str]] = {}
-        self._scripts: dict[int, Script] = {}
-        self._sources = Sources(self._folders)
-        self._cwd = file.parent if file and is_notebook(file) else root
-        self._depth = 0
         self._undo = ExitStack()
+        self.execution = Execution(self._undo)
+        self._file = file
+        self._argv = [str(file or ""), *args]
+        self._cwd = file.parent if file and is_notebook(file) else root
+        self._is_running = False
 
     def __enter__(self) -> Project:
         self._outer_path = list(sys.path)
@@ -61,60 +61,59 @@ class Project(MetaPathFinder, Loader):
     def running(self) -> Iterator[None]:
         """The conditions in which the user's statements and constructors run."""
         with ExitStack() as stack:
-            if not self._depth:
+            if not self._is_running:
                 stack.enter_context(self._as_a_script())
                 stack.enter_context(restrained(self.notes))
+                stack.enter_context(self.execution.search.watching())
             # `building` puts torch's settings back, but the default dtype must hold in `forward`.
             stack.callback(lambda: torch.set_default_dtype(default_dtype))
             default_dtype = torch.get_default_dtype()
             stack.enter_context(building())
-            self._depth += 1
             try:
                 yield
             finally:
-                self._depth -= 1
                 default_dtype = torch.get_default_dtype()
 
-    def import_file(self, path: Path, wanted: set[str]) -> ModuleType:
-        """Import the file that the user named, as a member of its package if it has one."""
-        self._wanted[path] = wanted
-        source = self._sources.read(path)
-        packages = _package_names(path, source)
-        name = ".".join(packages if path.stem == "__init__" else [*packages, path.stem])
-        if packages and path.suffix == ".py" and path.stem.isidentifier():
+    def parse(self, path: Path) -> ast.Module:
+        footprint.record(path)
+        linecache.cache.pop(file := str(path), None)
+        if not is_notebook(path):
+            return ast.parse(_decoded(path), file)
+        text, tree = read_notebook(path)
+        linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
+        self._undo.callback(linecache.cache.pop, file, None)
+        return tree
+
+    def new_module(self, path: Path, tree: ast.Module, is_main: bool) -> ModuleType:
+        """An empty module for the file that the user named, within its package if it has one."""
+        packages = _package_names(path, tree) if path.suffix == ".py" else []
+        if packages:
             sys.path.append(str(path.parents[len(packages)]))
-            sys.modules.pop(name, None)
-            module = importlib.import_module(name)
-            if getattr(module, "__file__", None) == str(path):
-                return module
         name = "".join(character if character.isalnum() else "_" for character in path.stem)
         is_taken = name in sys.stdlib_module_names or _is_library_module(sys.modules.get(name))
-        if is_taken or (path.parent / name / "__init__.py").is_file():
+        if (is_taken and not packages) or (path.parent / name / "__init__.py").is_file():
             name += "_"
-        spec = spec_from_file_location(name, path, loader=self, submodule_search_locations=None)
+        is_package = path.stem == "__init__"
+        name = ".".join(packages if is_package and packages else [*packages, name])
+        folders = [str(path.parent)] if is_package else None
+        spec = spec_from_file_location(name, path, loader=self, submodule_search_locations=folders)
         assert spec is not None
-        module = sys.modules[name] = module_from_spec(spec)
-        self.exec_module(module)
+        if packages and not is_package:
+            importlib.import_module(spec.parent)
+        module = module_from_spec(spec)
+        if is_main and not is_package:
+            module.__name__ = "__main__"
+        sys.modules[module.__name__] = module
         return module
 
-    def import_module(self, name: str, wanted: set[str]) -> ModuleType:
-        if path := self._sources.locate(name, self.root):
-            self._wanted[path] = wanted
-        return importlib.import_module(name)
-
-    def script_of(self, namespace: Mapping[str, Any]) -> Script | None:
-        return self._scripts.get(id(namespace))
-
-    def passed_on(self, error: BaseException) -> BaseException:
-        """What to raise at code that needs the result of a statement that failed."""
-        # In `forward`, the bare error would pass for a mistake in the model.
-        return error if self._depth else CannotCheckError(explain(error, self.notes))
-
-    def restore_later(self, owner: object, name: str) -> None:
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(_forget, owner, name)
+    def locate(self, module: str) -> Path | None:
+        """The project's file that `import module` would run."""
+        for folder in self._own_folders:
+            stem = folder.joinpath(*module.split("."))
+            for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
+                if path.is_file() and not is_library(str(path)):
+                    return path
+        return None
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -129,30 +128,19 @@ class Project(MetaPathFinder, Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        path = Path(str(module.__file__))
-        source = self._sources.read(path)
-        self._show_lines(source)
-        script = Script(source, module, self, self._wanted.get(path))
-        self._scripts[id(script.namespace)] = script
+        tree = self.parse(Path(str(module.__file__)))
         with self.running():
-            script.start()
-
-    def _show_lines(self, source: Source) -> None:
-        file = str(source.path)
-        linecache.cache.pop(file, None)
-        if text := source.notebook_text:
-            linecache.cache[file] = (len(text), None, [f"{x}\n" for x in text.split("\n")], file)
-            self._undo.callback(linecache.cache.pop, file, None)
+            self.execution.run(tree.body, module, set())
 
     @contextmanager
     def _as_a_script(self) -> Iterator[None]:
         cwd, argv = Path.cwd(), sys.argv
         os.chdir(self._cwd)
-        sys.argv = [str(self._file or "")]
+        sys.argv, self._is_running = self._argv, True
         try:
             yield
         finally:
-            self._cwd, sys.argv = Path.cwd(), argv
+            self._cwd, sys.argv, self._is_running = Path.cwd(), argv, False
             os.chdir(cwd)
 
     def _folders(self) -> list[Path]:
@@ -180,7 +168,7 @@ class Project(MetaPathFinder, Loader):
         ours = [
             name
             for name, module in new.items()
-            if self.script_of(getattr(module, "__dict__", {}))
+            if getattr(module, "__dict__", {}).get("__loader__") is self
             or any(map(self._owns, _places(module)))
         ]
         for name in ours:
@@ -188,9 +176,14 @@ class Project(MetaPathFinder, Loader):
         sys.modules.update(before)
 
 
-def _forget(owner: object, name: str) -> None:
-    if name in vars(owner):
-        delattr(owner, name)
+def _decoded(path: Path) -> str:
+    try:
+        return decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise CannotCheckError(
+            f"Python cannot decode {shown(str(path))} ({error}): save it as UTF-8, or name its "
+            "encoding on the first line, as in `# coding: gbk`"
+        ) from None
 
 
 def _import_folders(root: Path, file: Path | None) -> list[Path]:
@@ -204,15 +197,15 @@ def _import_folders(root: Path, file: Path | None) -> list[Path]:
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
-def _package_names(path: Path, source: Source) -> list[str]:
+def _package_names(path: Path, tree: ast.Module) -> list[str]:
     """The packages around a file, outermost first: marked ones, and those its imports climb to."""
-    depth = max((getattr(node, "level", 0) for node in source.statements), default=0)
-    names: list[str] = []
+    depth = max((getattr(node, "level", 0) for node in names.in_scope(*tree.body)), default=0)
+    packages: list[str] = []
     for folder in path.parents:
-        if len(names) >= depth and not (folder / "__init__.py").is_file():
+        if len(packages) >= depth and not (folder / "__init__.py").is_file():
             break
-        names.insert(0, folder.name)
-    return names if all(name and "." not in name for name in names) else []
+        packages.insert(0, folder.name)
+    return packages if all(name and "." not in name for name in packages) else []
 
 
 def _places(module: object) -> list[str]:
@@ -232,5 +225,5 @@ def _is_library_module(module: ModuleType | None) -> bool:
 
 def _importer() -> str:
     """The file whose `import` statement is running."""
-    files = (file for file in calling_files() if not file.startswith("<"))
-    return next((file for file in files if OWNERS[file] is not OURS), "<unknown>")
+    files = (frame.f_code.co_filename for frame in frames())
+    return next((file for file in files if file[0] != "<" and OWNERS[file] is not OURS), "<>")

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 from shapecheck._compat.patches import Patch, patched_all
-from shapecheck.load.failures import WithheldError
+from shapecheck.errors import CannotCheckError
 from shapecheck.load.launcher import single_process
 from shapecheck.load.weights import without_weights
 
@@ -30,7 +30,6 @@ def restrained(notes: list[str]) -> Iterator[None]:
         (torch, "save", _saver(torch.save)),
         (builtins, "input", _refusal("the model depends on an answer typed at a prompt")),
         (builtins, "breakpoint", lambda *args, **kwargs: None),
-        (torch.Tensor, "backward", _refusal("the code that builds the model also trains it")),
         (argparse.ArgumentParser, "parse_known_args", _lenient_parser(notes)),
         *single_process(),
     ]
@@ -50,7 +49,7 @@ def _saver(real: Callable[..., None]) -> Callable[..., None]:
 
 def _refusal(reason: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise WithheldError(f"{reason}; name its class, with arguments, instead")
+        raise CannotCheckError(f"{reason}; name its class, with arguments, instead")
 
     return refuse
 
@@ -59,7 +58,7 @@ class RequiredArgument(str):
     """Stands for an argument that was not given. It can be part of a path, but decides nothing."""
 
     def _refuse(self, *args: object) -> NoReturn:
-        raise WithheldError(f"the model depends on the command-line argument {self[1:-1]}")
+        raise CannotCheckError(f"the model depends on the command-line argument {self[1:-1]}")
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
     __int__ = __index__ = __float__ = __mul__ = __rmul__ = __iter__ = _refuse

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from shapecheck._compat.patches import patched
-from shapecheck.load.failures import WithheldError, is_library
+from shapecheck.errors import CannotCheckError
 from shapecheck.load.pretrained import built_from_config, has_from_pretrained
+from shapecheck.sandbox.callers import is_library
 
 _SMALL_FILE = 2**20  # statistics and tables, whose values a constructor may read
 
@@ -49,7 +50,7 @@ class UnreadWeights(dict[str, Any]):
         self.refuse()
 
     def refuse(self, *args: object) -> NoReturn:
-        raise WithheldError(f"the model depends on the contents of {self._origin}, not at hand")
+        raise CannotCheckError(f"the model depends on the contents of {self._origin}, not at hand")
 
     __len__ = __index__ = __int__ = __float__ = __call__ = refuse
 
