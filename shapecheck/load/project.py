@@ -99,7 +99,7 @@ class Project(MetaPathFinder, Loader):
         spec = spec_from_file_location(name, path, loader=self, submodule_search_locations=folders)
         assert spec is not None
         if packages and not is_package:
-            importlib.import_module(spec.parent)
+            importlib.import_module(".".join(packages))
         module = module_from_spec(spec)
         if is_main and not is_package:
             module.__name__ = "__main__"

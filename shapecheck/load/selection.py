@@ -53,7 +53,7 @@ def _with_guard(body: list[ast.stmt], is_run: bool) -> list[ast.stmt]:
 
 def _reads_by_name(statements: Iterable[ast.AST]) -> dict[str, set[str]]:
     """For each name, what the statements that bind it read."""
-    reads = defaultdict(set)
+    reads = defaultdict[str, set[str]](set)
     for node in statements:
         for name in names.bound(node):
             reads[name] |= names.read(node)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 from torch import nn
@@ -131,8 +132,10 @@ class _Wrapping:
             imports = (part for part in tried if isinstance(part, names.Import))
             self._table.tried_imports.update((self._file, part.lineno) for part in imports)
             return node
-        blocks = {field: self.block(getattr(node, field), inner) for field in fields}
-        return ast.copy_location(type(node)(**dict(ast.iter_fields(node)) | blocks), node)
+        copied = copy(node)
+        for field in fields:
+            setattr(copied, field, self.block(getattr(node, field), inner))
+        return copied
 
 
 def _one_name_each(node: ast.stmt) -> Iterator[ast.stmt]:

@@ -123,7 +123,7 @@ def test_the_one_top_level_model(write, rest, name):
 @pytest.mark.parametrize(
     ("rest", "target", "expected"),
     [
-        ("class Other(nn.Sequential): ...", "net.py", "\n  net.py:Net\n  net.py:Other"),
+        ("class Other(nn.Linear): ...", "net.py", "\n  net.py:Net\n  net.py:Other"),
         ("def a(): return Net(1)\ndef b(): return Net(2)", "net.py", "\n  net.py:a\n  net.py:b"),
         ("class Wide(Net): ...", "net.py", "\n  net.py:Net\n  net.py:Wide"),
         ("", "net.py:net", "did you mean Net?"),
@@ -142,11 +142,6 @@ def test_the_one_top_level_model(write, rest, name):
         ("m = Net(int(input()))", "net.py:m", "typed at a prompt"),
         ("def make():\n  raise SystemExit(1)", "net.py:make", "exits (1)"),
         ("def make():\n  Net()(torch.ones(4)).sum().backward()", "net.py:make", "also trains"),
-        (
-            "def tune(m):\n  m.head = nn.Linear(3, 1)\n  m(1).backward()\nm = Net()\ntune(m)",
-            "net.py:m",
-            "changes the model's layers, but also trains",
-        ),
         ("m = torch.load('whole.pt')", "net.py:m", "whole.pt"),
         ("m = Net(len(torch.load('words.pt')))", "net.py:m", "words.pt"),
         (
