@@ -36,9 +36,10 @@ try:
 except AttributeError as error:
     raise unsupported("torch", str(error)) from None
 
-MODULE_BIRTH = _C, "_log_api_usage_once"  # `Module.__init__` calls it, with this event
+MODULE_BIRTH = "torch._C:_log_api_usage_once"  # `Module.__init__` calls it, with this event
 MODULE_BIRTH_EVENT = "python.nn_module"
-MODULE_CALL = nn.Module, "_call_impl"  # runs a module's hooks and its `forward`
+MODULE_RUN = "torch.nn:Module._call_impl"  # runs a module's hooks and its `forward`
+MODULE_CALL = nn.Module, "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
 CHECKPOINT_DESCRIBER = "_default_meta_extractor"  # notes each saved tensor's device
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"
@@ -164,6 +165,11 @@ def _may_be_packed(saved: Any) -> bool:
     return getattr(saved, "unpack_hook", True) is not None  # torch 2.9 does not say
 
 
+def has_cpp_holders(tensor: torch.Tensor) -> bool:
+    """Whether anything but its Python object holds the tensor: a view of it, or autograd."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
 def has_base(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -174,6 +180,29 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
+
+
+def global_hook_tables() -> list[dict[Any, Any]]:
+    tables = vars(nn.modules.module).items()
+    return [
+        table for name, table in tables if name.startswith("_global_") and isinstance(table, dict)
+    ]
+
+
+def backend_settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """A getter and a setter for each switch of `torch.backends`. TF32's newer ones come last."""
+    switches = """float32_matmul_precision cudnn_allow_tf32 cudnn_benchmark cudnn_deterministic
+    cudnn_enabled mkldnn_enabled mkldnn_deterministic nnpack_enabled""".split()
+    for name in switches:
+        yield getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
+    for name in ("flash", "mem_efficient", "math", "cudnn"):
+        yield getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}")
+    operators = [(b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
+    for key in [("generic", "all"), *operators]:
+        yield (
+            partial(_C._get_fp32_precision_getter, *key),
+            partial(_C._set_fp32_precision_setter, *key),
+        )
 
 
 def is_initialised(module: nn.Module) -> bool:

@@ -51,6 +51,7 @@ def plan_for(
         ),
         device=options.device,
         precision=options.precision,
+        half_weights=options.strategy == "fsdp" and (options.precision or "").endswith("mixed"),
         card=options.gpu,
     )
 
@@ -63,7 +64,7 @@ def _implied_mode(model: nn.Module, options: Options) -> str | None:
         or options.checkpointing
         or options.accumulate > 1
     )
-    return "train" if is_about_training and not model.training else None
+    return "train" if is_about_training and not getattr(model, "training", True) else None
 
 
 def _call_signature(model: nn.Module) -> inspect.Signature:

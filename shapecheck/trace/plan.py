@@ -59,7 +59,10 @@ class Plan:
     target: Any = None  # None: inferred from the loss
     device: str = "cuda"
     precision: str | None = None
+    half_weights: bool = False  # under mixed precision too, as FSDP's policy gathers them
     card: Card | None = None  # the GPU decides which kernel attention takes
+    adaptations: tuple[Callable[[nn.Module], None], ...] = ()  # each alters the meta copy first
+    accumulating: bool = False  # earlier batches have left gradients, to which backward adds
     program: Callable[[Plan], Trace] | None = None  # None: one step of the model
 
     # What an earlier run has taught.
@@ -70,6 +73,7 @@ class Plan:
     call_repairs: tuple[CallRepair, ...] = ()
     module_repairs: tuple[ModuleRepair, ...] = ()
     tolerate_overwrites: bool = False
+    unpacks_output: bool = False  # a loss from torch gets the first of several tensors
 
     # For a run that only asks about shapes.
     forward_only: bool = False  # stop after the loss, even in training
@@ -77,4 +81,6 @@ class Plan:
 
     @property
     def training(self) -> bool:
-        return self.model.training if self.mode is None else self.mode == "train"
+        if self.mode is None:
+            return getattr(self.model, "training", True)  # absent if `__init__` was skipped
+        return self.mode == "train"

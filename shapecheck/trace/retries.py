@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from shapecheck import sandbox
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.families import PRODUCTS
 from shapecheck.ir.graph import PHASES, Failure, Guess, Trace
@@ -135,6 +136,8 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
         raise CannotCheckError(
             "the model has a `training_step` but no `forward`: name one of its parts"
         )
+    if reason := sandbox.refusal(error):
+        raise _cannot_follow(trace, reason)
     if _NO_GPU.search(message):
         raise _cannot_follow(trace, f"its code needs a real GPU ({message})")
     if isinstance(error, ValueError) and message.endswith("is read-only"):

@@ -15,16 +15,19 @@ import torch
 from torch import nn
 
 from shapecheck._compat import torch_private
-from shapecheck._compat.patches import Patch, intercepted, patched_all
-from shapecheck._compat.torch_private import MODULE_CALL, dispatch_off, functions_off
+from shapecheck._compat.patches import Patches
+from shapecheck._compat.self_test import verify_hooks
+from shapecheck._compat.torch_private import MODULE_RUN, dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.events import Forward
 from shapecheck.ir.graph import BUILT_AT, Scope, Weight
 from shapecheck.ir.sites import building_sites, current_site
 from shapecheck.ir.spec import Shape
-from shapecheck.trace import guards
+from shapecheck.trace import autocast, guards, native_attention
 from shapecheck.trace.dispatcher import Dispatcher
 from shapecheck.trace.function_mode import FunctionMode
+from shapecheck.trace.isolation.randomness import SeededRandomness
+from shapecheck.trace.isolation.settings import torch_settings_restored
 from shapecheck.trace.meta_copy import MetaCopies
 from shapecheck.trace.plan import ModuleRepair
 from shapecheck.trace.state import CannotFollow, TraceState
@@ -35,17 +38,20 @@ T = TypeVar("T")
 FAILED_SCOPE = "_shapecheck_scope"  # the attribute that ties an exception to its module call
 
 _thread = threading.local()
-_IMPORT = sys.modules["_frozen_importlib"], "_find_and_load"  # runs for each module not yet loaded
+_HOOKS = Patches()
+_MODULE_CALLS = Patches()
 
 
 class Session:
     """The two tracing modes and the patches that they need, for one run of a program."""
 
     recorder_type = FunctionMode
+    follows_calls_while_building = False
 
     def __init__(
         self, state: TraceState, *, building: bool = False, dtype: torch.dtype | None = None
     ) -> None:
+        verify_hooks()
         self.state = state
         self.building = building
         self.copies = MetaCopies(state, dtype)
@@ -53,11 +59,13 @@ class Session:
         self.recorder = self.recorder_type(state, self.values, Scope(None, None, None))
         self.dispatcher = Dispatcher(state)
         self.dispatcher.record_stray = self.recorder.record
-        self.names: dict[nn.Module, str] = {}
-        self.new_modules: dict[nn.Module, None] = {}  # an ordered set
+        # By `id`: a module's own hash may change, or fail while it is being built.
+        self.names: dict[int, str] = {}
+        self.new_modules: dict[int, nn.Module] = {}
         self.module_repairs: Sequence[ModuleRepair] = ()
-        self.randomness = guards.SeededRandomness()
+        self.randomness = SeededRandomness()
         self.paused = False
+        self._entering: nn.Module | None = None  # a model whose scope is open already
 
     def meta_copy_of(self, item: T) -> T:
         with functions_off(), dispatch_off():
@@ -67,9 +75,10 @@ class Session:
     def running(self, guarded: bool = True) -> Iterator[None]:
         """Torch's own layers need no guards, which are much of the time for a small model."""
         outer = getattr(_thread, "session", None)
+        follows_calls = self.follows_calls_while_building or not self.building
         with (
-            patched_all(self._patches()),
-            nullcontext() if self.building else intercepted(*MODULE_CALL, self._on_module_call),
+            _HOOKS.applied(self),
+            _MODULE_CALLS.applied(self) if follows_calls else nullcontext(),
             self._guarding() if guarded else nullcontext(),
             warnings.catch_warnings(),
             guards.collector_paused(),
@@ -85,24 +94,32 @@ class Session:
 
     @contextmanager
     def _guarding(self) -> Iterator[None]:
+        def is_paused() -> bool:
+            return self.paused
+
+        on_cuda = self.state.device == "cuda"
         with (
-            patched_all(guards.stand_ins(self.state.device), unless=lambda: self.paused),
-            guards.torch_settings_restored(),
-            self.randomness,
+            guards.GUARDS.applied(unless=is_paused),
+            autocast.BOTH_SWITCHES.applied(unless=is_paused) if on_cuda else nullcontext(),
+            torch_settings_restored(),
+            self.randomness.applied(is_paused),
         ):
             yield
 
-    def _patches(self) -> list[Patch]:
-        return [
-            (*torch_private.MODULE_BIRTH, self._on_module_built),
-            (*_IMPORT, partial(self._on_import, getattr(*_IMPORT))),
-            (torch, "clear_autocast_cache", self.recorder.lowering.autocast.weight_copies.clear),
-        ]
+    @_HOOKS.replaces("torch:clear_autocast_cache")
+    def _on_leaving_autocast(self, clear: Callable[[], None]) -> None:
+        self.recorder.lowering.autocast.weight_copies.clear()
 
+    @_HOOKS.replaces("_frozen_importlib:_find_and_load")  # it runs for each module not yet loaded
     def _on_import(self, load: Callable[..., Any], *args: Any) -> Any:
         """A library that is imported late outlives this run, so its tensors must be real."""
-        with self.pausing(True), functions_off(), dispatch_off(), self.randomness.aside():
+        if self.paused:
             return load(*args)
+        saved = self.copies.saved
+        with self.pausing(True), functions_off(), dispatch_off(), self.randomness.restored():
+            with saved.keeping_changes() if saved else nullcontext():
+                module = load(*args)
+            return saved.protect(module) if saved else module
 
     @contextmanager
     def pausing(self, paused: bool) -> Iterator[None]:
@@ -112,24 +129,39 @@ class Session:
         finally:
             self.paused = before
 
-    def _on_module_built(self, event: str) -> None:
+    @_HOOKS.replaces(torch_private.MODULE_BIRTH)
+    def _on_module_built(self, log: Callable[[str], None], event: str) -> None:
         """Replacing `Module.__init__` itself would flush all its subclasses' method caches."""
         if event == torch_private.MODULE_BIRTH_EVENT and not self.paused:
             frame = sys._getframe(2)
             module = frame.f_locals["self"]
             vars(module)[BUILT_AT] = building_sites(frame, module)
-            self.new_modules[module] = None
+            self.new_modules[id(module)] = module
 
+    def call_model(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's scope covers its own `__call__`, and the body of a generator too."""
+
+        def run(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            self._entering = model
+            output = model(*args, **kwargs)
+            return list(output) if isinstance(output, Iterator) else output
+
+        return call_as_root(self._on_module_call, run, model, *args, **kwargs)
+
+    @_MODULE_CALLS.replaces(MODULE_RUN)
     def _on_module_call(
         self, run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         recorder = self.recorder
         if self.paused or self.state.call is not None:
             return run(module, *args, **kwargs)
-        name = self.names.get(module)
-        if name is None and module not in self.new_modules:
+        if module is self._entering:
+            self._entering = None
+            return run(module, *args, **kwargs)
+        name = self.names.get(id(module))
+        if name is None and id(module) not in self.new_modules:
             module = self.meta_copy_of(module)  # the model reaches it through a global, say
-            name = self.names.get(module)
+            name = self.names.get(id(module))
         parent = recorder.scope
         inputs = self.values.all_in((args, kwargs) if kwargs else args)
         scope = Scope(module, parent, current_site(sys._getframe(2)), inputs)
@@ -138,6 +170,8 @@ class Session:
             parent.steps.append(scope)
         recorder.scope = scope
         forward = self._begin_forward(scope) if parent.module is None else None
+        if isinstance(module, native_attention.MODULES):
+            run = partial(native_attention.run_module, self.state, scope, run)
         try:
             if self.module_repairs:
                 result = self._repaired(scope, module, partial(run, module))(*args, **kwargs)
@@ -174,7 +208,7 @@ def call_as_root(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def resize_weight(weight: Weight, shape: Shape) -> torch.Tensor:
-    """For repairs: give one of the running twin's weights another shape."""
+    """For repairs: give one of the running meta copy's weights another shape."""
     session: Session = _thread.session
     with functions_off(), dispatch_off():
         new = session.copies.resized(weight.tensor, shape)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FunctionType
+from contextvars import copy_context
+from inspect import iscoroutine
 from typing import Any
 
 import torch
@@ -15,17 +16,21 @@ from shapecheck._compat import torch_private
 from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.events import Backward
-from shapecheck.ir.graph import LOSS, Failure, Scope, Trace
-from shapecheck.ir.sites import OWNERS, USER, raising_sites
-from shapecheck.ir.spec import require
+from shapecheck.ir.graph import LOSS, Failure, Scope, Trace, Weight
+from shapecheck.ir.sites import raising_sites
 from shapecheck.trace import autocast, guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
+from shapecheck.trace.endless_loops import LoopWatch
 from shapecheck.trace.inputs import InputMaker
-from shapecheck.trace.plan import Input, Plan
+from shapecheck.trace.isolation.leaks import NO_COLLECTING, remove_leaks
+from shapecheck.trace.isolation.saved_state import SavedState
+from shapecheck.trace.loss_call import LossCall
+from shapecheck.trace.meta_copy import MetaCopies
+from shapecheck.trace.plan import Plan
 from shapecheck.trace.recorder import FAILED_CALL
-from shapecheck.trace.session import FAILED_SCOPE, Session, call_as_root
+from shapecheck.trace.session import FAILED_SCOPE, Session, building, call_as_root
 from shapecheck.trace.state import CannotFollow, TraceState
-from shapecheck.trace.values import VALUE, returned_tensors, tensors_in
+from shapecheck.trace.values import VALUE, returned_tensors
 
 WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -34,8 +39,8 @@ AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 def run(plan: Plan) -> Trace:
     """The trace, whole or up to the model's failure."""
     try:
-        with torch.inference_mode(False):
-            return _Step(plan).run()
+        with torch.inference_mode(False), guards.collector_paused():
+            return copy_context().run(_Step(plan).run)
     except (CannotFollow, RecursionError) as error:
         reason = "it recurses without end" if isinstance(error, RecursionError) else error
         site = next((site for site in raising_sites(error) if site.is_users), None)
@@ -44,40 +49,85 @@ def run(plan: Plan) -> Trace:
 
 
 class _Step:
+    """One run of a plan, on a meta copy of its model."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.state = TraceState(plan.device, second_guess=plan.second_guess, flipped=plan.flipped)
-        dtype = WEIGHT_DTYPES.get(plan.precision or "")
-        self.session = session = Session(self.state, dtype=dtype)
-        model = session.meta_copy_of(plan.model)
+        self.state = TraceState(
+            plan.device, second_guess=plan.second_guess, flipped=plan.flipped, card=plan.card
+        )
+        self.state.keeps_cached_kernels = plan.card is not None
+        dtypes = AUTOCAST_DTYPES if plan.half_weights else WEIGHT_DTYPES
+        self.session = session = Session(self.state, dtype=dtypes.get(plan.precision or ""))
         session.recorder.has_backward = plan.training
         session.recorder.repairs = plan.call_repairs
         session.recorder.max_calls = plan.max_calls
         session.module_repairs = plan.module_repairs
         self.outside = session.recorder.scope
-        self.trace = Trace(
-            model, plan.training, self.outside, Scope(None, None, None), self.state.allocations
-        )
 
     def run(self) -> Trace:
-        plan, session, trace = self.plan, self.session, self.trace
+        copies = self.session.copies
+        copies.saved = saved = SavedState()
+        start: list[None] = []
+        try:
+            self._trace()
+        finally:
+            saved.restore()
+            if self._runs_code_beyond_torchs():
+                remove_leaks(self.state, copies.originals, start)
+        return self.trace
+
+    def _trace(self) -> None:
+        plan, session = self.plan, self.session
+        model, loss_scope = self._meta_copy(), Scope(None, None, None)
+        trace = Trace(model, plan.training, self.outside, loss_scope, self.state.allocations)
+        self.trace = trace
         self._take_census()
-        session.names = trace.modules
-        self.input_maker = InputMaker(plan, session, trace.weights)
-        args, kwargs = self.input_maker.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
+        session.names = {id(module): name for module, name in trace.modules.items()}
+        input_maker = InputMaker(plan, session, trace.weights)
+        args, kwargs = input_maker.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
+        loss_call = LossCall(plan, session, trace, input_maker)
+        if plan.accumulating and plan.training:
+            self._give_gradients()
         guarded = self._runs_code_beyond_torchs()
-        functions = self._users_functions() if guarded else ()
-        with guards.globals_restored(functions), _autograd(plan), session.running(guarded):
+        with (
+            _autograd(plan),
+            NO_COLLECTING.applied() if guarded else nullcontext(),
+            session.running(guarded),
+            LoopWatch() if guarded else nullcontext(),
+        ):
             try:
                 self._set_mode()
-                self._run_phases(args, kwargs)
+                self._run_phases(args, kwargs, loss_call)
             except (RecursionError, CannotCheckError):
                 raise
             except (Exception, SystemExit) as error:
                 self._note_failure(error)
             self.state.allocations.close()
         self._finish()
-        return trace
+
+    def _meta_copy(self) -> nn.Module:
+        """An adapted model is copied twice, so that the weights that it drops are never counted."""
+        plan, copies = self.plan, self.session.copies
+        if not plan.adaptations:
+            return self.session.meta_copy_of(plan.model)
+        drafts = MetaCopies(TraceState(plan.device))
+        drafts.saved = copies.saved
+        with functions_off(), dispatch_off():
+            draft = drafts.of(plan.model)
+        with building():
+            for adapt in plan.adaptations:
+                adapt(draft)
+        model = self.session.meta_copy_of(draft)
+        copies.skip_over(drafts)
+        return model
+
+    def _give_gradients(self) -> None:
+        with functions_off(), dispatch_off():
+            for weight in self.trace.weights:
+                if weight.trainable:
+                    weight.tensor.grad = gradient = torch.empty_like(weight.tensor)
+                    self.state.allocations.open(gradient, weight.block.device, None)
 
     def _take_census(self) -> None:
         trace = self.trace
@@ -95,18 +145,10 @@ class _Step:
             or torch_private.has_global_hooks()
         )
 
-    def _users_functions(self) -> Iterator[FunctionType]:
-        yield from self.session.copies.functions
-        for kind in {type(module) for module in self.trace.modules}:
-            code = getattr(kind.forward, "__code__", None)
-            if code and OWNERS[code.co_filename] is USER:
-                yield from (item for item in vars(kind).values() if type(item) is FunctionType)
-
     def _set_mode(self) -> None:
-        """A model that is already training keeps any layers that its owner put in eval mode."""
-        model, training = self.trace.model, self.plan.training
-        if self.plan.mode is None or (training and model.training):
+        if self.plan.mode is None:
             return
+        model, training = self.trace.model, self.plan.training
         modules = self.trace.modules
         if any(kind.train is not nn.Module.train for kind in {type(module) for module in modules}):
             try:
@@ -117,24 +159,34 @@ class _Step:
             for module in modules:
                 vars(module)["training"] = training
 
-    def _run_phases(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        dtype = AUTOCAST_DTYPES.get(self.plan.precision or "")
-        with autocast.mixed_precision(self.plan.device, dtype) if dtype else nullcontext():
+    def _run_phases(self, args: list[Any], kwargs: dict[str, Any], loss_call: LossCall) -> None:
+        plan = self.plan
+        dtype = AUTOCAST_DTYPES.get(plan.precision or "")
+        with autocast.mixed_precision(plan.device, dtype) if dtype else nullcontext():
             self._enter("forward")
-            output = call_as_root(self.trace.model, *args, **kwargs)
-            self.trace.outputs = self.session.values.all_in(returned_tensors(output))
-            if not self.trace.outputs:
-                self.trace.assumptions.append(
-                    f"`forward` returns no tensor, but {type(output).__name__}"
-                )
-            if self.plan.loss is None and not self.plan.training:
+            output = self._forward(args, kwargs)
+            if plan.loss is None and not plan.training:
                 return
             self._enter("loss")
-            losses = self._losses(output)
+            losses = loss_call.losses(output)
+            if not plan.training:
+                return
+            losses = self._as_scalars(losses)
             del output  # as in `loss = criterion(model(x), y)`
-        if self.plan.training and not self.plan.forward_only:
+        if not plan.forward_only:
             self._enter("backward")
             self._backward([loss for loss in losses if loss.requires_grad])
+
+    def _forward(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        trace = self.trace
+        output = self.session.call_model(trace.model, *args, **kwargs)
+        if iscoroutine(output):
+            output.close()
+            raise CannotFollow("its `forward` is async, and runs only when it is awaited")
+        trace.outputs = self.session.values.all_in(returned_tensors(output))
+        if not trace.outputs:
+            trace.assumptions.append(f"`forward` returns no tensor, but {type(output).__name__}")
+        return output
 
     def _enter(self, phase: str) -> None:
         self.state.phase = phase
@@ -142,67 +194,14 @@ class _Step:
         if phase == "loss":
             self.session.recorder.scope = self.trace.loss_scope
 
-    def _losses(self, output: Any) -> list[Tensor]:
-        trace = self.trace
-        if self.plan.loss is not None:
-            losses = tensors_in(self._given_loss(output))
-            if self.plan.training:
-                trace.assumptions += _remarks_on(losses)
-        else:
-            losses = objective.own_losses(output) if self.plan.training else []
-        trace.has_loss = bool(losses)
-        if not losses and self.plan.training:
-            losses = [
-                t for t in returned_tensors(output) if t.is_floating_point() or t.is_complex()
-            ]
-            start = (
-                "backward starts from the mean of each output" if losses else "there is no backward"
-            )
-            trace.assumptions.append(f"no loss was given, so {start}")
-        trace.objectives = self.session.values.all_in(losses)
-        if not self.plan.training:
-            return []
-        with self._unrecorded():
+    def _as_scalars(self, losses: list[Tensor]) -> list[Tensor]:
+        """The means that backward starts from are not among the model's calls."""
+        self.state.in_backward, self.state.blamed = True, None
+        with functions_off():
             return [
                 (loss.real if loss.is_complex() else loss).mean() if loss.ndim else loss
                 for loss in losses
             ]
-
-    @contextmanager
-    def _unrecorded(self) -> Iterator[None]:
-        state = self.state
-        state.in_backward, state.blamed = True, None
-        with functions_off():
-            yield
-
-    def _given_loss(self, output: Any) -> Any:
-        plan, trace = self.plan, self.trace
-        loss = self.session.meta_copy_of(plan.loss)
-        assert loss is not None
-        prediction = objective.prediction_in(output)
-        require(output is not None, "`forward` returns None: does it lack a `return`?")
-        if prediction is None:
-            raise CannotFollow("it returns no tensor to give to the loss")
-        if objective.is_torchs_own(plan.loss) and prediction is not output:
-            shape = tuple(prediction.shape)
-            trace.assumptions.append(f"the loss was given the model's {shape} output")
-            output = prediction
-        if plan.target is None and not objective.takes_target(loss):
-            return call_as_root(loss, output)
-        target = (
-            plan.replaced.get(plan.target, plan.target)
-            if isinstance(plan.target, Input)
-            else plan.target
-        )
-        if target is None:
-            target = objective.inferred_target(plan.loss, prediction, plan.target_by_class)
-        target = self.input_maker.feed(
-            objective.with_inferred_dtype(target, plan.loss, prediction), trace.targets
-        )
-        self.kept_alive = target  # its owner holds it for the whole step
-        if plan.target is None:
-            trace.assumptions.append(f"the target was taken to be {trace.targets[0].spec}")
-        return call_as_root(loss, output, target)
 
     def _backward(self, losses: list[Tensor]) -> None:
         state, trace = self.state, self.trace
@@ -234,7 +233,7 @@ class _Step:
         trace.root = called[-1] if called else Scope(trace.model, None, None)
         trace.kernels = state.kernels
         trace.root.parent = None
-        trace.made_in_forward = list(session.new_modules)
+        trace.made_in_forward = list(session.new_modules.values())
         if self._model_may_have_changed():
             self._take_census()
         naming.name_scopes(trace.scopes, trace.modules)
@@ -249,12 +248,20 @@ class _Step:
         trace.drew_random_numbers = session.randomness.was_used
         if trace.training:
             for weight in trace.weights:
-                if weight.trainable and (gradient := weight.tensor.grad) is not None:
-                    weight.has_gradient = True
-                    state.block(gradient).kind = "gradients"
+                self._note_gradient(weight)
         for weight in trace.weights:  # autograd may hold it where the collector cannot look
             vars(weight.tensor).pop(VALUE, None)
         weakref.finalize(trace, state.allocations.forget_storages).atexit = False
+
+    def _note_gradient(self, weight: Weight) -> None:
+        if not weight.trainable or (gradient := weight.tensor.grad) is None:
+            return
+        block, allocations = self.state.block(gradient), self.state.allocations
+        if block.born < self.trace.phase_starts.get("forward", 0) and not block.version:
+            # This batch adds nothing to it, so the earlier ones would have left none.
+            allocations.changes[block.born] = block.size = block.nbytes = 0
+        else:
+            weight.has_gradient, block.kind = True, "gradients"
 
     def _model_may_have_changed(self) -> bool:
         """Lazy layers, late ones and repairs all leave new storages alive after the run."""
@@ -265,16 +272,6 @@ class _Step:
             block for block in allocations.blocks if block.died is None and block.born >= first
         }
         return bool(self.session.new_modules or alive - results)
-
-
-def _remarks_on(losses: list[Tensor]) -> Iterator[str]:
-    """Where a plain `loss.backward()` would not do."""
-    if not losses:
-        raise CannotFollow("the loss returns no tensor, so there is nothing to call `backward` on")
-    if any(loss.numel() != 1 for loss in losses):
-        yield "the loss is not one number, so backward starts from its mean"
-    if not any(loss.requires_grad for loss in losses):
-        yield "the loss needs no gradient, so there is no backward: `loss.backward()` would raise"
 
 
 @contextmanager

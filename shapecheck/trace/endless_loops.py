@@ -1,0 +1,138 @@
+"""Refuse a loop that has no end in sight, long before the limit on calls would.
+
+A loop over a range or a tensor ends, however long it is. So does a `while` whose counter moves. One
+that has run for seconds, while nothing that its exits test has changed, is taken to be endless.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import itertools
+import linecache
+import sys
+import threading
+from collections.abc import Iterator, Sized
+from functools import lru_cache
+from time import process_time
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from shapecheck.ir.sites import LIBRARY, OWNERS, USER
+from shapecheck.trace.isolation.places import attributes_of
+from shapecheck.trace.state import CannotFollow
+
+SECONDS_BETWEEN_LOOKS = 1.0  # of CPU time
+PATIENCE = 3  # looks in a row that see no progress
+
+_ENDLESS = (itertools.count, itertools.cycle, itertools.repeat)
+Loop = ast.While | ast.For
+
+
+class EndlessLoop(CannotFollow):
+    """Raised in the checking thread, wherever it is."""
+
+    def __str__(self) -> str:
+        return "a loop may never end: it has run for seconds, and nothing that it tests has changed"
+
+
+class LoopWatch:
+    """Watches the loops that run within its `with` block.
+
+    It looks from a thread of its own, as a loop may call nothing that shapecheck sees.
+    """
+
+    def __enter__(self) -> None:
+        self._root, self._watched = sys._getframe(1), threading.get_ident()
+        self._stalled: dict[tuple[FrameType, Loop], tuple[list[Any], int]] = {}
+        self._done = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="shapecheck", daemon=True)
+        self._watcher.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self._done.set()
+        self._watcher.join()
+        del self._root, self._stalled
+
+    def _watch(self) -> None:
+        last_look = process_time()
+        while not self._done.wait(SECONDS_BETWEEN_LOOKS / 4):
+            if process_time() - last_look >= SECONDS_BETWEEN_LOOKS:
+                last_look = process_time()
+                if self._sees_a_stalled_loop() and not self._done.is_set():
+                    interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
+                    interrupt(ctypes.c_ulong(self._watched), ctypes.py_object(EndlessLoop))
+
+    def _sees_a_stalled_loop(self) -> bool:
+        before, self._stalled = self._stalled, {}
+        for frame, loop in _open_ended_loops(sys._current_frames()[self._watched], self._root):
+            tested = [_progress(_value_of(name, frame)) for name in _tested_names(loop)]
+            earlier, looks = before.get((frame, loop), (None, 0))
+            self._stalled[frame, loop] = tested, looks + 1 if tested == earlier else 0
+        return any(looks >= PATIENCE for _, looks in self._stalled.values())
+
+
+def _open_ended_loops(frame: FrameType | None, root: FrameType) -> Iterator[tuple[FrameType, Loop]]:
+    while frame is not None and frame is not root:
+        file = frame.f_code.co_filename
+        if OWNERS[file] in (USER, LIBRARY):
+            line, first = frame.f_lineno or 0, frame.f_code.co_firstlineno
+            for loop in _loops_in("".join(linecache.getlines(file, frame.f_globals))):
+                is_inside = first <= loop.lineno <= line <= (loop.end_lineno or 0)
+                if is_inside and _is_open_ended(loop, frame):
+                    yield frame, loop
+        frame = frame.f_back
+
+
+@lru_cache(maxsize=64)
+def _loops_in(source: str) -> list[Loop]:
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, Loop)]
+    except SyntaxError:  # the file has been edited since it was loaded
+        return []
+
+
+def _is_open_ended(loop: Loop, frame: FrameType) -> bool:
+    if isinstance(loop, ast.While):
+        return True
+    over = loop.iter
+    if isinstance(over, ast.Call) and ast.unparse(over.func) == "enumerate" and over.args:
+        over = over.args[0]
+    source = _value_of(over.func if isinstance(over, ast.Call) else over, frame)
+    if source is itertools.repeat:
+        return isinstance(over, ast.Call) and len(over.args) + len(over.keywords) == 1
+    return any(source is kind for kind in _ENDLESS) or type(source) in _ENDLESS[:2]
+
+
+def _tested_names(loop: Loop) -> list[ast.expr]:
+    """The variables in the loop's condition, and in those that guard a way out of it."""
+    tests = [loop.test] if isinstance(loop, ast.While) else []
+    for node in ast.walk(loop):
+        exits = (ast.Break, ast.Return)
+        if isinstance(node, ast.If) and any(isinstance(part, exits) for part in ast.walk(node)):
+            tests.append(node.test)
+    parts = (part for test in tests for part in ast.walk(test))
+    return [part for part in parts if isinstance(part, (ast.Name, ast.Attribute))]
+
+
+def _value_of(name: ast.expr, frame: FrameType) -> Any:
+    """A variable or its attribute, read without running any of the user's code."""
+    if isinstance(name, ast.Attribute):
+        return (attributes_of(_value_of(name.value, frame)) or {}).get(name.attr)
+    if isinstance(name, ast.Name):
+        return frame.f_locals.get(name.id, frame.f_globals.get(name.id))
+    return None
+
+
+def _progress(value: Any, depth: int = 1) -> Any:
+    """What changes as a loop nears its end: a number, a length, or an object that holds those."""
+    if isinstance(value, Tensor):
+        return value.shape
+    if isinstance(value, (int, float)):
+        return repr(value)
+    if isinstance(value, Sized) and type(value).__module__ in ("builtins", "collections"):
+        return len(value)
+    parts = list((attributes_of(value) or {}).values()) if depth else ()
+    return [_progress(part, depth - 1) for part in parts]

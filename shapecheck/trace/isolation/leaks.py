@@ -1,0 +1,130 @@
+"""Take a run's meta tensors out of whatever still holds them, such as a library's cache.
+
+A meta tensor in a later real call gives garbage with no exception. So the outcome is checked, and
+no list of hiding places is relied on: a tensor is a leak if it outlives the run, and an object from
+before the run holds it.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from functools import cache
+from itertools import compress, count, repeat
+from operator import is_
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shapecheck._compat.patches import Patches
+from shapecheck._compat.torch_private import has_cpp_holders
+from shapecheck.ir.contents import MAX_ELEMENTS
+from shapecheck.ir.queries import walk
+from shapecheck.ir.storage import block_of
+from shapecheck.trace.devices import CPU
+from shapecheck.trace.evaluate import for_real
+from shapecheck.trace.isolation.eviction import evict, evict_entries
+from shapecheck.trace.state import TraceState
+
+# A collection would mix what the run has made with older objects.
+NO_COLLECTING = Patches()
+NO_COLLECTING.returns(0, "gc:collect")
+
+_TENSORS = frozenset([Tensor, nn.Parameter])
+
+
+def remove_leaks(state: TraceState, own: Container[int], start: list[None]) -> None:
+    """`own` has the ids of the meta copy's parts, and `start` is a list made as the run began.
+
+    The collector is paused during a run, so its youngest generation lists all that the run made.
+    """
+    with for_real():
+        made = gc.get_objects(0)
+        del made[: next(compress(count(), map(is_, made, repeat(start))), 0)]
+        if _survivors(made, state, own):
+            references = _References(made, state, own)
+            for tensor in references.tensors_held_from_outside():
+                _make_real(tensor, state)
+            references.evict_meta_tensors()
+
+
+def _survivors(objects: list[Any], state: TraceState, own: Container[int]) -> list[Tensor]:
+    tensors = compress(objects, map(_TENSORS.__contains__, map(type, objects)))
+    return [tensor for tensor in tensors if id(tensor) not in own and _is_traced(tensor, state)]
+
+
+def _is_traced(tensor: Tensor, state: TraceState) -> bool:
+    block = block_of(tensor) if tensor.is_meta and tensor.layout is torch.strided else None
+    return block is not None and block.allocations is state.allocations
+
+
+class _References:
+    """Which of the run's objects lead to its tensors, and which of those an older object holds.
+
+    As in the collector, that is an object with more references than the run's own account for.
+    Searching the whole heap would say the same, but takes longer than most checks.
+    """
+
+    def __init__(self, made: list[Any], state: TraceState, own: Container[int]) -> None:
+        made.append([])  # only the list holds this, so its count stands for no reference
+        *counts, unheld = map(sys.getrefcount, made)
+        self.objects = dict(zip(map(id, made), made, strict=True))
+        self.counts = {key: held - unheld for key, held in zip(self.objects, counts, strict=False)}
+        self.own = own
+        self.holders: dict[int, list[int]] = defaultdict(list)
+        for key, holder in self.objects.items():
+            for held in gc.get_referents(holder):
+                self.holders[id(held)].append(key)
+        self.tensors = _survivors(made, state, own)
+
+    def tensors_held_from_outside(self) -> list[Tensor]:
+        return [t for t in self.tensors if any(map(self._is_held_from_outside, self._above([t])))]
+
+    def evict_meta_tensors(self) -> None:
+        above = set(self._above(t for t in self.tensors if t.is_meta))
+        for key in above:
+            item = self.objects[key]
+            if not self._is_held_from_outside(key):
+                continue
+            if (
+                type(item) is dict
+            ):  # one that was empty is new to the collector, but not to the user
+                evict_entries(item, above)
+            else:
+                evict(item, self.objects)
+
+    def _above(self, tensors: Iterable[Tensor]) -> Iterator[int]:
+        def foreign_holders(key: int) -> list[int]:
+            return [holder for holder in self.holders[key] if not self._is_ours(holder)]
+
+        return walk(list(map(id, tensors)), foreign_holders)
+
+    def _is_ours(self, key: int) -> bool:
+        kind = type(self.objects[key])
+        return key in self.own or kind is FrameType or kind.__module__.startswith("shapecheck.")
+
+    def _is_held_from_outside(self, key: int) -> bool:
+        item = self.objects[key]
+        by_torch = _references_from_cpp() if type(item) in _TENSORS and has_cpp_holders(item) else 0
+        return self.counts[key] > len(self.holders[key]) + by_torch
+
+
+@cache
+def _references_from_cpp() -> int:
+    """Some versions of torch refer to a tensor's Python object while C++ holds the tensor."""
+    base = torch.empty(1, device="meta")
+    alone = sys.getrefcount(base)
+    view = base.view(1)
+    return sys.getrefcount(base) - alone if view is not None else 0
+
+
+def _make_real(tensor: Tensor, state: TraceState) -> None:
+    """A constant becomes the real tensor in place, as a real run would have left it."""
+    operand = state.operand(tensor)
+    is_constant = operand.is_exact and operand.stored <= MAX_ELEMENTS and not tensor.requires_grad
+    if is_constant and operand.block.device in (None, CPU) and not has_cpp_holders(tensor):
+        torch.utils.swap_tensors(tensor, state.evaluator.values(operand).clone())
