@@ -241,6 +241,10 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return children[name] if name in children else None  # noqa: SIM401  (TorchScript's has no `get`)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, COMPILED_CALL, None) is not None
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = wrapped_module(module)
     return module if inner is None else unwrapped(inner)

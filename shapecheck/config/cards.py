@@ -29,7 +29,6 @@ class Card(NamedTuple):
     fp16_tflops: float  # on tensor cores, dense, with float32 accumulation; bfloat16's too
     tf32_tflops: float | None = None  # None: the card has no TF32
     fp64_tflops: float | None = None  # None: 1/64 of float32's, as on graphics cards
-    l2_cache: int = 0  # bytes
 
     @property
     def has_bfloat16(self) -> bool:
@@ -126,5 +125,4 @@ _READERS: dict[str, Callable[[object], object]] = {
     "fp16_tflops": _positive,
     "tf32_tflops": _positive,
     "fp64_tflops": _positive,
-    "l2_cache": _memory,
 }
