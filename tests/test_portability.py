@@ -30,7 +30,8 @@ def uses_the_default_encoding(call):
 def test_only_watching_needs_posix():
     users = {name for name, text in SOURCES.items() if POSIX_ONLY.search(text)}
     only_name_it = {"cli/output.py", "sandbox/audit.py", "sandbox/landlock.py"}
-    assert users - only_name_it == {"cli/watch.py"}
+    ask_first = {"trace/isolation/stand_ins.py"}
+    assert users - only_name_it - ask_first == {"cli/watch.py"}
 
 
 def test_text_files_name_their_encoding():

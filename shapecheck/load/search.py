@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shapecheck._compat.patches import Function, Patches, intercepted
-from shapecheck._compat.torch_private import MODULE_CALL
+from shapecheck._compat.patches import Function, Patches
+from shapecheck._compat.torch_private import MODULE_RUN
 from shapecheck.load import names
 from shapecheck.load.failures import Training
 from shapecheck.load.missing import Missing
@@ -22,7 +22,7 @@ from shapecheck.sandbox.callers import frames, is_library
 
 _MOST_FORWARDS = 8  # of one model; past that, the script is evaluating or generating
 
-_BACKWARD = Patches()
+_PATCHES = Patches()
 
 
 class Found(BaseException):
@@ -42,10 +42,8 @@ class Search:
         self._forwards = Counter[nn.Module]()
         self._depth = 0
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with _BACKWARD.applied(self), intercepted(*MODULE_CALL, self._on_call):
-            yield
+    def watching(self) -> AbstractContextManager[None]:
+        return _PATCHES.applied(self)
 
     def note(self, name: str, value: object, depth: int) -> None:
         """Of several functions' variables, the outermost counts, and then the latest."""
@@ -93,12 +91,13 @@ class Search:
                 if stack[0].f_lineno in self._binding_lines.get(name, [stack[0].f_lineno]):
                     yield name, value
 
-    @_BACKWARD.replaces("torch:Tensor.backward", "torch.autograd:backward")
+    @_PATCHES.replaces("torch:Tensor.backward", "torch.autograd:backward")
     def _on_backward(self, original: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
         weights = _leaves([tensors] if isinstance(tensors, torch.Tensor) else tensors)
         self.stop_if_found(lambda model: any(id(each) in weights for each in model.parameters()))
         raise Training
 
+    @_PATCHES.replaces(MODULE_RUN)
     def _on_call(self, call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._depth and next(module.parameters(), None) is not None:
             self._forwards[module] += 1
