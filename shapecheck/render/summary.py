@@ -103,7 +103,7 @@ def caveat(report: Report) -> str:
 def totals(report: Report) -> list[Total]:
     rows = [_parameters(report), *_compute(report), *_memory(report)]
     if report.fit:
-        rows.append(_fit(report.fit, bool(report.memory.overhead)))
+        rows.append(_fit(report.fit))
     if report.repaired:
         return [row._replace(value=MARKS["repaired"].sign + row.value) for row in rows]
     return rows
@@ -172,16 +172,13 @@ def _sizes(by_kind: Mapping[str, int]) -> str:
     return ", ".join(f"{kind.replace('_', ' ')} {units.size(n)}" for kind, n in largest_first if n)
 
 
-def _fit(fit: Fit, has_overhead: bool) -> Total:
-    limit = units.size(fit.limit)
+def _fit(fit: Fit) -> Total:
+    label, limit = f"Largest {fit.dimension or 'batch'}", units.size(fit.limit)
     if not fit.max_batch:
-        return Total("Largest batch", "none", [f"not even one sample fits in {limit}", *fit.advice])
-    details = [f"whose peak fits in {limit}"]
-    if not fit.safe_batch:
-        details.append("no batch is safe once the GPU's overhead is counted")
-    elif has_overhead:
-        details.append(f"{fit.safe_batch:,} is safe once the GPU's overhead is counted")
-    return Total("Largest batch", f"{fit.max_batch:,}", [*details, *fit.advice])
+        return Total(label, "none", [f"not even the smallest fits in {limit}", *fit.advice])
+    safe = f"{fit.safe_batch:,}" if fit.safe_batch else "none"
+    details = [f"that runs in {limit}", f"{safe} leaves {fit.headroom:.0%} of that free"]
+    return Total(label, f"{fit.max_batch:,}", [*details, *fit.advice])
 
 
 def remarks(report: Report) -> list[Remarks]:

@@ -138,9 +138,11 @@ class Fit:
     """The answer to `--fit`."""
 
     limit: int
-    max_batch: int  # the largest batch whose `memory.peak` is within the limit; 0 if none is
-    safe_batch: int  # the same for `memory.required`
-    advice: tuple[str, ...] = ()  # when nothing fits: what takes the room, and what would help
+    max_batch: int  # the largest batch that runs on a device of `limit` bytes; 0 if none does
+    safe_batch: int  # the same, with `headroom` of the device left free
+    advice: tuple[str, ...] = ()  # what would help if nothing fits, or what else sets the limit
+    dimension: str | None = None  # with `vary`: the dimension of which those two are sizes
+    headroom: float = 0.0  # a share of `limit`
 
 
 @dataclass(frozen=True)
