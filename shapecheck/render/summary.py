@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
+from shapecheck.render import time
 from shapecheck.render.outline import Line
 from shapecheck.render.tree import LayerTree
 from shapecheck.report import Fit, Report, TensorSpec, units
@@ -102,6 +104,8 @@ def caveat(report: Report) -> str:
 
 def totals(report: Report) -> list[Total]:
     rows = [_parameters(report), *_compute(report), *_memory(report)]
+    if report.time:
+        rows += starmap(Total, time.totals(report.time))
     if report.fit:
         rows.append(_fit(report.fit))
     if report.repaired:
@@ -188,6 +192,7 @@ def remarks(report: Report) -> list[Remarks]:
         Remarks("Conditions", report.named.conditions if report.named else ()),
         Remarks("Assumptions", report.assumptions),
         Remarks("Uncounted operators, whose cost is unknown", uncounted),
+        Remarks("Not timed", report.time.not_timed if report.time else ()),
     ]
     return [section for section in sections if section.lines]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from shapecheck.report.fixes import Fix
 from shapecheck.report.review import Budget, CheckpointTrial, Diff
+from shapecheck.report.time import Time
 
 if TYPE_CHECKING:
     import torch.fx
@@ -56,6 +57,8 @@ class Layer(NamedTuple):
     # Any of: operator, shared, frozen, never-called, called-again, unregistered, repaired, failed.
     marks: tuple[str, ...] = ()
     macs_formula: str | None = None  # of total_macs, with named dimensions
+    time_ms: float | None = None  # with a card: forward and backward, for the whole step
+    total_time_ms: float | None = None
 
     @property
     def flops(self) -> int:
@@ -204,6 +207,7 @@ class Report:
     uncounted_ops: tuple[str, ...] = ()
     complete: bool = True  # False if an error stopped the run: figures go only as far as it got
     repaired: bool = False  # True if figures are those of the model with its errors repaired
+    time: Time | None = None  # with a card
     fit: Fit | None = None
     named: NamedSizes | None = None
     budgets: tuple[Budget, ...] = ()
@@ -256,6 +260,8 @@ class Report:
             "complete": self.complete,
             "repaired": self.repaired,
         }
+        if self.time:
+            data["time"] = self.time.to_dict()
         if self.fit:
             data["max_batch"] = self.fit.max_batch
             data["fit"] = asdict(self.fit) | {"advice": list(self.fit.advice)}
