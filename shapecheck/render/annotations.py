@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from shapecheck.render.diagnostics import fix_heading, fix_location
+from shapecheck.render.diagnostics import fix_heading, fix_location, turn
 from shapecheck.report import Finding, Outcome
 
 
@@ -30,6 +30,8 @@ def describe(finding: Finding, outcome: Outcome) -> str:
     lines = [f"{outcome.name}: {finding.message}" if outcome.name else finding.message]
     if finding.cell:
         lines.append(f"in {finding.cell}")
+    if moment := turn(finding.epoch, finding.step):
+        lines.append(f"when: {moment}")
     if finding.help:
         lines.append(f"help: {finding.help}")
     if place := fix_location(finding):

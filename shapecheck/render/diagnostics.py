@@ -31,12 +31,20 @@ def render_finding(finding: Finding, colour: bool = False) -> str:
     lines = [f"{title}: {paint(_hanging(finding.message, gutter.width + 3), 'bold')}"]
     lines += _fault_lines(finding, gutter)
     lines += _fix_lines(finding, gutter)
+    if moment := turn(finding.epoch, finding.step):
+        lines.append(gutter.line("=", f"{paint('when', 'bold')}: {moment}"))
     if finding.help:
         advice = _hanging(finding.help, gutter.width + len(" = help: "))
         lines.append(gutter.line("=", f"{paint('help', 'bold')}: {advice}"))
     for fix in finding.fixes:
         lines += _edit_lines(fix, finding.file, gutter)
     return "\n".join(lines)
+
+
+def turn(epoch: int | None, step: int | None) -> str:
+    """A moment of a training run: "epoch 3, step 41"."""
+    counters = {"epoch": epoch, "step": step}
+    return ", ".join(f"{name} {number:,}" for name, number in counters.items() if number)
 
 
 def fix_heading(fix: Fix) -> tuple[str, str]:

@@ -96,6 +96,8 @@ class Finding:
     fix_cell: str = ""
     fix: Fix | None = None
     other_fixes: tuple[Fix, ...] = ()  # repairs that are as likely as `fix`; then none is safe
+    epoch: int | None = None  # in a script, when it would strike; both count from 1
+    step: int | None = None
 
     @property
     def fixes(self) -> tuple[Fix, ...]:

@@ -25,9 +25,9 @@ def shown(file: str) -> str:
     return str(path.relative_to(here)) if path.is_relative_to(here) else file
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Whoever reads `path`, even after a crash, finds the old text or the new, never a part."""
-    data = text.encode(errors="replace")
+    data = text if isinstance(text, bytes) else text.encode(errors="replace")
     with accessing(path, "write"):
         if path.exists() and not path.is_file():  # /dev/stdout or a pipe must not be replaced
             path.write_bytes(data)
