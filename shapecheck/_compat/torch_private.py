@@ -205,6 +205,11 @@ def backend_settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], obje
         )
 
 
+def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
+    """Those of a module's own buffers that have `persistent=False`."""
+    return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+
+
 def is_initialised(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 

@@ -52,20 +52,24 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shapecheck.ir import families
-from shapecheck.ir.graph import Call, Value
+from shapecheck.ir.arguments import argument, settings_of
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import maker
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
+from shapecheck.report.fixes import Fix
+from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.mixing.judge import Mixing, is_unbatched
-from shapecheck.rules.flow.mixing.rows import Batch
+from shapecheck.rules.flow.mixing.rows import Batch, Rows
 from shapecheck.rules.flow.mixing.verdict import mixings_in
+from shapecheck.rules.flow.transpositions import transposing_fix, transposition_for
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.wording import called
 
@@ -87,17 +91,20 @@ _USE_INTERLEAVE = "use `repeat_interleave`, which keeps the copies of each sampl
 
 
 class Words(NamedTuple):
+    """What a finding says, where it points, and the edits that it offers."""
+
     message: str
     help: str
     at: Call
     fix: Site | None = None
+    fixes: Sequence[Fix | None] = ()
 
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     if trace.failure or _SUSPECTS.isdisjoint(trace.calls_named):
         return
-    found = [(m, _WORDS[m.crossing.kind](m)) for m in mixings_in(trace, context.plan)]
+    found = [(m, _WORDS[m.crossing.kind](trace, m)) for m in mixings_in(trace, context.plan)]
     for mixing, words in first_of_each(found, lambda pair: site_of(pair[1].at)):
         if mixing.is_sure or is_users_choice(words.at):
             doubt = f"if axis {mixing.batch.axis} of `{mixing.batch.source.name}` is the batch, "
@@ -108,11 +115,12 @@ def check(context: Context) -> Iterator[Finding]:
                 words.help,
                 at=words.at,
                 fix=words.fix,
+                fixes=words.fixes,
                 severity=None if mixing.is_sure else "note",
             )
 
 
-def _reshape(mixing: Mixing) -> Words:
+def _reshape(trace: Trace, mixing: Mixing) -> Words:
     batch, rows = mixing.batch, mixing.crossing.rows
     fold = rows.fold
     assert fold is not None
@@ -120,13 +128,20 @@ def _reshape(mixing: Mixing) -> Words:
     change = f"{called(fold)} turns {old.shape} into {new.shape}"
     if rows.scrambled:
         help = _unscrambling(batch, old, new)
-        return Words(f"{change}, which shuffles values between samples", help, fold)
+        found = transposition_for(trace, fold)
+        fixes = [transposing_fix(trace, fold, found)] if found else []
+        return Words(f"{change}, which shuffles values between samples", help, fold, None, fixes)
     each = old.spec.numel // batch.size
     help = f"keep the batch with `.flatten(1)`, and give the next layer {each:,} features"
     rows_now = f"the batch of {batch.size} becomes {new.shape[0] if new.ndim > 1 else 1}"
     layer = mixing.crossing.call
     fix = layer_site(layer) if layer is not fold else None
-    return Words(f"{change}: {rows_now}, and a row is no longer a sample", help, fold, fix)
+    is_plain = new.ndim == 2 and batch.rows(old) == Rows((0,))
+    flattening = edits.flattening(trace, fold) if is_plain else None
+    # A view that is short of a transpose, or of a pooling before it, looks the same.
+    is_sure = layer.name == "linear" and new.shape[1] not in old.shape[1:]
+    fixes = [edits.fix("keep the batch", flattening, safe=is_sure)]
+    return Words(f"{change}: {rows_now}, and a row is no longer a sample", help, fold, fix, fixes)
 
 
 def _unscrambling(batch: Batch, old: Value, new: Value) -> str:
@@ -143,7 +158,7 @@ def _unscrambling(batch: Batch, old: Value, new: Value) -> str:
     return "a reshape does not move axes: `transpose` the batch into place first"
 
 
-def _order(mixing: Mixing) -> Words:
+def _order(trace: Trace, mixing: Mixing) -> Words:
     crossing = mixing.crossing
     folds = [fold for fold in (crossing.rows.fold, crossing.other) if fold]
     blamed = max(folds, key=lambda fold: fold.name in _TILINGS, default=crossing.call)
@@ -166,7 +181,7 @@ def _other_axis(mixing: Mixing) -> int:
     return max(axes, default=-1)
 
 
-def _normalised(mixing: Mixing) -> Words:
+def _normalised(trace: Trace, mixing: Mixing) -> Words:
     crossing = mixing.crossing
     call = crossing.other or crossing.call
     shape = call.inputs[0].shape
@@ -179,10 +194,27 @@ def _normalised(mixing: Mixing) -> Words:
         help = "for a yes or no, use `sigmoid`"
     elif crossing.other and len(shape) > 2:
         help = "give it the axes of one sample as `dim`, with `keepdim=True`"
-    return Words(message, help, call, layer_site(call))
+    is_one_axis = sum(size > 1 for size in shape) == 2 and call.name not in families.NORMS
+    fixes = [_along_fix(trace, call, _other_axis(mixing), bool(keepdim))] if is_one_axis else []
+    return Words(message, help, call, layer_site(call), fixes)
 
 
-def _total(mixing: Mixing) -> Words:
+def _along_fix(trace: Trace, call: Call, axis: int, keeps_axis: bool) -> Fix | None:
+    """`max` and `min` return a pair once they are given an axis."""
+    change = edits.with_argument(call, "dim", str(axis))
+    if keeps_axis and not argument(call, "keepdim"):
+        is_bare = not settings_of(call)[:1] and call.name not in ("max", "min")
+        both = edits.with_argument(call, "dim", f"{axis}, keepdim=True")
+        change = (
+            both
+            if is_bare
+            else edits.together(change, edits.with_argument(call, "keepdim", "True"))
+        )
+        change = None if call.name in ("max", "min") and argument(call, "dim") is None else change
+    return edits.fix(f"use `dim={axis}`", change, safe=edits.runs_once(trace, call))
+
+
+def _total(trace: Trace, mixing: Mixing) -> Words:
     total = mixing.crossing.other
     assert total is not None
     message = (
@@ -192,7 +224,7 @@ def _total(mixing: Mixing) -> Words:
     return Words(message, "give it the axes of one sample as `dim`", total)
 
 
-def _sequence_layer(mixing: Mixing) -> Words:
+def _sequence_layer(trace: Trace, mixing: Mixing) -> Words:
     batch, crossing = mixing.batch, mixing.crossing
     call = crossing.call
     verb = "steps" if crossing.kind == "recurrent" else "attends"
@@ -208,20 +240,28 @@ def _sequence_layer(mixing: Mixing) -> Words:
             help += "; if the input is batch-first, pick or pool along axis 1 after it, not axis 0"
     else:
         help = "build it with `batch_first=True`"
+        change = edits.built_with(call.scope, "batch_first", "True")
+        runs = [scope for scope in trace.scopes if scope.module is call.scope.module]
+        is_always = len({str(scope.site) for scope in runs}) == 1
+        fix = edits.fix("pass `batch_first=True`", change, safe=is_always)
+        return Words(message, help, call, layer_site(call), [fix])
     return Words(message, help, call, layer_site(call))
 
 
-def _position(mixing: Mixing) -> Words:
+def _position(trace: Trace, mixing: Mixing) -> Words:
     crossing = mixing.crossing
     table = next(value for value in crossing.call.inputs if value is not crossing.value)
     message = (
         f"a {table.shape} table is added along the batch axis of {crossing.value.shape}, "
         "so each sample is coded by its place in the batch"
     )
-    return Words(message, "index the table by the sequence axis", crossing.call)
+    help = "index the table by the length of the sequence"
+    if table.ndim == 3 and table.shape[1] == 1 and crossing.rows.axes == (0,):
+        help += ", and turn it batch-first: `table[: x.size(1)].transpose(0, 1)`"
+    return Words(message, help, crossing.call)
 
 
-_WORDS: dict[str, Callable[[Mixing], Words]] = {
+_WORDS: dict[str, Callable[[Trace, Mixing], Words]] = {
     "reshape": _reshape,
     "order": _order,
     "position": _position,

@@ -48,10 +48,12 @@ from math import prod
 
 from shapecheck.ir import families
 from shapecheck.ir.arguments import permutation, reduced_axes, softmax_axis
+from shapecheck.ir.axes import axes_of
 from shapecheck.ir.families import PASSIVE
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import calls_in, downstream, maker
 from shapecheck.report import Finding
+from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.authors import is_users_choice
@@ -150,9 +152,13 @@ def _has_one_key(trace: Trace, softmax: Call) -> bool:
 def _constant(trace: Trace, softmax: Call) -> Finding:
     shape, axis = softmax.inputs[0].shape, _axis(softmax)
     wide = [index for index, size in enumerate(shape) if index and size > 1]
+    fixes = []
     if len(wide) == 1 or (wide and axis == 0):
         help = f"use `dim={wide[-1]}`, which holds the {shape[wide[-1]]} scores"
         help += "; for a yes or no at each position, use `sigmoid`"
+        change = edits.with_argument(softmax, "dim", str(wide[-1]))
+        is_sure = len(wide) == 1 and _is_summed_over(trace, softmax, wide[0])
+        fixes = [edits.fix(f"use `dim={wide[-1]}`", change, safe=is_sure)]
     else:
         help = "for a yes or no, use `sigmoid`, or give the raw score to `BCEWithLogitsLoss`"
     return finding(
@@ -163,8 +169,18 @@ def _constant(trace: Trace, softmax: Call) -> Finding:
         help,
         at=softmax,
         fix=layer_site(softmax),
+        fixes=fixes,
         severity=None if is_users_choice(softmax) else "note",
     )
+
+
+def _is_summed_over(trace: Trace, softmax: Call, axis: int) -> bool:
+    """Whether the result weighs a sum along an axis, and so is no gate that wants a sigmoid."""
+    flow = axes_of(trace)
+    factors = list(flow.layouts.get(softmax.inputs[0], ())[axis:][:1])
+    readers = set(downstream(trace, softmax.outputs, PASSIVE | {"mul", "expand_as"}))
+    sums = (use for use in flow.uses if use.role == "product" or use.call.name == "sum")
+    return any(use.call in readers and [tuple(flow.factors(use))] == factors for use in sums)
 
 
 def _one_class(trace: Trace, loss: Call) -> Finding:

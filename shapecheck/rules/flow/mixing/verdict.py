@@ -10,6 +10,7 @@ from shapecheck.ir import families
 from shapecheck.ir.batch import batch_name
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import downstream, maker
+from shapecheck.rules.flow.axis_names import dims_of
 from shapecheck.rules.flow.mixing.crossings import first_input, suppose_batch
 from shapecheck.rules.flow.mixing.judge import (
     SEQUENCE_LAYERS,
@@ -31,6 +32,12 @@ def mixings_in(trace: Trace, plan: Plan) -> list[Mixing]:
     if trace not in _VERDICTS:
         _VERDICTS[trace] = _mixings(trace, plan)
     return _VERDICTS[trace]
+
+
+def blamed_for_mixing(trace: Trace, plan: Plan) -> set[Call | None]:
+    """The calls that take part in a sure `batch-mixing`."""
+    crossings = [mixing.crossing for mixing in mixings_in(trace, plan) if mixing.is_sure]
+    return {call for c in crossings for call in (c.call, c.rows.fold, c.other) if call}
 
 
 def are_samples(trace: Trace, plan: Plan, values: Sequence[Value]) -> bool:
@@ -108,7 +115,7 @@ def _if_either_is_batch(trace: Trace, first: Batch, second: Batch) -> list[Mixin
 
 def _named_axis(plan: Plan, source: Value) -> int | None:
     inputs = inputs_in((plan.args, plan.kwargs))
-    dims = next((given.dims for given in inputs if given.name == source.name), ())
+    dims = dims_of(plan, source)
     name = batch_name([given.dims for given in inputs])
     return dims.index(name) if name and name in dims else None
 

@@ -1,0 +1,141 @@
+"""Check every architecture of timm and transformers that builds, and list the warnings.
+
+    python benchmarks/sweep.py [--as-users] [--sample] timm|transformers [NAME ...]
+
+Several rules speak only of the user's own code. `--as-users` takes the library's models for that,
+which makes the sweep a test of false alarms on public code. `--sample` takes one of each of timm's
+families, without its other sizes. Models are built on meta, and take one training step.
+"""
+
+import argparse
+import inspect
+import os
+import re
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import shapecheck
+from shapecheck.ir.sites import OWNERS, USER
+
+BATCH, LENGTH = 2, 24
+DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers")
+SIZE_WORDS = "zepto|atto|femto|pico|nano|tiny|mini|small|medium|base|large|huge|giant|gigantic"
+
+
+def timm_cases(sample):
+    import timm
+
+    families = {}
+    for name in timm.list_models():
+        families.setdefault(re.sub(rf"\d+|_?x*({SIZE_WORDS})", "", name), []).append(name)
+    for names in families.values():
+        for name in names[:1] if sample else names:
+            yield name, partial(timm_case, name)
+
+
+def timm_case(name):
+    import timm
+
+    size = timm.models.get_pretrained_cfg(name).input_size
+    return lambda: timm.create_model(name), [(BATCH, *size)], {}
+
+
+def transformers_cases(sample):
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    return ((name, partial(transformers_case, name)) for name in MODEL_MAPPING_NAMES)
+
+
+def transformers_case(name):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(name)
+    parts = [config, *filter(None, (getattr(config, part, None) for part in config.sub_configs))]
+    for part in parts:
+        shorten(part)
+    kind = transformers.MODEL_MAPPING[type(config)]
+    kind = kind[0] if isinstance(kind, tuple) else kind
+    return lambda: kind(config).train(), [], transformers_inputs(kind, config)
+
+
+def shorten(config):
+    """Four layers show what all of them would, unless the configuration lists each one."""
+    settings = vars(config)
+    lengths = {len(item) for item in settings.values() if isinstance(item, list | tuple)}
+    for name in DEPTHS:
+        if type(settings.get(name)) is int and settings[name] > 4 and settings[name] not in lengths:
+            with suppress(AttributeError, NotImplementedError):
+                setattr(config, name, 4)
+
+
+def transformers_inputs(kind, config):
+    takes = inspect.signature(kind.forward).parameters
+    vision = getattr(config, "vision_config", None) or config
+    side = getattr(vision, "image_size", None) or 224
+    sides = tuple(side) if isinstance(side, list | tuple) else (side, side)
+    frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+    mels = getattr(config, "num_mel_bins", 80)
+    ids = f"{BATCH},{LENGTH}:int64"
+    offered = {
+        "input_ids": {"input_ids": ids, "attention_mask": ids},
+        "pixel_values": {
+            "pixel_values": (BATCH, *frames, getattr(vision, "num_channels", 3), *sides)
+        },
+        "input_values": {"input_values": (BATCH, 16_000)},
+        "input_features": {"input_features": (BATCH, mels, 3000)},
+    }
+    inputs = dict(offered.get(kind.main_input_name, {}))
+    if "return_loss" in takes and "pixel_values" in takes:  # two towers, as in CLIP
+        inputs |= offered["input_ids"] | offered["pixel_values"]
+    inputs["decoder_input_ids"] = f"{BATCH},{LENGTH // 2}:int64"
+    return {name: shape for name, shape in inputs.items() if name in takes}
+
+
+def take_for_users(library):
+    root = Path(__import__(library).__file__).parent
+    for folder in ("models", "layers"):
+        OWNERS.update((str(file), USER) for file in (root / folder).rglob("*.py"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("library", choices=["timm", "transformers"])
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--as-users", action="store_true")
+    parser.add_argument("--sample", action="store_true")
+    options = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    warnings.simplefilter("ignore")
+    if options.as_users:
+        take_for_users(options.library)
+    cases = {"timm": timm_cases, "transformers": transformers_cases}[options.library]
+    outcomes, lines = Counter(), {}
+    for name, case in cases(options.sample):
+        if options.names and name not in options.names:
+            continue
+        try:
+            factory, inputs, kwargs = case()
+            report = shapecheck.analyze(factory, *inputs, kwargs=kwargs, mode="train")
+        except Exception as error:  # a default configuration need not build
+            outcomes["not checked"] += 1
+            print(f"skip  {name}: {error!r:.200}", flush=True)
+            continue
+        stops = any(found.severity == "error" for found in report.findings)
+        outcomes["stopped by an error" if stops else "followed"] += 1
+        for found in report.problems[:1] if stops else report.problems:
+            where = f"{Path(found.file or '').name}:{found.line}"
+            print(f"{found.severity}  {name}  {found.rule}  {where}  {found.message}", flush=True)
+            if not stops:
+                lines.setdefault(found.rule, set()).add(where)
+    print(f"\ntorch {torch.__version__}:", ", ".join(f"{n} {word}" for word, n in outcomes.items()))
+    for rule, places in sorted(lines.items()):
+        print(f"{rule}: {len(places)} lines")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""The model depends on a tensor that `state_dict` leaves out and that a new model will not have.
+
+A random tensor in a plain attribute, or in a buffer with `persistent=False`, is drawn anew each
+time that the model is built. Weights that were trained with one draw are then loaded beside
+another, and the predictions are noise. A running statistic in a plain attribute is lost as well.
+
+Constants that come out the same each time are fine, and so is a draw from a seeded generator.
+
+## Wrong
+
+```python
+# shapecheck model.py:Net -i 8,2
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequencies = torch.randn(2, 16)
+        self.head = nn.Linear(16, 1)
+
+    def forward(self, points):
+        return self.head((points @ self.frequencies).sin())
+```
+
+## Right
+
+```python
+# shapecheck model.py:Net -i 8,2
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", torch.randn(2, 16))
+        self.head = nn.Linear(16, 1)
+
+    def forward(self, points):
+        return self.head((points @ self.frequencies).sin())
+```
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shapecheck._compat.torch_private import unsaved_buffers
+from shapecheck.ir.axes import axes_of
+from shapecheck.ir.axes.factors import has_data
+from shapecheck.ir.contents import Contents
+from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.queries import upstream, walk
+from shapecheck.ir.sites import USER
+from shapecheck.ir.storage import Block, block_of
+from shapecheck.report import Finding
+from shapecheck.rules import edits
+from shapecheck.rules.building import assigning_site
+from shapecheck.rules.context import Context
+from shapecheck.rules.edits import Syntax
+from shapecheck.rules.findings import finding
+from shapecheck.rules.flow.authors import author_of
+from shapecheck.rules.grouping import first_of_each
+
+RULE = "unsaved-tensor"
+
+# Torch's and numpy's names for drawing numbers, and for fixing the draw.
+_DRAWS = frozenset(
+    """rand randn randint randperm rand_like randn_like normal normal_ uniform uniform_ bernoulli
+    bernoulli_ multinomial standard_normal permutation choice orthogonal_ trunc_normal_
+    xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_""".split()
+)
+_SEEDS = frozenset(["manual_seed", "seed", "default_rng", "RandomState", "Generator", "generator"])
+
+
+class Attribute(NamedTuple):
+    """A tensor that a module holds outside its `state_dict`."""
+
+    module: nn.Module
+    name: str
+    block: Block
+
+
+def check(context: Context) -> Iterator[Finding]:
+    trace = context.trace
+    attributes = [] if trace.failure else list(_attributes(trace))
+    if not attributes:
+        return
+    held = {v.block: v for v in trace.users if v.call is None and v.name is None}
+    for attribute in first_of_each(attributes, lambda each: (type(each.module), each.name)):
+        if before := _updated_from(trace, attribute):
+            what = "is updated from each batch", "starts from scratch"
+            yield _finding(trace, attribute, trace.users[before][0], *what)
+        elif (
+            (value := held.get(attribute.block))
+            and not value.requires_grad
+            and _is_random(attribute, value)
+        ):
+            yield _finding(trace, attribute, trace.users[value][0], "is random", "draws another")
+
+
+def _attributes(trace: Trace) -> Iterator[Attribute]:
+    kinds = {type(module): module for module in trace.modules}
+    users = {kind for kind, module in kinds.items() if author_of(module) is USER}
+    for module in (module for module in trace.modules if type(module) in users):
+        for name, item in (*vars(module).items(), *unsaved_buffers(module).items()):
+            block = block_of(item) if isinstance(item, Tensor) and item.is_meta else None
+            if block and (block.weight is None or name in unsaved_buffers(module)):
+                yield Attribute(module, name, block)
+
+
+def _updated_from(trace: Trace, attribute: Attribute) -> Value | None:
+    """The earlier value of a statistic, which sums up the batch and is read for the result."""
+    now = attribute.block.last_write or attribute.block.latest
+    layout = axes_of(trace).layouts.get(now) if now and now.call and trace.training else None
+    if now is None or layout is None or now not in trace.users or not now.dtype.is_floating_point:
+        return None
+    if has_data(factor for axis in layout for factor in axis if factor.origin.axis == 0):
+        return None  # a state or a cache for each sample
+    behind = list(upstream([now], lambda call: not call.macs))
+    if not any(
+        v.call and v.call.name in ("mean", "var", "std", "sum", "max", "amax") for v in behind
+    ):
+        return None
+    olds = (
+        v for v in behind if v.call is None and v.name is None and v.spec.numel == now.spec.numel
+    )
+    return next((v for v in olds if v.weight is None or v.block is attribute.block), None)
+
+
+def _is_random(attribute: Attribute, value: Value) -> bool:
+    """By the calls that filled it, if it was built on meta, or else by the line that makes it."""
+    statement = edits.statement_at(assigning_site(attribute.module, attribute.name))
+    function = statement.enclosing(ast.FunctionDef) if statement else None
+    if not (statement and function) or _SEEDS & _names(function.node):
+        return False
+    history = walk(filter(None, [value.contents]), _sources)
+    if any(torch.Tag.nondeterministic_seeded in getattr(c.func, "tags", ()) for c in history):
+        return True
+    made = (node for each in _statements_behind(statement, function) for node in ast.walk(each))
+    return any(statement.child(node).callee in _DRAWS for node in made)
+
+
+def _sources(contents: Contents) -> list[Contents]:
+    return [operand.contents for operand in contents.operands if operand.contents]
+
+
+def _names(node: ast.AST) -> set[str]:
+    fields = ("id", "attr", "arg")
+    return {getattr(each, field, "") for each in ast.walk(node) for field in fields}
+
+
+def _statements_behind(statement: Syntax, function: Syntax) -> Iterator[ast.AST]:
+    """A statement, and the assignments of the local names that it reads."""
+    assignments = [node for node in ast.walk(function.node) if isinstance(node, ast.Assign)]
+
+    def earlier(node: ast.AST) -> list[ast.AST]:
+        names = [n for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load]
+        read = {n.id for n in names if not _is_only_measured(statement.child(n))}
+        return [
+            each
+            for each in assignments
+            if each.lineno < node.lineno and read & set(map(ast.unparse, each.targets))  # type: ignore[attr-defined]
+        ]
+
+    return walk([statement.node], earlier)
+
+
+def _is_only_measured(name: Syntax) -> bool:
+    """As in `zeros_like(probe)` or `self.body(probe).shape`."""
+    measures = ("shape", "size", "numel", "dtype", "device", "zeros_like", "ones_like", "len")
+    return any(
+        (outer.callee or getattr(outer.node, "attr", "")) in measures for outer in name.lineage()
+    )
+
+
+def _finding(trace: Trace, attribute: Attribute, use: Call, nature: str, loss: str) -> Finding:
+    module, name, block = attribute
+    path = f"{trace.modules[module]}.{name}".lstrip(".")
+    site = assigning_site(module, name)
+    message = f"`{path}` {nature}, but is not in the `state_dict`, so a model that is loaded {loss}"
+    if block.weight:
+        return finding(trace, RULE, message, "remove `persistent=False`", at=use, fix=site)
+    help = f'register it, with `self.register_buffer("{name}", …)`'
+    fixes = [edits.fix("register it as a buffer", _registered(edits.statement_at(site)), safe=True)]
+    return finding(trace, RULE, message, help, at=use, fix=site, fixes=fixes)
+
+
+def _registered(statement: Syntax | None) -> edits.Change:
+    match statement.node if statement else None:
+        case ast.Assign([ast.Attribute(ast.Name(owner), name)], value) if statement:
+            made = statement.child(value).text
+            return edits.replaced(statement, f'{owner}.register_buffer("{name}", {made})')
+    return None
