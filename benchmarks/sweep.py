@@ -11,6 +11,7 @@ import argparse
 import inspect
 import os
 import re
+import traceback
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -102,6 +103,21 @@ def take_for_users(library):
         OWNERS.update((str(file), USER) for file in (root / folder).rglob("*.py"))
 
 
+def checked(name, case):
+    try:
+        factory, inputs, kwargs = case()
+    except Exception as error:  # not every architecture has a default configuration
+        print(f"skip  {name}: {error!r:.200}", flush=True)
+        return None
+    try:
+        return shapecheck.analyze(factory, *inputs, kwargs=kwargs, mode="train")
+    except shapecheck.CannotCheckError as error:
+        print(f"skip  {name}: {error!r:.200}", flush=True)
+    except Exception:
+        print(f"CRASH  {name}: {traceback.format_exc(-3)}", flush=True)
+    return None
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("library", choices=["timm", "transformers"])
@@ -118,12 +134,8 @@ def main():
     for name, case in cases(options.sample):
         if options.names and name not in options.names:
             continue
-        try:
-            factory, inputs, kwargs = case()
-            report = shapecheck.analyze(factory, *inputs, kwargs=kwargs, mode="train")
-        except Exception as error:  # a default configuration need not build
+        if (report := checked(name, case)) is None:
             outcomes["not checked"] += 1
-            print(f"skip  {name}: {error!r:.200}", flush=True)
             continue
         stops = any(found.severity == "error" for found in report.findings)
         outcomes["stopped by an error" if stops else "followed"] += 1

@@ -63,7 +63,7 @@ import torch
 from shapecheck.ir import families
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.axes.factors import has_data
-from shapecheck.ir.graph import Call, Trace, Value
+from shapecheck.ir.graph import Call, Trace
 from shapecheck.ir.queries import calls_in, is_unread, maker, trail
 from shapecheck.report import Finding
 from shapecheck.report.fixes import Fix
@@ -310,7 +310,9 @@ def _is_over_data(masks: Masks, attention: Attention) -> bool:
 
 
 def _makes_unused_mask(trace: Trace, call: Call) -> bool:
-    mask: Value = call.outputs[0]
+    if not call.outputs:
+        return False
+    mask = call.outputs[0]
     if not (call.site and call.site.is_users and mask.ndim > 1 and is_unread(trace, mask)):
         return False
     is_triangle = not mask.requires_grad and any(c.name in ("triu", "tril") for c in trail(mask))
