@@ -49,10 +49,12 @@ class Overlay:
         self.open_folders: dict[int, str] = {}  # by descriptor, for `dir_fd`
         self.entered: dict[str, str] = {}  # the path of each stored folder that `chdir` went to
         self.first_cwd: str | None = None  # from before the first `chdir`
+        # Asked now: the first call writes a trial file, while it holds a lock.
+        self._temporary = tempfile.gettempdir()
 
     @cached_property
     def scratch(self) -> str:
-        return os.path.realpath(tempfile.mkdtemp(prefix="shapecheck-"))
+        return os.path.realpath(tempfile.mkdtemp(prefix="shapecheck-", dir=self._temporary))
 
     def discard(self) -> None:
         for folder in list(self.changes):

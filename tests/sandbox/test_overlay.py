@@ -180,3 +180,10 @@ def test_the_callers_other_threads_write_for_real(tmp_path):
 def test_substituted_contents_are_read(folder):
     with sandbox.substituted({folder / "keep.txt": b"edited"}):
         assert sandbox.call_confined(Path("keep.txt").read_text) == "edited"
+
+
+def test_a_library_may_be_the_first_to_ask_for_the_temporary_folder(monkeypatch):
+    expected = tempfile.gettempdir()
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    with sandbox.redirected():
+        assert tempfile.tempdir == expected  # finding it from within would deadlock
