@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,17 +78,22 @@ def _confirmed(check: Check, project: Project, start: _Draft, finding: Finding) 
 def _checked(check: Check, project: Project, draft: _Draft, finding: Finding) -> _Draft:
     assert finding.fix is not None
     files = project.with_fix(draft.files, finding.fix)
-    linecache.clearcache()
+    _forget_lines(files)
     try:
         with substituted(files):
             outcomes = check()
     finally:
-        linecache.clearcache()
+        _forget_lines(files)
     for before, after in zip(draft.outcomes, outcomes, strict=True):
         if before.report and not after.report:
             reason = after.error.partition("\n")[0]
             raise CannotEditError(f"the edited source cannot be checked: {reason}")
     return _Draft(files, (*draft.fixed, finding), outcomes)
+
+
+def _forget_lines(files: Container[Path]) -> None:
+    for name in [name for name in linecache.cache if Path(name).absolute() in files]:
+        del linecache.cache[name]
 
 
 def _new_problems(before: _Draft, after: _Draft, fixed: Finding) -> list[Finding]:

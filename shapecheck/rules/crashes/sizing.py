@@ -25,17 +25,23 @@ def wrong_size(crash: Crash, layer: LayerInput, rule: str, otherwise: str = "") 
     message = f"{layer.expectation} but got {layer.got}"
     diagnosis = partial(crash.diagnosis, rule, message, rank=Rank.GENERAL, about=layer.x)
     resized = partial(repairs.with_size, axis=layer.axis, size=layer.takes)
-    spare = _spare_layers(layer)
+    spare, call = _spare_layers(layer), edits.expression_of(layer.place)
     if earlier := _earlier_use(crash, layer):
         reason = f"this layer has already run{phrases.on_line(earlier)}, with {layer.takes}"
         if name := next(iter(spare), None):
             repair = _calling(layer, name, then_own=False)
-            return diagnosis(f"{reason}: did you mean `self.{name}`?", repair=repair)
+            fixes = [
+                edits.fix(f"call `{each}`", edits.renamed(call, each), safe=True) for each in spare
+            ]
+            return diagnosis(f"{reason}: did you mean `self.{name}`?", repair=repair, fixes=fixes)
         help = f"{reason}: call another one here, built for {layer.got}"
         return diagnosis(help, repair=repairs.feeding(layer, resized), is_approximate=True)
     if name := next((name for name, gives in spare.items() if gives == layer.takes), None):
         help = f"`self.{name}` turns {layer.got} into {layer.takes}, but is never called"
-        return diagnosis(f"{help}: call it first", repair=_calling(layer, name, then_own=True))
+        change = edits.wrapped(edits.operand_of(layer.place, layer.x), f"self.{name}(", ")")
+        fixes = [edits.fix(f"call `{name}` first", change, safe=False)]  # with what activation?
+        repair = _calling(layer, name, then_own=True)
+        return diagnosis(f"{help}: call it first", repair=repair, fixes=fixes)
     help = f"{resizing(layer, layer.got)}: {phrases.size_explanation(layer.x, layer.axis)}"
     if layer.weight and layer.weight.shared:
         help += f"; its weight is tied to `{layer.weight.name}`, so both must change"

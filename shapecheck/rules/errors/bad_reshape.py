@@ -134,6 +134,11 @@ def _reading_the_batch(call: Call) -> Fix | None:
 
 def _flatten_fixes(crash: Crash, call: Call, resized: Sequence[Scope]) -> list[Fix | None]:
     x, assumed = call.inputs[0], _requested(call)[-1:]
+    if _is_final_state(x) and (state := edits.operand_of(call, x)):
+        change = edits.replaced(edits.expression_of(call), f"{edits.as_operand(state)}[-1]")
+        layer = shape_origin(x).call
+        is_one_way = bool(layer and not argument(layer, "bidirectional"))
+        return [edits.fix("take the last layer's state", change, safe=is_one_way)]
     if not (assumed and _is_map(x)):
         return []
     if pooling := size_fixes.global_pooling(crash.trace, call, assumed[0]):
