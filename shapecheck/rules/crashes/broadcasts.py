@@ -101,7 +101,10 @@ def _aligning(call: Call, main: Value, other: Value, index: str) -> Fix | None:
         for axes in phrases.alignments(other.shape, main.shape)
     }
     is_of_keys = call.name == "masked_fill" and index[0] == index[-1] == ":" and other.ndim > 1
-    safe = len(shapes) == 1 or (is_of_keys and origins.made_by(main) in PRODUCTS)
+    may_be_labels = call.name == "sub" and not other.dtype.is_floating_point
+    safe = (len(shapes) == 1 and not may_be_labels) or (
+        is_of_keys and origins.made_by(main) in PRODUCTS
+    )
     return edits.fix("line the axes up", edits.before(call, other, f"[{index}]"), safe=safe)
 
 

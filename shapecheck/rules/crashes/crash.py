@@ -46,6 +46,7 @@ class Diagnosis(NamedTuple):
     needs_proof: bool = False  # it counts only if its repair gets the run past the failure
     is_approximate: bool = False  # the real fix may give other shapes than the repair does
     fixes_with: FixesWith | None = None
+    shows_in: Callable[[Value], bool] | None = None  # outputs whose shape the fix would decide
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Crash:
         is_approximate: bool = False,
         fixes: Sequence[Fix | None] = (),
         fixes_with: FixesWith | None = None,
+        shows_in: Callable[[Value], bool] | None = None,
     ) -> Diagnosis:
         """`about` is the tensor at fault, whose shape and origin label the line."""
         label = label or (phrases.provenance(about) if about else "")
@@ -122,4 +124,4 @@ class Crash:
         )
         found = finding(self.trace, rule, message, help, at=at, fix=fix, label=label, site=site)
         found = with_fixes(found, fixes_with(()) if fixes_with else fixes)
-        return Diagnosis([found], rank, repair, needs_proof, is_approximate, fixes_with)
+        return Diagnosis([found], rank, repair, needs_proof, is_approximate, fixes_with, shows_in)

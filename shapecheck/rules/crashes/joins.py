@@ -50,13 +50,16 @@ def _along_another_axis(
     axis, *more = _differing(first, other, None)
     if axis and not more:
         is_spatial = axis > 1 and is_feature_map(first)
+        may_broadcast = first.ndim > 2 and 1 in (first.shape[axis], other.shape[axis])
         change = edits.with_argument(call, "dim", str(axis)) if call.name != "stack" else None
         yield explain(
             f"use `torch.cat(…, dim={axis})`, the only axis on which they differ",
             rank=Rank.LIKELY if is_spatial else Rank.CLEAR,
             repair=repairs.joining(call, axis),
             is_approximate=is_spatial,
-            fixes=[edits.fix(f"join along axis {axis}", change, safe=not is_spatial)],
+            fixes=[
+                edits.fix(f"join along axis {axis}", change, safe=not (is_spatial or may_broadcast))
+            ],
         )
 
 

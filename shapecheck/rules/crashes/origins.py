@@ -38,6 +38,12 @@ def is_unbatched(value: Value) -> bool:
     return name in CONVOLUTIONS and value.ndim == spatial_axes(name) + 1
 
 
+def is_final_state(value: Value) -> bool:
+    """A recurrent layer's is (layers, batch, hidden), whatever its `batch_first`."""
+    value = shape_origin(value)
+    return bool(value.call and value.call.name in RECURRENT and value in value.call.outputs[1:])
+
+
 def has_features_last(value: Value) -> bool:
     return made_by(value) in {"linear", "embedding", "multi_head_attention_forward", *RECURRENT}
 

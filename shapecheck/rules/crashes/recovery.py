@@ -95,7 +95,21 @@ def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:
         is_another = fix and other is not chosen and fix != found.fix
         if is_another and _is_as_good(run, other, chosen, after):
             fixes.append(fix)
-    return chosen._replace(findings=[with_fixes(found, fixes), *chosen.findings[1:]]), after
+    found = with_fixes(found, fixes, safe=not (after and _is_left_open(chosen, after)))
+    return chosen._replace(findings=[found, *chosen.findings[1:]]), after
+
+
+def _is_left_open(diagnosis: Diagnosis, after: Run) -> bool:
+    """Whether the rest of the run fails to confirm the shape that a repair gives."""
+    if after.trace.failure is None:
+        shows = diagnosis.shows_in and any(map(diagnosis.shows_in, after.trace.outputs))
+        return bool(shows) and not after.trace.has_loss
+    layer = after.crash().layer_input
+    if not (layer and layer.has_wrong_size):
+        return False
+    last = next((call for call in trail(layer.x) if call.macs or call.repaired), None)
+    is_a_layer = last is not None and last.macs and any(value.weight for value in last.inputs)
+    return last is not None and last.repaired and not is_a_layer
 
 
 def _is_as_good(run: Run, other: Diagnosis, chosen: Diagnosis, after: Run | None) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from shapecheck.ir.arguments import argument
-from shapecheck.ir.families import REGROUPS, spatial_axes
+from shapecheck.ir.families import JOINS, REGROUPS, TRANSPOSES, spatial_axes
 from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.ir.queries import is_feature_map, shape_origin, trail
 from shapecheck.ir.windows import per_axis
@@ -100,21 +100,24 @@ def _next_input_size(scope: Scope) -> int | None:
 def _is_on_the_right_axis(trace: Trace, layer: LayerInput) -> bool:
     """If the tensor lacks a step such as a transpose, resizing the layer would only hide that."""
     x = layer.x
-    if layer.takes in x.shape[1:] and not (is_feature_map(x) or origins.has_features_last(x)):
+    if x.ndim < 2 or (layer.axes and x.ndim != len(layer.axes)) or origins.is_final_state(x):
         return False
-    if layer.axes and x.ndim != len(layer.axes):
+    if x.ndim == 2:
+        is_reordered = origins.made_by(x) in {"", *TRANSPOSES} and x.shape[0] == layer.takes
+        return not (is_reordered or _is_cut_across_samples(trace, x))
+    if is_feature_map(x):  # a height or a width may equal the channels by chance
+        return layer.axis != -1
+    if layer.takes in x.shape[1:]:
         return False
-    if x.ndim < 3:
-        return x.ndim == 2 and not _is_cut_across_samples(trace, x)
     if layer.axis == -1:
-        return not is_feature_map(x)
+        return all(layer.got * size != layer.takes for size in x.shape[:-1])
     is_channels_last = x.ndim == 4 and x.shape[1] == x.shape[2] != x.shape[3]
-    return is_feature_map(x) or not (origins.has_features_last(x) or is_channels_last)
+    return not (origins.has_features_last(x) or is_channels_last)
 
 
 def _is_cut_across_samples(trace: Trace, x: Value) -> bool:
     """Whether a reshape or a join since the last layer has made rows that are no samples."""
     if any(given.shape[:1] == x.shape[:1] for given in trace.inputs):
         return False
-    last = next((call for call in trail(x) if call.macs or call.name in REGROUPS), None)
+    last = next((call for call in trail(x) if call.macs or call.name in REGROUPS | JOINS), None)
     return last is None or not last.macs

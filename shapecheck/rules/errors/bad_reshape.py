@@ -134,7 +134,7 @@ def _reading_the_batch(call: Call) -> Fix | None:
 
 def _flatten_fixes(crash: Crash, call: Call, resized: Sequence[Scope]) -> list[Fix | None]:
     x, assumed = call.inputs[0], _requested(call)[-1:]
-    if _is_final_state(x) and (state := edits.operand_of(call, x)):
+    if origins.is_final_state(x) and (state := edits.operand_of(call, x)):
         change = edits.replaced(edits.expression_of(call), f"{edits.as_operand(state)}[-1]")
         layer = shape_origin(x).call
         is_one_way = bool(layer and not argument(layer, "bidirectional"))
@@ -225,18 +225,12 @@ def _reshaping(call: Call, shape: Shape, assumed: int) -> Repair:
     return repairs.together(reshape, repairs.intercept(call, is_built_for_it, resize_layer))
 
 
-def _is_final_state(x: Value) -> bool:
-    """A recurrent layer's is (layers, batch, hidden), whatever its `batch_first`."""
-    x = shape_origin(x)
-    return bool(x.call and x.call.name in RECURRENT and x in x.call.outputs[1:])
-
-
 def _changes_batch(crash: Crash, call: Call) -> bool:
     """Folding steps or frames into the batch keeps the last axes, and is no suspect."""
     if call.name not in REGROUPS or call.repaired:
         return False
     x, result = call.inputs[0], call.outputs[0]
-    if _is_final_state(x):
+    if origins.is_final_state(x):
         return result.ndim == 2 and result.shape[0] != x.shape[1]
     if x.ndim < 2 or not result.ndim or result.shape[0] == x.shape[0] or not _is_batch(crash, x):
         return False
@@ -250,7 +244,7 @@ def _changes_batch(crash: Crash, call: Call) -> bool:
 
 def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
     x, result = call.inputs[0], call.outputs[0]
-    batch, rows = x.shape[1 if _is_final_state(x) else 0], result.shape[0]
+    batch, rows = x.shape[1 if origins.is_final_state(x) else 0], result.shape[0]
     failed = "the loss" if crash.failure.phase == "loss" else phrases.located(crash.place)
     if result.ndim == 1:
         change = f"merges all {batch} samples into one row of {rows}"
@@ -276,7 +270,7 @@ def _changed_batch(crash: Crash, call: Call) -> Diagnosis:
 
 def _keeping_the_batch(call: Call) -> tuple[str, Repair]:
     x, result = call.inputs[0], call.outputs[0]
-    if _is_final_state(x):
+    if origins.is_final_state(x):
         help = f"the state is (layers, batch, hidden) = {x.shape}: take the last layer's, `[-1]`"
         return help, repairs.replacing(call, lambda tensor: tensor[-1])
     if result.ndim > 2:

@@ -46,7 +46,7 @@ from typing import NamedTuple
 import torch
 
 from shapecheck.ir.arguments import argument
-from shapecheck.ir.families import TARGET_LOSSES
+from shapecheck.ir.families import ATTENTIONS, TARGET_LOSSES
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.spec import HALVES, dtype_name
 from shapecheck.report.fixes import Fix
@@ -180,7 +180,9 @@ def _casts(crash: Crash, need: Need, origin: Value, cast: str) -> list[Fix | Non
     if origin.weight or value.dtype.is_complex:
         return []
     if need.what == _AS_MASK:  # a layer hides what is true, and a tokenizer marks what to keep
-        safe = isinstance(place, Call) and place.name in (*_MASKS, *_LOGICAL)
+        name = place.name if isinstance(place, Call) else ""
+        is_additive = name in ATTENTIONS and value.dtype.is_floating_point
+        safe = name in (*_MASKS, *_LOGICAL) and not is_additive
     else:
         is_wider = value.dtype == torch.float64 and need.dtype == torch.float32
         safe = is_wider or (need.what == _AS_INDICES and not value.dtype.is_floating_point)

@@ -117,8 +117,6 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
         help = "take its `.values`, or its first item"
     else:
         help = "keep its first item: `x, _ = …`"
-    # A recurrent layer's output has every step, and the next layer may be meant for the last.
-    is_whole_sequence = is_layer and isinstance(getattr(maker, "module", None), nn.RNNBase)
     first = edits.after(maker, "[0]") if maker.site else None
     yield crash.diagnosis(
         RULE,
@@ -129,9 +127,19 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
         site=None if is_layer else crash.raising_site,
         fix=site_of(maker),
         repair=repairs.wherever(maker, lambda pending: pending.run()[0]),
-        fixes=[edits.fix("keep the first item", first, safe=not is_whole_sequence)],
+        fixes=[
+            edits.fix("keep the first item", first, safe=_gives_its_result_first(maker, is_layer))
+        ],
         needs_proof=True,
     )
+
+
+def _gives_its_result_first(maker: Call | Scope, feeds_a_layer: bool) -> bool:
+    if isinstance(maker, Call):
+        return maker.name in ("max", "min", "median")
+    # A recurrent layer's output has every step, and the next layer may be meant for the last.
+    is_recurrent = isinstance(maker.module, nn.RNNBase) and not feeds_a_layer
+    return is_recurrent or isinstance(maker.module, nn.MultiheadAttention)
 
 
 def _lacks_forward(scope: Scope) -> bool:

@@ -116,7 +116,9 @@ def _product(crash: Crash, call: Call) -> Iterator[Diagnosis]:
             help = f"swap the {which} tensor's last two axes, with `.transpose(-2, -1)`"
             repair = repairs.wherever(call, partial(_swapping, position))
             change = edits.before(call, call.inputs[position], ".transpose(-2, -1)")
-            fix = edits.fix(f"transpose the {which} tensor", change, safe=left is not right)
+            fix = edits.fix(
+                f"transpose the {which} tensor", change, safe=position == -1 and left is not right
+            )
             yield diagnosis(message, help, repair=repair, fixes=[fix])
         help = "the first tensor's last size must equal the second's last but one"
         yield diagnosis(message, help, rank=Rank.GENERAL)

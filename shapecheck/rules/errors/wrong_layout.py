@@ -98,6 +98,7 @@ def _on_another_axis(crash: Crash, layer: LayerInput, found: int) -> Iterator[Di
             f"reorder the input: pass `{given.name}.{_moving(order)}`, which is {shape}",
             repair=repairs.with_input(given, shape=shape),
             fixes=[moved],
+            shows_in=_is_sequence_or_map,
         )
     if (move := _transpose_behind(x)) and move.inputs[0].shape == shape:
         moved = edits.fix(f"remove `{move.name}`", edits.without(crash.trace, move), safe=True)
@@ -119,6 +120,11 @@ def _on_another_axis(crash: Crash, layer: LayerInput, found: int) -> Iterator[Di
         ],
     )
     yield from (round_trip, one_way) if layer.family == "norm" else (one_way, round_trip)
+
+
+def _is_sequence_or_map(output: Value) -> bool:
+    """Its caller may want the axes moved back."""
+    return output.ndim > 2
 
 
 def _features_axis(layer: LayerInput) -> int | None:

@@ -81,7 +81,8 @@ def _drops_the_batch(call: Call) -> bool:
 
 def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
     x = call.inputs[0]
-    others = tuple(axis for axis, size in enumerate(x.shape) if axis and size == 1)
+    batch = 1 if origins.is_final_state(x) else 0
+    others = tuple(axis for axis, size in enumerate(x.shape) if axis != batch and size == 1)
     named = edits.calling(call, "squeeze", str(others if others[1:] else phrases.numbers(others)))
     change = named if others else edits.without(crash.trace, call)
     return crash.diagnosis(
@@ -166,17 +167,21 @@ def _for_layer(crash: Crash, layer: LayerInput) -> Iterator[Diagnosis]:
         site = sizing.definition(layer)
         yield diagnosis(f"use `{variant}` here", fix=site, repair=repair, fixes=[fix])
         return
+
+    def keeps_the_new_axis(output: Value) -> bool:
+        return output.ndim > x.ndim and 1 in output.shape[1:]
+
     for expression, shape in _reshapes(layer):
         # A missing batch axis is the caller's to add, and merged axes have many orders.
         safe = shape[0] == x.shape[0] and not variant and "flatten" not in expression
         change = edits.before(layer.place, x, expression)
-        fixes = [edits.fix(f"make the tensor {shape}", change, safe=safe)]
+        fix = edits.fix(f"make the tensor {shape}", change, safe=safe)
+        reshaped = partial(diagnosis, fixes=[fix], shows_in=keeps_the_new_axis)
         if given := crash.given(shape_origin(x)):
             help = f"pass `{given.name}{expression}`, which is {shape}"
-            yield diagnosis(help, repair=repairs.with_input(given, shape=shape), fixes=fixes)
+            yield reshaped(help, repair=repairs.with_input(given, shape=shape))
         help = f"{phrases.insertion(layer.place, expression)}, to get {shape}"
-        repair = repairs.feeding(layer, methodcaller("reshape", shape))
-        yield diagnosis(help, repair=repair, fixes=fixes)
+        yield reshaped(help, repair=repairs.feeding(layer, methodcaller("reshape", shape)))
     help = f"give it {takes}, with {phrases.counted(layer.takes, layer.unit)}"
     if variant:
         help = f"use `{variant}` here, or {help}"

@@ -210,7 +210,7 @@ def _in_loss(trace: Trace, loss: Call) -> Finding:
         help,
         at=last or loss,
         fix=site_of(stretch) if stretch else built,
-        fixes=[edits.fix(f"make the prediction {target}", change, safe=True)],
+        fixes=[edits.fix(f"make the prediction {target}", change, safe=not loss.outputs[0].ndim)],
         severity="note" if shares_target and not _is_given(loss) else None,
     )
 
