@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 from torch import nn
 
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.graph import Call, Scope, Value
-from shapecheck.ir.queries import calls_behind, shape_origin
+from shapecheck.ir.queries import calls_behind
 from shapecheck.ir.spec import Shape, expands_to
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
-from shapecheck.rules.crashes import origins, phrases, repairs
+from shapecheck.rules.crashes import origins, phrases, repairs, sequence_fixes
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 
 
@@ -83,7 +82,7 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         about=state,
         at=scope,
         fix=building_site(scope) if is_computed else site,
-        fixes=[edits.fix(f"make the state {shape}", *starmap(_with_rows, wrong), safe=True)],
+        fixes=[sequence_fixes.resized_states(scope, wrong)],
         repair=repairs.wherever(scope, _fitting_states),
         is_approximate=x.ndim < state.ndim,
     )
@@ -91,19 +90,6 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
 
 def _is_a_layers_result(state: Value) -> bool:
     return any(call.macs for call in calls_behind([state]))
-
-
-def _with_rows(state: Value, shape: Shape) -> edits.Change:
-    """`zeros(1, batch, hidden)` needs a row for each layer and direction."""
-    call = shape_origin(state).call
-    code = edits.expression_of(call) if call and call.name in ("zeros", "new_zeros") else None
-    if not (code and code.node.args and state.ndim == 3 and state.shape[1:] == shape[1:]):
-        return None
-    rows = code.child(getattr(code.node.args[0], "elts", code.node.args)[0])
-    if rows.text.isdigit():
-        return edits.replaced(rows, str(shape[0]))
-    is_one_way = shape[0] == 2 * state.shape[0] and len(code.node.args) > 1
-    return edits.replaced(rows, f"2 * {edits.as_operand(rows)}") if is_one_way else None
 
 
 def _batch_first(
@@ -154,7 +140,8 @@ def _attention_layer(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]
         if may_be_swapped:
             yield from _batch_first(crash, rule, scope, message, mask)
         help = f"make it {meaning} = {shapes[0]}"
-        fixes = []
+        is_by_batch = mask.shape == (batch, batch) and keyword == "attn_mask" and not may_be_swapped
+        fixes = [sequence_fixes.sized_by_the_steps(mask)] if is_by_batch else []
         if keyword == "attn_mask" and mask.shape == (batch, keys):
             help = "a (batch, keys) mask hides padding: pass it as the `key_padding_mask`"
         elif keyword == "attn_mask" and mask.shape == (batch, queries, keys):
@@ -162,18 +149,10 @@ def _attention_layer(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]
                 f"a mask for each sample must be (batch × heads, queries, keys) = {shapes[1]}: "
                 f"pass `mask.repeat_interleave({heads}, 0)`, which keeps a sample's heads together"
             )
-            fixes = [_for_each_head(scope)]
+            fixes = [sequence_fixes.repeated_for_each_head(scope)]
         elif keyword == "attn_mask" and mask.ndim == 3:
             help += f", or (batch × heads, queries, keys) = {shapes[1]}"
         yield _wrong_mask(crash, rule, call, mask, shapes[0], message, help, fixes)
-
-
-def _for_each_head(scope: Scope) -> Fix | None:
-    code = edits.expression_of(scope)
-    mask = code.argument(5, "attn_mask") if code else None
-    heads = f"{code.child(code.node.func).text}.num_heads" if code else ""
-    change = edits.appended(mask, f".repeat_interleave({heads}, 0)")
-    return edits.fix("repeat the mask for each head", change, safe=True)
 
 
 def _fused_attention(crash: Crash, rule: str, call: Call) -> Iterator[Diagnosis]:

@@ -110,7 +110,10 @@ def _on_another_axis(crash: Crash, layer: LayerInput, found: int) -> Iterator[Di
         )
     step = f"{phrases.insertion(layer.place, f'.{_moving(order)}')}, to get {shape}"
     one_way = diagnosis(
-        step, repair=repairs.feeding(layer, lambda x: x.permute(order)), fixes=[moved]
+        step,
+        repair=repairs.feeding(layer, lambda x: x.permute(order)),
+        fixes=[moved],
+        shows_in=_is_sequence_or_map,
     )
     round_trip = diagnosis(
         f"{step}, and `.{_moving(back)}` after it",
