@@ -170,7 +170,10 @@ def keeps_a_penalty(self, x):
     ],
 )
 def test_layers_that_one_step_innocently_misses(forward):
-    assert findings(two_layers(forward), SHAPE, loss=nn.MSELoss()) == []
+    def loss(output, target):
+        return nn.functional.mse_loss(output[0] if isinstance(output, tuple) else output, target)
+
+    assert findings(two_layers(forward), SHAPE, loss=loss) == []
 
 
 def changes_in_a_step(model, weight, optimizer=None):

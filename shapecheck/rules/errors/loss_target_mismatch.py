@@ -2,7 +2,7 @@
 
 `CrossEntropyLoss` and `NLLLoss` take scores of (batch, classes, …) and int64 class indices of
 (batch, …): the class axis comes second, and the target has none. `BCELoss`, `BCEWithLogitsLoss` and
-the regression losses take a floating target of the output's own shape.
+the regression losses take a floating target of the output's own shape. None of them takes a tuple.
 
 ## Wrong
 
@@ -57,8 +57,10 @@ from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
+from shapecheck.rules.crashes.several_outputs import not_one_tensor
 from shapecheck.rules.findings import site_of
 from shapecheck.rules.wording import listed
+from shapecheck.trace.objective import NotOneTensorError
 
 RULE = "loss-target-mismatch"
 
@@ -74,7 +76,9 @@ class Advice(NamedTuple):
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     call = crash.call
-    if crash.failure.phase == "backward":  # some losses take two dtypes, but their gradients do not
+    if isinstance(crash.failure.error, NotOneTensorError):
+        yield not_one_tensor(crash, RULE, crash.failure.error)
+    elif crash.failure.phase == "backward":  # a loss may take two dtypes, but not its gradient
         losses = [call for call in crash.trace.calls if call.name in TARGET_LOSSES]
         mixed = [loss for loss in losses if _dtype_for(loss) != loss.inputs[1].dtype]
         yield from (_wrong_dtype(crash, loss, needs_proof=True) for loss in mixed)
