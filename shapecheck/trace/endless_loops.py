@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator, Sized
 from functools import lru_cache
 from time import process_time
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +28,7 @@ SECONDS_BETWEEN_LOOKS = 1.0  # of CPU time
 PATIENCE = 3  # looks in a row that see no progress
 
 _ENDLESS = (itertools.count, itertools.cycle, itertools.repeat)
+_ENDLESS_NAMES = frozenset(kind.__name__ for kind in _ENDLESS)
 Loop = ast.While | ast.For
 
 
@@ -41,20 +42,37 @@ class EndlessLoop(CannotFollow):
 class LoopWatch:
     """Watches the loops that run within its `with` block.
 
-    It looks from a thread of its own, as a loop may call nothing that shapecheck sees.
+    It looks from a thread of its own, as a loop may call nothing that shapecheck sees. That costs
+    more than a small check, so it starts only if the model's code has such a loop.
     """
+
+    def __init__(self) -> None:
+        self._is_needed = False
+        self._root: FrameType | None = None
+        self._watcher: threading.Thread | None = None
+
+    def notice(self, code: CodeType) -> None:
+        """This code may run."""
+        if not self._is_needed and _may_loop_without_end(code):
+            self._is_needed = True
+            self._start()
 
     def __enter__(self) -> None:
         self._root, self._watched = sys._getframe(1), threading.get_ident()
-        self._stalled: dict[tuple[FrameType, Loop], tuple[list[Any], int]] = {}
-        self._done = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="shapecheck", daemon=True)
-        self._watcher.start()
+        self._start()
+
+    def _start(self) -> None:
+        if self._is_needed and self._root:
+            self._stalled: dict[tuple[FrameType, Loop], tuple[list[Any], int]] = {}
+            self._done = threading.Event()
+            self._watcher = threading.Thread(target=self._watch, name="shapecheck", daemon=True)
+            self._watcher.start()
 
     def __exit__(self, *exception: object) -> None:
-        self._done.set()
-        self._watcher.join()
-        del self._root, self._stalled
+        if self._watcher:
+            self._done.set()
+            self._watcher.join()
+        self._root, self._stalled = None, {}
 
     def _watch(self) -> None:
         last_look = process_time()
@@ -74,7 +92,22 @@ class LoopWatch:
         return any(looks >= PATIENCE for _, looks in self._stalled.values())
 
 
-def _open_ended_loops(frame: FrameType | None, root: FrameType) -> Iterator[tuple[FrameType, Loop]]:
+@lru_cache(maxsize=4096)
+def _may_loop_without_end(code: CodeType) -> bool:
+    """A quick look at its text, which errs on the side of yes."""
+    last = max(filter(None, (line for _, _, line in code.co_lines())), default=0)
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno : last]
+    starts = (line.lstrip() for line in lines)
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    has_endless_iterator = not _ENDLESS_NAMES.isdisjoint(code.co_names)
+    return any(
+        start.startswith("while") or (has_endless_iterator and start.startswith("for "))
+        for start in starts
+    ) or any(map(_may_loop_without_end, nested))
+
+
+def _open_ended_loops(frame: FrameType | None, root: FrameType | None) -> Iterator[tuple[FrameType, Loop]]:
     while frame is not None and frame is not root:
         file = frame.f_code.co_filename
         if OWNERS[file] in (USER, LIBRARY):

@@ -63,11 +63,12 @@ class _Step:
         session.recorder.repairs = plan.call_repairs
         session.recorder.max_calls = plan.max_calls
         session.module_repairs = plan.module_repairs
+        self.loop_watch = LoopWatch()
         self.outside = session.recorder.scope
 
     def run(self) -> Trace:
         copies = self.session.copies
-        copies.saved = saved = SavedState()
+        copies.saved = saved = SavedState(self.loop_watch.notice)
         start: list[None] = []
         try:
             self._trace()
@@ -94,7 +95,7 @@ class _Step:
             _autograd(plan),
             NO_COLLECTING.applied() if guarded else nullcontext(),
             session.running(guarded),
-            LoopWatch() if guarded else nullcontext(),
+            self.loop_watch,
         ):
             try:
                 self._set_mode()

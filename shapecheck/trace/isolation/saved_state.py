@@ -54,7 +54,8 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that Python code may have made
 class SavedState:
     """The state of the user's objects before a run. Use it with torch's modes off."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_code: Callable[[CodeType], None] = lambda code: None) -> None:
+        self._on_code = on_code  # told of each function that the search enters
         self._places: list[Place] = []
         self._seen: dict[int, Any] = {}
         self._pending: deque[tuple[Any, int]] = deque()
@@ -122,6 +123,7 @@ class SavedState:
         namespace, cells = function.__globals__, function.__closure__ or ()
         owner = OWNERS[function.__code__.co_filename]
         if owner is USER or namespace.get("__name__") in self._modules:
+            self._on_code(function.__code__)
             names = _names_in(function.__code__)
             self._globals(namespace, None if "globals" in names else names)
             self._save(places.Fields(function, _DEFAULTS), LIBRARY_DEPTH)
