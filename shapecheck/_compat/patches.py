@@ -38,7 +38,8 @@ class Patches:
 
     A target is written "module:attribute", as in "torch.nn:Module.train". Its handler is called as
     `handler(*context, original, *args, **kwargs)`, where `context` is what `applied` was given. If
-    the handler is a method, a subclass's override is called instead.
+    the handler is a method, a subclass's override is called instead. A target that ends in "?" is
+    skipped if it is absent, as one may be in some versions of a library.
     """
 
     def __init__(self, all_threads: bool = False) -> None:
@@ -82,7 +83,11 @@ class Patches:
                 handler = getattr(type(context[0]), handler.__name__, handler)
             return owner, name, partial(handler, *context, _function_at(owner, name))
 
-        patches = (bound(*entry) for entry in self.handlers.items())
+        patches = (
+            bound(target.removesuffix("?"), handler)
+            for target, handler in self.handlers.items()
+            if target[-1] != "?" or _exists(target[:-1])
+        )
         return patched_all(patches, unless, self.all_threads)
 
 
@@ -98,6 +103,13 @@ def resolve(target: str) -> tuple[Any, str]:
     except (ImportError, AttributeError):
         raise unsupported(module.partition(".")[0], f"it has no `{module}.{path}`") from None
     return owner, name
+
+
+def _exists(target: str) -> bool:
+    try:
+        return bool(resolve(target))
+    except CannotCheckError:
+        return False
 
 
 def unsupported(library: str, reason: str) -> CannotCheckError:
@@ -167,7 +179,3 @@ def _descriptor_at(owner: object, name: str) -> Any:
 def _function_at(owner: object, name: str) -> Any:
     descriptor = _descriptor_at(owner, name)
     return descriptor.__func__ if descriptor else getattr(owner, name)
-
-
-def intercepted(owner: type, name: str, handler: Function) -> AbstractContextManager[None]:
-    return patched(owner, name, partial(handler, getattr(owner, name)))

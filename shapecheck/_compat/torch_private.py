@@ -39,7 +39,6 @@ except AttributeError as error:
 MODULE_BIRTH = "torch._C:_log_api_usage_once"  # `Module.__init__` calls it, with this event
 MODULE_BIRTH_EVENT = "python.nn_module"
 MODULE_RUN = "torch.nn:Module._call_impl"  # runs a module's hooks and its `forward`
-MODULE_CALL = nn.Module, "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile`
 CHECKPOINT_DESCRIBER = "_default_meta_extractor"  # notes each saved tensor's device
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"

@@ -107,7 +107,9 @@ def _may_loop_without_end(code: CodeType) -> bool:
     ) or any(map(_may_loop_without_end, nested))
 
 
-def _open_ended_loops(frame: FrameType | None, root: FrameType | None) -> Iterator[tuple[FrameType, Loop]]:
+def _open_ended_loops(
+    frame: FrameType | None, root: FrameType | None
+) -> Iterator[tuple[FrameType, Loop]]:
     while frame is not None and frame is not root:
         file = frame.f_code.co_filename
         if OWNERS[file] in (USER, LIBRARY):

@@ -136,16 +136,10 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
         raise CannotCheckError(
             "the model has a `training_step` but no `forward`: name one of its parts"
         )
-    if reason := sandbox.refusal(error):
+    if reason := why_untrustworthy(failure):
         raise _cannot_follow(trace, reason)
-    if _NO_GPU.search(message):
-        raise _cannot_follow(trace, f"its code needs a real GPU ({message})")
-    if isinstance(error, ValueError) and message.endswith("is read-only"):
-        raise _cannot_follow(trace, "it writes to a numpy array that is too large to put back")
     if isinstance(error, (ImportError, OSError, EOFError, MemoryError)):
         raise _cannot_follow(trace, f"it needs something that is not here ({message})")
-    if _NO_VALUES.search(message) or _is_our_fault(failure):
-        raise _cannot_follow(trace, f"it does something that meta tensors cannot ({message})")
     for guess in _conditions_behind_raise(trace):
         # The guess is cleared if the other way fails there too, or at an earlier guard.
         flipped = _try(replace(plan, flipped=plan.flipped ^ {guess.call.site}))
@@ -157,6 +151,22 @@ def _refuse_unless_real(trace: Trace, plan: Plan) -> None:
             guess = [guess for guess in trace.guesses if guess.kind != "branch"][-1]
             where = f" at {guess.call.site}" if guess.call.site else ""
             raise _cannot_follow(trace, f"it fails ({message}) after{where} {guess.text}")
+
+
+def why_untrustworthy(failure: Failure) -> str | None:
+    """Why a real run may not meet this failure, if that shows without running again."""
+    error, message = failure.error, str(failure.error).partition("\n")[0]
+    if reason := sandbox.refusal(error):
+        return reason
+    if _NO_GPU.search(message):
+        return f"its code needs a real GPU ({message})"
+    if isinstance(error, ValueError) and message.endswith("is read-only"):
+        return "it writes to a numpy array that is too large to put back"
+    if isinstance(error, (ImportError, OSError, EOFError, MemoryError)):
+        return None
+    if _NO_VALUES.search(message) or _is_our_fault(failure):
+        return f"it does something that meta tensors cannot ({message})"
+    return None
 
 
 def _fails_no_later(other: Failure, failure: Failure) -> bool:
