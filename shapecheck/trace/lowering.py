@@ -8,12 +8,13 @@ from types import FunctionType
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, ops
 from torch.overrides import TorchFunctionMode
 
-from shapecheck.trace import autocast, fused_calls
+from shapecheck.trace import autocast, fused_calls, indices
 from shapecheck.trace.state import TraceState
 
+_ONE_HOT = frozenset([F.one_hot, ops.aten.one_hot.default])
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -37,6 +38,8 @@ class Lowering:
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return self._run_open(func, args, kwargs)
+        if func in _ONE_HOT:
+            indices.check_one_hot(self.state, args, kwargs)
         kernel = fused_calls.KERNELS.get(func)
         if autocast.is_on():
             fused = kernel and partial(kernel, self.state, func)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,13 +13,20 @@ from shapecheck.ir.contents import MAX_ELEMENTS, Contents
 from shapecheck.ir.spec import dense, is_strided, map_leaves, meta_tensor, require, spec_of
 from shapecheck.ops import entry_for
 from shapecheck.trace.evaluate import for_real
-
-if TYPE_CHECKING:
-    from shapecheck.trace.dispatcher import Dispatcher
-    from shapecheck.trace.state import TraceState
+from shapecheck.trace.indices import LOOKUPS, check_operator
+from shapecheck.trace.state import TraceState
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
+_MAX_MADE = 2**26  # elements of a result that is made for real
+
+
+class Dispatcher(Protocol):
+    """The dispatch mode, as these functions use it."""
+
+    state: TraceState
+
+    def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
 
 def _lift(dispatcher: Dispatcher, op: OpOverload, tensor: Tensor) -> Tensor:
@@ -28,8 +35,14 @@ def _lift(dispatcher: Dispatcher, op: OpOverload, tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else state.lifted(tensor, not state.arrays_are_guesses)
 
 
+def _wait_for(state: TraceState, tensor: Tensor) -> None:
+    """Record that the host needs a value, and so waits for the device."""
+    state.launch("_local_scalar_dense", (spec_of(tensor),), None)
+
+
 def _scalar(dispatcher: Dispatcher, op: OpOverload, tensor: Tensor) -> Any:
     state = dispatcher.state
+    _wait_for(state, tensor)
     values, exact = state.read(tensor)
     value = values.item()
     if exact:
@@ -58,6 +71,7 @@ def _comparison(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: An
 
 def _nonzero(dispatcher: Dispatcher, op: OpOverload, mask: Tensor) -> Tensor:
     state = dispatcher.state
+    _wait_for(state, mask)
     operand = state.operand(mask)
     routed = operand.contents is not None and operand.contents.routed
     countable = operand.is_exact or routed or state.second_guess
@@ -106,7 +120,7 @@ def _has_mask(indices: list[Any]) -> bool:
 
 def _index(dispatcher: Dispatcher, op: OpOverload, x: Tensor, indices: list[Any]) -> Any:
     if not _has_mask(indices):
-        return NotImplemented
+        return _lookup(dispatcher, op, x, indices)
     return dispatcher.run(op, (x, _without_masks(dispatcher, x, indices, count=True)), {})
 
 
@@ -119,7 +133,7 @@ def _index_put(
     *rest: Any,
 ) -> Any:
     if not _has_mask(indices):
-        return NotImplemented
+        return _lookup(dispatcher, op, x, indices, values)
     if values.numel() == 1 and len(indices) == 1:
         _without_masks(dispatcher, x, indices, count=False)
         mask = indices[0][(..., *[None] * (x.ndim - indices[0].ndim))]
@@ -163,14 +177,32 @@ def _by_values(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any
 def _repeats(dispatcher: Dispatcher, op: OpOverload, repeats: Tensor, **kwargs: Any) -> Any:
     size = kwargs.get("output_size")
     if size is None:
-        return _by_values(dispatcher, op, repeats)
+        return _sized_by(torch.sum, dispatcher, op, repeats)
     return dispatcher.state.made(meta_tensor(dense((size,), repeats.dtype)), None)
 
 
 def _bin_counts(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    counts = _by_values(dispatcher, op, *args, **kwargs)
+    counts = _sized_by(torch.max, dispatcher, op, *args, **kwargs)
     dispatcher.state.other_flops += args[0].numel()
     return counts
+
+
+def _sized_by(
+    measure: Callable[[Tensor], Tensor],
+    dispatcher: Dispatcher,
+    op: OpOverload,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A few large values could make the real result take all the memory."""
+    if 0 < args[0].numel() <= MAX_ELEMENTS:
+        values, _ = dispatcher.state.read(args[0])
+        with for_real():
+            size = int(measure(values))
+        if size > _MAX_MADE:
+            name = op.overloadpacket.__name__
+            dispatcher.state.give_up(f"`{name}` needs real values, and {size:,} are too many")
+    return _by_values(dispatcher, op, *args, **kwargs)
 
 
 def without_meta_kernel(state: TraceState, op: OpOverload, args: Any, kwargs: Any, why: str) -> Any:
@@ -237,35 +269,9 @@ def on_stand_ins(state: TraceState, op: OpOverload, args: Any, kwargs: Any, why:
     return map_leaves(result, Tensor, lifted)
 
 
-def _lookup(dispatcher: Dispatcher, op: OpOverload, table: Tensor, ids: Tensor, *rest: Any) -> Any:
-    """Positions past the end of their table are a common crash, and often have known values."""
-    if table.ndim:
-        _check_range(dispatcher.state, ids, len(table), "rows", ignored=None)
+def _lookup(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    check_operator(dispatcher.state, op, args, kwargs)
     return NotImplemented
-
-
-def _class_loss(
-    dispatcher: Dispatcher, op: OpOverload, scores: Tensor, target: Tensor, *rest: Any
-) -> Any:
-    classes = scores.shape[1 if scores.ndim > 1 else 0]
-    _check_range(dispatcher.state, target, classes, "classes", ignored=rest[2])
-    return NotImplemented
-
-
-def _check_range(
-    state: TraceState, indices: Tensor, count: int, of: str, ignored: int | None
-) -> None:
-    state.repeatable = False
-    if indices.dtype not in (torch.int64, torch.int32) or not state.operand(indices).is_exact:
-        return
-    values, _ = state.read(indices)
-    with for_real():
-        used = values if ignored is None else values[values != ignored]
-        low, high = map(int, used.aminmax()) if used.numel() else (0, -1)
-    require(
-        low >= 0 and high < count,
-        f"the index {low if low < 0 else high} is out of range for {count} {of}",
-    )
 
 
 def _nothing(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> None:
@@ -273,14 +279,12 @@ def _nothing(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) 
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name + in_place: _lookup for name in LOOKUPS for in_place in ("", "_")},
     "lift_fresh": _lift,
     "_local_scalar_dense": _scalar,
     "equal": _comparison,
     "allclose": _comparison,
     "nonzero": _nonzero,
-    "embedding": _lookup,
-    "nll_loss_forward": _class_loss,
-    "nll_loss2d_forward": _class_loss,
     "_nested_tensor_from_mask_left_aligned": lambda *operands: True,  # padding is at the end
     "index": _index,
     "masked_select": _masked_select,

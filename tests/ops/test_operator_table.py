@@ -71,10 +71,10 @@ def convolution(draw, a, b, c):
     floats = st.sampled_from([torch.float32] * 9 + [torch.float64])
     x = draw(tensors(2, 2 * groups, b, c, dtypes=floats))
     weight = draw(tensors(2 * groups, 2, kernel, kernel, dtypes=floats)).contiguous()
-    bias = draw(st.none() | tensors(2 * groups, dtypes=floats))
+    bias = draw(st.none() | tensors(2 * groups, dtypes=st.just(x.dtype)))  # oneDNN alone checks
     stride, padding, dilation = ([draw(SMALL)] * 2, [draw(SMALL) - 1] * 2, [draw(SMALL)] * 2)
-    if transposed:  # an empty output or an odd bias passes some CPU kernels and not others
-        assume(min(x.shape[2:]) > 2 * padding[0] and (bias is None or bias.dtype == x.dtype))
+    # Some of the CPU's kernels take an empty result, and others raise or crash. We refuse it.
+    assume(not transposed or min(x.shape[2:]) > 2 * padding[0])
     return x, weight, bias, stride, padding, dilation, transposed, [0, 0], groups
 
 
