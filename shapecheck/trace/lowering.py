@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, ops
 from torch.overrides import TorchFunctionMode
 
-from shapecheck.trace import autocast, fused_calls, indices
+from shapecheck.trace import autocast, devices, fused_calls, indices
 from shapecheck.trace.state import TraceState
 
 _ONE_HOT = frozenset([F.one_hot, ops.aten.one_hot.default])
@@ -40,6 +40,8 @@ class Lowering:
             return self._run_open(func, args, kwargs)
         if func in _ONE_HOT:
             indices.check_one_hot(self.state, args, kwargs)
+        if kwargs and (generator := kwargs.get("generator")):
+            devices.check_generator(generator, self.state.label)
         kernel = fused_calls.KERNELS.get(func)
         if autocast.is_on():
             fused = kernel and partial(kernel, self.state, func)

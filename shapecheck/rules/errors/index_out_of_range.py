@@ -126,7 +126,7 @@ def _integer_out_of_range(call: Call) -> tuple[int, int] | None:
 
 
 def _by_axis(index: object, ndim: int) -> dict[int, object]:
-    """The items of `x[…]`, each under the first axis that it takes. Nothing if they are too many."""
+    """The items of `x[…]`, each under the first axis that it takes; none if there are too many."""
     items = index if isinstance(index, tuple) else (index,)
     spare = ndim - sum(map(axes_indexed, items))
     starts = accumulate((spare if item is ... else axes_indexed(item) for item in items), initial=0)
