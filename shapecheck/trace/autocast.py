@@ -18,7 +18,7 @@ from shapecheck._compat import autocast_hook
 from shapecheck._compat.patches import Patches
 from shapecheck._compat.torch_private import OpOverload, schema
 from shapecheck.ir.spec import RefusalError, map_leaves, require
-from shapecheck.trace.devices import CPU
+from shapecheck.trace.devices import CPU, is_accelerator
 from shapecheck.trace.state import TraceState
 from shapecheck.trace.values import tensors_in
 
@@ -75,9 +75,14 @@ class Autocast:
 
     def _device(self) -> str | None:
         """Whose autocast applies to the running call."""
-        if torch.is_autocast_enabled("cpu"):
-            return self.state.device
-        return None if self.state.label is CPU else "cuda"
+        label = self.state.label
+        on_cpu, on_cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        if is_accelerator(label):
+            return "cuda" if on_cuda else None
+        # With both switches on, a CPU tensor belongs to a model that has yet to be moved.
+        if on_cuda and self.state.device == "cuda" and (on_cpu or label is not CPU):
+            return "cuda"
+        return "cpu" if on_cpu else None
 
     def _on_operator(self, device: str, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if not autocast_hook.has_rule(op, device):
@@ -95,7 +100,7 @@ class Autocast:
     def _run_cast(
         self, function: Callable[..., Any], name: str, device: str, args: Any, kwargs: Any
     ) -> Any:
-        dtype = torch.get_autocast_dtype(device if torch.is_autocast_enabled(device) else "cpu")
+        dtype = torch.get_autocast_dtype(device)
         cached = torch.is_autocast_cache_enabled()
         if name in _WIDEST[device]:
             dtype = _widest(tensors_in((args, kwargs)), dtype)

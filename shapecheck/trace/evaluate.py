@@ -157,7 +157,9 @@ def _call(contents: Contents, real: Any) -> Any:
     assert func is not None
     args, kwargs = map_leaves((contents.args, contents.kwargs or {}), Operand, real)
     if "device" in kwargs:
-        kwargs = {**kwargs, "device": torch.device("cpu"), "pin_memory": False}
+        kwargs = {**kwargs, "device": torch.device("cpu")}
+    if kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
     if isinstance(func, OpOverload) and torch.Tag.nondeterministic_seeded in func.tags:
         return func.overloadpacket(*args, **{**kwargs, "generator": _seeded(0)})
     return func(*args, **kwargs)
