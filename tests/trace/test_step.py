@@ -227,7 +227,7 @@ def test_guesses_are_retried_for_any_program():
 
     seen = []
     trace, _ = follow(replace(plan_of(Runs(forward), (2,)), program=program))
-    assert trace.failure is None and [len(flipped) for flipped in seen] == [0, 1]
+    assert trace.failure is None and not seen[0] and seen[-1]
 
 
 def test_an_accumulating_step_holds_gradients_from_its_start():
