@@ -19,7 +19,7 @@ def not_one_tensor(crash: Crash, rule: str, error: NotOneTensorError) -> Diagnos
     maker = next((value.call for value in outputs if value.call), None)
     return crash.diagnosis(
         rule,
-        f"`{name}` takes one tensor, but `forward` returns a `{error.kind}`",
+        f"`{name}` takes one tensor, not the `{error.kind}` that `forward` returns",
         help,
         label=f"it holds {', '.join(str(value.spec) for value in outputs[:3])}"
         + ", …" * (len(outputs) > 3),
