@@ -8,6 +8,7 @@ from written_models import WrittenModel, source
 
 import shapecheck
 from shapecheck.report import catalog
+from shapecheck.rules.crashes import recovery
 
 
 def fix(model, finding):
@@ -190,6 +191,19 @@ def test_the_fix_makes_the_model_run(rule, case, tmp_path):
     follow(model, report.problems[0])
     fixed, _ = model.run_for_real()
     assert report.params == sum(parameter.numel() for parameter in fixed.parameters())
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_the_rule_is_the_same_where_no_repair_can_be_run(rule, tmp_path, monkeypatch):
+    """As in a script."""
+
+    def refuse(plan):
+        raise shapecheck.CannotCheckError("it cannot be run again")
+
+    monkeypatch.setattr(recovery, "follow", refuse)
+    for case, (_, init, forward, *data) in CASES[rule].items():
+        model = WrittenModel(tmp_path / f"{case}.py", source(init, forward), *data)
+        assert model.analyze(live=True).problems[0].rule == rule, case
 
 
 def test_the_fix_ends_a_device_mismatch(tmp_path):

@@ -44,6 +44,7 @@ class Diagnosis(NamedTuple):
     rank: Rank
     repair: Repair | None = None
     needs_proof: bool = False  # it counts only if its repair gets the run past the failure
+    is_evident: bool = False  # it counts all the same where, as in a script, no repair can be run
     is_approximate: bool = False  # the real fix may give other shapes than the repair does
     fixes_with: FixesWith | None = None
     shows_in: Callable[[Value], bool] | None = None  # outputs whose shape the fix would decide
@@ -112,6 +113,7 @@ class Crash:
         fix: Site | None = None,
         repair: Repair | None = None,
         needs_proof: bool = False,
+        is_evident: bool = False,
         is_approximate: bool = False,
         fixes: Sequence[Fix | None] = (),
         fixes_with: FixesWith | None = None,
@@ -124,4 +126,6 @@ class Crash:
         )
         found = finding(self.trace, rule, message, help, at=at, fix=fix, label=label, site=site)
         found = with_fixes(found, fixes_with(()) if fixes_with else fixes)
-        return Diagnosis([found], rank, repair, needs_proof, is_approximate, fixes_with, shows_in)
+        return Diagnosis(
+            [found], rank, repair, needs_proof, is_evident, is_approximate, fixes_with, shows_in
+        )

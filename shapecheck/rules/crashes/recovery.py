@@ -133,7 +133,7 @@ def _furthest(run: Run, diagnoses: Sequence[Diagnosis]) -> tuple[Diagnosis, Run 
             return diagnosis, after
         if after and after.progress > (best[1] if best else run).progress:
             best = diagnosis, after
-        elif not diagnosis.needs_proof:
+        elif not diagnosis.needs_proof or (after is None and diagnosis.is_evident):
             unproven = unproven or (diagnosis, after)
             if diagnosis.repair is None:
                 break

@@ -112,6 +112,7 @@ def _batch_first(
             repair=repairs.wherever(scope, instead, lambda _: True),
             fixes=[edits.fix("pass `batch_first=True`", change, safe=True)],
             needs_proof=True,
+            is_evident=True,
         )
 
 

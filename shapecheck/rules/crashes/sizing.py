@@ -168,4 +168,5 @@ def joined_along_the_wrong_axis(crash: Crash, layer: LayerInput, rule: str) -> I
             repair=repairs.joining(join, axis),
             fixes=[edits.fix(f"join along axis {axis}", change, safe=True)],
             needs_proof=True,
+            is_evident=True,
         )

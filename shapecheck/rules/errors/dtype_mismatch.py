@@ -39,6 +39,7 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -72,6 +73,9 @@ _MASKS = {
     "scaled_dot_product_attention": "attn_mask",
 }
 _LOGICAL = ("invert", "and", "or", "xor", "bitwise_not", "bitwise_and", "bitwise_or")
+_ABOUT_DTYPES = re.compile(
+    r"dtype|type|bool|not implemented for", re.IGNORECASE
+)  # in torch's errors
 _AS_INDICES, _AS_MASK = "int64 indices", "a bool mask"
 
 
@@ -156,6 +160,7 @@ def _diagnoses(crash: Crash, need: Need) -> Iterator[Diagnosis]:
         rank=Rank.CLEAR if need.is_certain else Rank.LIKELY,
         label=f"{value.spec}, from {phrases.origin_of(origin)}",
         needs_proof=not need.is_certain,
+        is_evident=bool(_ABOUT_DTYPES.search(str(crash.failure.error))),
         fixes=_casts(crash, need, origin, cast),
     )
     if (given := crash.given(origin)) and (not need.what or value is origin):

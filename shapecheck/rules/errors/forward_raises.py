@@ -131,6 +131,7 @@ def _tuple_for_a_tensor(crash: Crash) -> Iterator[Diagnosis]:
             edits.fix("keep the first item", first, safe=_gives_its_result_first(maker, is_layer))
         ],
         needs_proof=True,
+        is_evident="tuple" in str(error) or "return_types" in str(error),
     )
 
 

@@ -107,7 +107,7 @@ def _refused_write(crash: Crash, call: Call) -> Iterator[Diagnosis]:
     fixes = [] if x.weight else [_fix(call)]
     repair = repairs.with_operand(call, x, lambda tensor: tensor.clone())
     yield crash.diagnosis(
-        RULE, message, help, about=x, repair=repair, needs_proof=True, fixes=fixes
+        RULE, message, help, about=x, repair=repair, needs_proof=True, is_evident=True, fixes=fixes
     )
 
 

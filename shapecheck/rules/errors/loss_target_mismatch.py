@@ -153,6 +153,7 @@ def _wrong_dtype(crash: Crash, loss: Call, needs_proof: bool) -> Diagnosis:
         at=loss,
         repair=_repair(loss),
         needs_proof=needs_proof,
+        is_evident="dtype" in str(crash.failure.error),
         fixes=[_fix(crash, loss, f"target.{phrases.cast_to(wanted)}")],
     )
 

@@ -185,6 +185,7 @@ def _ran_on_rows(crash: Crash, loss: Call) -> Iterator[Diagnosis]:
                 repair=repairs.at_layer(layer, _flat_and_resized),
                 fixes_with=partial(_flatten_and_resize, crash, layer),
                 needs_proof=True,
+                is_evident=True,
             )
             return
 

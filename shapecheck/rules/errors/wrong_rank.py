@@ -48,7 +48,7 @@ from operator import methodcaller
 
 from shapecheck.ir.families import RECURRENT
 from shapecheck.ir.graph import Call, Value
-from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin
+from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin, trail
 from shapecheck.ir.spec import Shape
 from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, probing, ranks, repairs, sizing
@@ -97,6 +97,16 @@ def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
         repair=repairs.replacing(call, lambda tensor: tensor.squeeze(others)),
         fixes=[edits.fix("keep the batch axis", change, safe=True)],
         needs_proof=True,
+        is_evident=_reaches_unchanged(call, crash),
+    )
+
+
+def _reaches_unchanged(squeeze: Call, crash: Crash) -> bool:
+    """Whether the tensor that fails still has as few axes as `squeeze` left, and the right size."""
+    rank = squeeze.outputs[0].ndim
+    has_wrong_size = crash.layer_input and crash.layer_input.has_wrong_size
+    return not has_wrong_size and any(
+        value.ndim == rank and squeeze in trail(value) for value in crash.place.inputs
     )
 
 
@@ -116,6 +126,7 @@ def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:
             about=got,
             repair=repairs.with_input(given, shape=shape),
             needs_proof=True,
+            is_evident=_flattened_as_a_batch(crash) is not None,
         )
 
 

@@ -54,13 +54,13 @@ from shapecheck.ir.arguments import argument
 from shapecheck.ir.families import ATTENTIONS, COPIES, DROPOUTS
 from shapecheck.ir.graph import Call, Scope, Trace
 from shapecheck.ir.queries import calls_in, downstream
-from shapecheck.ir.sites import Site
 from shapecheck.report import Finding
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 from shapecheck.rules.building import building_site, users_methods
 from shapecheck.rules.context import Context, prediction_run
-from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.findings import calling_sites, finding, is_in_loss, site_of
+from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.wording import called
 
@@ -79,8 +79,7 @@ def check(context: Context) -> Iterator[Finding]:
     active = _active(trace)
     if active and trace.training:
         doubtful = [call for call in active if not _follows_mode(call)]
-        still_on = _sites_active_in_eval(context) if doubtful else set()
-        active = [call for call in doubtful if site_of(call) in still_on]
+        active = _still_active_in_eval(context, doubtful) if doubtful else []
     for call in active:
         yield _stays_on(trace, call)
 
@@ -146,9 +145,26 @@ def _written(call: Call, name: str) -> str:
     return ast.unparse(code.node) if code else ""
 
 
-def _sites_active_in_eval(context: Context) -> set[Site | None]:
-    trace = prediction_run(context.plan)
-    return set(map(site_of, _active(trace))) if trace else set()
+def _still_active_in_eval(context: Context, calls: list[Call]) -> list[Call]:
+    """A script's step cannot be run again. There, no code around the call may read the mode."""
+    if trace := prediction_run(context.plan):
+        sites = set(map(site_of, _active(trace)))
+        return [call for call in calls if site_of(call) in sites]
+    return [call for call in calls if is_users_choice(call) and not _may_read_mode(call)]
+
+
+def _may_read_mode(call: Call) -> bool:
+    """Whether it is conditional, is given a setting from outside, or is outside any model."""
+    is_conditional = any(
+        code.is_within(ast.If, ast.IfExp)
+        for code in map(edits.expression_at, calling_sites(call))
+        if code
+    )
+    rate = _written(call, _rate_name(call))
+    is_told = (
+        _written(call, "training") not in ("", "True") or "training" in rate or rate.isidentifier()
+    )
+    return is_in_loss(call) or is_conditional or is_told or call.name in _DRAWS
 
 
 def _stays_on(trace: Trace, call: Call) -> Finding:
