@@ -30,6 +30,8 @@ try:
     set_grad_enabled = _C._set_grad_enabled
     pack_sequences = _C._VariableFunctions._pack_padded_sequence
     unpack_sequences = _C._VariableFunctions._pad_packed_sequence
+    rebuild_meta_tensor = torch._utils._rebuild_meta_tensor_no_storage
+    rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor
     to_copy = torch.ops.aten._to_copy.default
     parse_to = _C._nn._parse_to  # gives the device, dtype, `non_blocking` and memory format
     factories = torch.utils._device._device_constructors
@@ -167,6 +169,15 @@ def _may_be_packed(saved: Any) -> bool:
 def has_cpp_holders(tensor: torch.Tensor) -> bool:
     """Whether anything but its Python object holds the tensor: a view of it, or autograd."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written to; tensors made under `inference_mode` keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_base(tensor: torch.Tensor) -> bool:

@@ -90,6 +90,16 @@ def current_site(frame: FrameType | None) -> Site | None:
     return library
 
 
+class _BuildingSites(tuple[Site, ...]):
+    """They are kept on the module, which the user may copy or pickle. Code cannot be pickled."""
+
+    def __deepcopy__(self, memo: object) -> _BuildingSites:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
 def building_sites(frame: FrameType | None, module: object) -> tuple[Site, ...]:
     """The line that builds a module, and the few that led to it, innermost first."""
     sites: list[Site] = []
@@ -102,7 +112,7 @@ def building_sites(frame: FrameType | None, module: object) -> tuple[Site, ...]:
             if not is_own:
                 sites.append(_site_of(frame))
         frame = frame.f_back
-    return tuple(sites)
+    return _BuildingSites(sites)
 
 
 def raising_sites(error: BaseException) -> list[Site]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from bisect import bisect_left
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,6 +59,11 @@ class AllocationLog:
         storage.block = block = Block(storage, _release)
         self._enter(block, storage.nbytes(), device, call)
         return block
+
+    def blocks_born(self, start: int, end: int) -> list[Block]:
+        """Those born from tick `start` up to `end`. It is for a log that is not closed yet."""
+        first, last = (bisect_left(self.blocks, tick, key=attrgetter("born")) for tick in (start, end))
+        return self.blocks[first:last]
 
     def borrow(self, nbytes: int, call: Call | None) -> None:
         """Note memory that a kernel takes and gives back before it returns."""

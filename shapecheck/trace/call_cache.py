@@ -75,6 +75,8 @@ class CallCache:
             result, old = tensors[0], call.inputs[0]
             old.block.contents = _contents(cached, call, old.spec, old)
             old.block.version += 1
+            if not result.is_inference():  # autograd must know of the write
+                torch.autograd.graph.increment_version(result)
             self.values.record_write(call, result, old)
         else:
             with dispatch_off():

@@ -49,6 +49,7 @@ class Recorder(TorchFunctionMode):
         self.call_cache = CallCache(state, values)
         self.scope = scope
         self.has_backward = False
+        self.caches_beside_autograd = False  # a script has long stretches without gradients
         self.repairs: Sequence[CallRepair] = ()
         self.max_calls = MAX_CALLS
 
@@ -59,7 +60,7 @@ class Recorder(TorchFunctionMode):
         state = self.state
         tensors: list[Tensor] = []
         inputs: list[Value] = []
-        key: list[Any] = [func, state.device, torch.get_default_dtype()]
+        key: list[Any] = [func, torch.get_default_dtype()]
         try:
             held = self.values.capture(args, tensors, inputs, key)
             held_kwargs = (
@@ -82,9 +83,9 @@ class Recorder(TorchFunctionMode):
             state.blamed = call
         try:
             kwargs = self._place(call, kwargs)
-            # With a backward, autograd must see each call, if only to count writes.
-            if run is None and not self.has_backward and may_repeat(call, key, state):
-                result = self._run_cached(call, tuple(key), args, kwargs, tensors)
+            uses_cache = self.caches_beside_autograd or not self.has_backward
+            if run is None and uses_cache and may_repeat(call, key, state):
+                result = self._run_cached(call, (*key, state.device), args, kwargs, tensors)
             else:
                 result = self._run(call, run or self.lowering.run, args, kwargs, tensors)
         except Exception as error:
@@ -100,6 +101,10 @@ class Recorder(TorchFunctionMode):
             if index >= self.max_calls:
                 state.give_up(f"the model makes more than {index:,} torch calls in one run")
         return result
+
+    def record_stray(self, op: Any, args: Any, kwargs: dict[str, Any], run: Runner) -> Any:
+        """Record an ATen call that no torch function led to, as in TorchScript."""
+        return self.record(op, args, kwargs, run)
 
     def _place(self, call: Call, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Choose the label for the call's results, and keep them on meta."""

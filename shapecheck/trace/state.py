@@ -24,6 +24,7 @@ from shapecheck.ir.recording import Recording
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import dense, meta_tensor, spec_of
 from shapecheck.ir.storage import AllocationLog, Block
+from shapecheck.trace.devices import is_accelerator
 from shapecheck.trace.evaluate import Evaluator
 
 MAX_GUESSES_AT_ONE_LINE = 5_000  # within one call of a module
@@ -53,6 +54,7 @@ class TraceState:
         self.calls, self.kernels = self.recording.calls, self.recording.kernels
         self.guesses, self.uncounted = self.recording.guesses, self.recording.uncounted
         self.phase = "forward"
+        self.follows_devices = False  # whether `device` is that of each call's own tensors
         # Without gradients, a call that is answered from the cache reaches no ATen operator.
         self.keeps_cached_kernels = False
         self.evaluator = Evaluator(signed=second_guess)
@@ -149,4 +151,11 @@ class TraceState:
     def find_call_being_differentiated(self) -> None:
         node = current_autograd_node()
         if node is not None and not hasattr(node, "variable"):  # else it only stores a gradient
-            self.blamed = self.call_that_made(node)
+            self.blamed = call = self.call_that_made(node)
+            if self.follows_devices and call and call.outputs:
+                self.place(call.outputs[0].block.device)
+
+    def place(self, label: torch.device | None) -> None:
+        """Take the following ATen calls to run on this device."""
+        self.label = label
+        self.device = "cuda" if is_accelerator(label) else "cpu"

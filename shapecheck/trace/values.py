@@ -143,8 +143,12 @@ class Values:
         except ForeignTensorError:
             return self.of(self.meta_copy_of(tensor))
 
+    def is_traced(self, tensor: Tensor) -> bool:
+        with functions_off():
+            return tensor.is_meta
+
     def adopt(self, tree: Any) -> Any:
-        """Put copies in the place of foreign tensors."""
+        """Put meta copies in the place of foreign tensors."""
         return map_leaves(tree, Tensor, lambda t: t if self._own_block(t) else self.meta_copy_of(t))
 
     def _own_block(self, tensor: Tensor) -> Block | None:
