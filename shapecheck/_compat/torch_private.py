@@ -188,6 +188,34 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def single_process_iterator(loader: Any, samples: Any) -> Any:
+    """A loader's iterator as it would be with no workers, which takes its items from `samples`."""
+    alone = object.__new__(type(loader))
+    vars(alone).update(vars(loader), num_workers=0, timeout=0, pin_memory=False)
+    iterator: Any = torch.utils.data.dataloader._SingleProcessDataLoaderIter(alone)
+    iterator._dataset_fetcher.dataset = samples
+    return iterator
+
+
+def drop_batch(iterator: Any) -> None:
+    """Draw a batch's indices, and none of its samples."""
+    iterator._next_index()
+
+
+def inner_schedulers(scheduler: Any) -> Sequence[Any]:
+    return getattr(scheduler, "_schedulers", ())
+
+
+def skip_scheduler_steps(scheduler: Any, count: int) -> None:
+    """Where the rate has a formula, it is set as if the steps had been taken."""
+    if hasattr(scheduler, "last_epoch"):
+        scheduler.last_epoch += count
+    if hasattr(scheduler, "_get_closed_form_lr"):
+        rates = scheduler._last_lr = scheduler._get_closed_form_lr()
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+
+
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 

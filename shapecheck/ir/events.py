@@ -165,7 +165,9 @@ class Skip(Event):
     """Turns of a loop are passed over."""
 
     loop: LoopRun
-    repeats: Sequence[tuple[Position, Position, int]]  # stretches that ran, and how often they recur
+    repeats: Sequence[
+        tuple[Position, Position, int]
+    ]  # stretches that ran, and how often they recur
 
 
 def sites_of(*events: Event | None) -> list[Site]:

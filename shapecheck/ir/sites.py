@@ -90,6 +90,13 @@ def current_site(frame: FrameType | None) -> Site | None:
     return library
 
 
+def users_site(frame: FrameType | None) -> Site | None:
+    """The innermost of the user's own lines that are running."""
+    while frame is not None and OWNERS[frame.f_code.co_filename] is not USER:
+        frame = frame.f_back
+    return frame and _site_of(frame)
+
+
 class _BuildingSites(tuple[Site, ...]):
     """They are kept on the module, which the user may copy or pickle. Code cannot be pickled."""
 

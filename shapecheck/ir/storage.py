@@ -62,7 +62,9 @@ class AllocationLog:
 
     def blocks_born(self, start: int, end: int) -> list[Block]:
         """Those born from tick `start` up to `end`. It is for a log that is not closed yet."""
-        first, last = (bisect_left(self.blocks, tick, key=attrgetter("born")) for tick in (start, end))
+        first, last = (
+            bisect_left(self.blocks, tick, key=attrgetter("born")) for tick in (start, end)
+        )
         return self.blocks[first:last]
 
     def borrow(self, nbytes: int, call: Call | None) -> None:

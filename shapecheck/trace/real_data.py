@@ -38,6 +38,7 @@ _NOISE = frozenset([torch.rand, torch.randn, torch.normal, torch.rand_like, torc
 _FROM_DATA = frozenset([torch.tensor, torch.as_tensor, torch.asarray])
 _MOVES = frozenset([Tensor.to, Tensor.type])
 _GRADIENT_SWITCHES = frozenset([Tensor.requires_grad_, properties.requires_grad.__set__])
+_BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward])
 _NEVER_REAL = frozenset([Tensor.cuda, Tensor.pin_memory, torch_private.parse_to])
 
 
@@ -70,6 +71,8 @@ class RealDataMode(FunctionMode):
                     return func(*args, **_unpinned(kwargs))
             if not all([tensor.is_meta for tensor in tensors]):
                 args, kwargs = self._lifted(func, args, kwargs)
+            if func in _BACKWARDS:  # it is no one call, and its session takes it from here
+                return func(*args, **kwargs)
         return super().__torch_function__(func, types, args, _unpinned(kwargs))
 
     def record_stray(self, op: Any, args: Any, kwargs: dict[str, Any], run: Runner) -> Any:

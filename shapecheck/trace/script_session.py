@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from shapecheck._compat.patches import Patches
 from shapecheck.config.cards import Card
-from shapecheck.trace import guards, pretend_gpu
+from shapecheck.trace import pretend_gpu
+from shapecheck.trace.isolation.settings import torch_settings_restored
 from shapecheck.trace.real_data import RealDataMode
 from shapecheck.trace.session import Session
 from shapecheck.trace.state import TraceState
@@ -54,7 +55,7 @@ class ScriptSession(Session):
         with (
             pretend_gpu.pretending(self.state, self.device, self.devices, unless=is_paused),
             _PATCHES.applied(self, unless=is_paused),
-            guards.torch_settings_restored(),
+            torch_settings_restored(),
         ):
             yield
 
