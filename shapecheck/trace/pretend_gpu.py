@@ -86,8 +86,8 @@ GPU.returns(_Idle(), *_accelerator("current_stream"))
 GPU.returns("", *_cuda("memory_summary"))
 GPU.returns(
     None,
-    *_cuda("""init _lazy_init set_device set_stream synchronize empty_cache ipc_collect seed seed_all
-    manual_seed manual_seed_all set_rng_state set_rng_state_all reset_peak_memory_stats
+    *_cuda("""init _lazy_init set_device set_stream synchronize empty_cache ipc_collect seed
+    seed_all manual_seed manual_seed_all set_rng_state set_rng_state_all reset_peak_memory_stats
     reset_max_memory_allocated reset_accumulated_memory_stats set_per_process_memory_fraction
     nvtx.range_push nvtx.range_pop nvtx.mark"""),
     *_accelerator("set_device_index synchronize empty_cache"),

@@ -21,7 +21,6 @@ from shapecheck.ir.families import PRODUCTS
 from shapecheck.ir.graph import Call, Scope
 from shapecheck.ir.spec import META, map_leaves
 from shapecheck.trace import handlers
-from shapecheck.trace.devices import is_accelerator
 from shapecheck.trace.function_mode import FunctionMode
 from shapecheck.trace.handlers.registry import properties
 from shapecheck.trace.lifting import Lifter
@@ -69,7 +68,7 @@ class RealDataMode(FunctionMode):
                 self.real_calls += 1
                 with dispatch_off():
                     return func(*args, **_unpinned(kwargs))
-            if not all([tensor.is_meta for tensor in tensors]):
+            if not all(tensor.is_meta for tensor in tensors):
                 args, kwargs = self._lifted(func, args, kwargs)
             if func in _BACKWARDS:  # it is no one call, and its session takes it from here
                 return func(*args, **kwargs)
