@@ -1,35 +1,63 @@
-"""The largest batch that fits a memory limit."""
+"""The largest batch, or size of a named dimension, that runs on a device of a given size."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
 from shapecheck.cost.memory import Hardware, MemoryUse
+from shapecheck.cost.search import SizeSearch
+from shapecheck.cost.workload import Workload
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import Trace
 from shapecheck.report import Fit, Memory
 from shapecheck.report.units import size
+from shapecheck.support.spelling import unknown
 from shapecheck.trace import Input, Plan, follow
 from shapecheck.trace.guards import collector_paused
 from shapecheck.trace.inputs import inputs_in
 
-MAX_BATCH = 2**40
-_MAX_ESTIMATES = 12  # tries, before the search falls back on halving
+HEADROOM = 0.1  # the share of the device that `safe_batch` leaves free
+
+# A model that loops over the dimension in Python takes as much longer to follow as that is larger.
+_CALLS_GROWTH, _CALLS_ALWAYS_ALLOWED = 4, 25_000
 
 
 @collector_paused()
+def largest_size(
+    plan: Plan, trace: Trace, hardware: Hardware, limit: int, batch: str | None, vary: str | None
+) -> Fit:
+    """`trace` is the plan's own. `batch` names the batch dimension, and `vary` the one to change."""
+    max_calls = max(_CALLS_GROWTH * len(trace.calls), _CALLS_ALWAYS_ALLOWED)
+    axis = _Axis(replace(plan, max_calls=min(max_calls, plan.max_calls)), hardware, vary or batch)
+    search = SizeSearch(axis.workload, axis.size, MemoryUse(trace, hardware).workload)
+    most = search.largest(limit)
+    is_batch = axis.name == batch
+    if is_batch and len(search.runs) == 1 and (failed := axis.errors.keys() - {1}):
+        raise CannotCheckError(
+            f"cannot find the largest batch: the model fails with a batch of {min(failed)} "
+            f"({axis.errors[min(failed)]}). If the batch is not the first axis, name it `B`"
+        )
+    fit = Fit(limit, most, 0, dimension=None if is_batch else axis.name, headroom=HEADROOM)
+    if not most:
+        return replace(fit, advice=tuple(_advice(axis, min(search.runs), limit)))
+    safe = search.estimate(int(limit * (1 - HEADROOM)), below=most + 1)
+    if not axis.errors.keys() - {1}:
+        return replace(fit, safe_batch=safe)
+    # Not every size will do, so this one too must be run.
+    safe = safe if safe == most else search.largest(int(limit * (1 - HEADROOM)))
+    above = min((tried for tried in axis.errors if tried > most), default=None)
+    advice = [f"the model fails at {above:,}: {axis.errors[above]}"] if above else []
+    return replace(fit, safe_batch=safe, advice=tuple(advice))
+
+
 def largest_batch(
     plan: Plan, hardware: Hardware, limit: int, memory: Memory, name: str | None
 ) -> Fit:
-    """`memory` is that of the plan as it stands, and `name` the batch dimension's, if any."""
-    batches = _Batches(plan, hardware, memory, name)
-    most = batches.largest(lambda memory: memory.peak, limit)
-    safe = batches.largest(lambda memory: memory.required, limit, below=most + 1, slack=0.01)
-    return Fit(limit, most, safe, () if most else tuple(_advice(batches, limit)))
+    return largest_size(plan, follow(plan)[0], hardware, limit, name, None)
 
 
 def doubts_about_the_batch(trace: Trace) -> tuple[str, ...]:
@@ -38,131 +66,85 @@ def doubts_about_the_batch(trace: Trace) -> tuple[str, ...]:
     return ("the batch was taken to be the first axis; if it is another, name it, as in `100,B,8`",)
 
 
-class _Batches:
-    """The plan's memory at any batch size. Unless named, it is the first input's first axis."""
+class _Axis:
+    """A plan at any size of one dimension. Unless named, that is the first input's first axis."""
 
-    def __init__(self, plan: Plan, hardware: Hardware, memory: Memory, name: str | None) -> None:
-        self.name = name
+    def __init__(self, plan: Plan, hardware: Hardware, name: str | None) -> None:
         self.plan = plan
         self.hardware = hardware
+        self.name = name
         given = inputs_in((plan.args, plan.kwargs, plan.target))
         self.inputs = {one: plan.replaced.get(one, one) for one in given}
-        first = next((one for one in self.inputs.values() if one.shape), None)
-        if first is None:
-            raise CannotCheckError("`fit` needs an input with a batch axis")
-        named = (
-            one.shape[one.dims.index(name)]
-            for one in self.inputs.values()
-            if name and name in one.dims
-        )
-        self.size = next(named, first.shape[0])
-        self.known = {self.size: memory}
-        self.ruled_out: set[int] = set()  # tried, but so plainly too large that they were not run
-        self.smallest = 1 if self.size == 1 or self._runs(1) else 2  # BatchNorm needs two
+        self.size = self._given_size()
+        self.errors: dict[int, str] = {}  # the model's own, at each size at which it failed
 
-    def resized(self, batch: int) -> Plan:
-        return replace(
-            self.plan,
-            replaced={given: self._resized(one, batch) for given, one in self.inputs.items()},
+    def _given_size(self) -> int:
+        if self.name is None:
+            first = next((one.shape[0] for one in self.inputs.values() if one.shape), 0)
+            if not first:
+                raise CannotCheckError("`fit` needs an input with a batch axis")
+            return first
+        axes = (zip(one.dims, one.shape, strict=False) for one in self.inputs.values())
+        sizes = {dim: size for pairs in axes for dim, size in pairs if isinstance(dim, str)}
+        if self.name in sizes:
+            return sizes[self.name]
+        if sizes:
+            raise CannotCheckError(f"vary: {unknown('dimension', self.name, sizes)}")
+        raise CannotCheckError(
+            f"vary: no input has a dimension named `{self.name}`; "
+            f"name one as in --input 8,{self.name},512"
         )
 
-    def _resized(self, one: Input, batch: int) -> Input:
+    def resized(self, size: int) -> Plan:
+        inputs = {given: self._resized(one, size) for given, one in self.inputs.items()}
+        return replace(self.plan, replaced={**self.plan.replaced, **inputs})
+
+    def _resized(self, one: Input, size: int) -> Input:
         """A target may have a row for each token, and so a multiple of the batch."""
         if self.name:
             axes = zip(one.dims or one.shape, one.shape, strict=True)
-            return replace(
-                one, shape=tuple(batch if dim == self.name else size for dim, size in axes)
-            )
+            return replace(one, shape=tuple(size if dim == self.name else old for dim, old in axes))
         rows = one.shape[0] if one.shape else 0
         is_target = one.name.startswith("target")
         if rows == self.size or (is_target and rows and rows % self.size == 0):
-            return replace(one, shape=(rows // self.size * batch, *one.shape[1:]))
+            return replace(one, shape=(rows // self.size * size, *one.shape[1:]))
         return one
 
-    def _runs(self, batch: int) -> bool:
+    def workload(self, size: int) -> Workload | None:
+        gc.collect(0)  # the run before; a full pass would go through all of torch's own objects
         try:
-            self.memory(batch)
-        except CannotCheckError:
-            return False
-        return True
-
-    def memory(self, batch: int) -> Memory:
-        if batch not in self.known:
-            trace = _follow(self.resized(batch), batch)
-            self.known[batch] = MemoryUse(trace, self.hardware).summary()
-        return self.known[batch]
-
-    def largest(
-        self, figure: Callable[[Memory], int], limit: int, below: int = MAX_BATCH, slack: float = 0
-    ) -> int:
-        """The largest batch under `below` that fits, or one within `slack` of it."""
-        if below <= self.smallest or figure(self.memory(self.smallest)) > limit:
-            return 0
-        while True:
-            seen = {batch: figure(memory) for batch, memory in self.known.items()}
-            high = min([below, *self.ruled_out, *(batch for batch in seen if seen[batch] > limit)])
-            low = max(batch for batch in seen if batch < high)
-            if high - low > max(1, slack * low):
-                batch = _next_try(seen, self.ruled_out, low, high, limit)
-                least = low + 1 + int(slack * low / 2)
-                self._try(min(max(batch, least), high - 1), low, limit)
-            elif high in self.ruled_out:  # the answer rests on real runs alone
-                self.ruled_out.remove(high)
-                self.memory(high)
-            else:
-                return low
-
-    def _try(self, batch: int, fitting: int, limit: int) -> None:
-        """Looks are not to be trusted once they would rule out a batch that is known to fit."""
-        if self._looks_too_large(batch, limit) and not self._looks_too_large(fitting, limit):
-            self.ruled_out.add(batch)
-        else:
-            self.memory(batch)
-
-    def _looks_too_large(self, batch: int, limit: int) -> bool:
-        """Judged by larger ones: even a loss over all triplets grows only as the batch's cube.
-
-        This spares many runs where small batches peak in the optimizer. Their line is all but flat,
-        and so points far past the edge.
-        """
-        larger = (other for other in self.known if other > batch)
-        return any(self.known[other].peak * (batch / other) ** 3 > 2 * limit for other in larger)
+            trace, _ = follow(self.resized(size))
+        except CannotCheckError as error:
+            what = f"`{self.name}`" if self.name else "batch"
+            raise CannotCheckError(
+                f"cannot find the largest {what}: at {size:,}, {error}"
+            ) from None
+        if trace.failure:
+            self.errors[size] = str(trace.failure.error).partition("\n")[0]
+            return None
+        return MemoryUse(trace, self.hardware).workload
 
 
-def _next_try(seen: dict[int, int], ruled_out: set[int], low: int, high: int, limit: int) -> int:
-    """Where the line through the two batches nearest the limit reaches it, or else halfway."""
-    nearest = sorted(seen, key=lambda batch: abs(seen[batch] - limit))[:2]
-    first, second = nearest[0], nearest[-1]
-    rise = (seen[first] - seen[second]) / (first - second or 1)
-    if rise > 0 and len(seen) + len(ruled_out) < _MAX_ESTIMATES:
-        edge = first + int((limit - seen[first]) // rise)
-        if low <= edge <= high:
-            return edge
-    return (low + high) // 2 if high in seen or high in ruled_out else 16 * low
-
-
-def _follow(plan: Plan, batch: int) -> Trace:
-    gc.collect(0)  # the run before; a full pass would go through all of torch's own objects
+def _follow(plan: Plan) -> Trace:
     trace, _ = follow(plan)
     if trace.failure:
-        raise CannotCheckError(
-            f"cannot find the largest batch: the model fails with a batch of {batch} "
-            f"({trace.failure.error}). If the batch is not the first axis, name it `B`"
-        )
+        raise CannotCheckError(str(trace.failure.error))
     return trace
 
 
-def _advice(batches: _Batches, limit: int) -> Iterator[str]:
-    batch = batches.smallest
-    plan, memory = batches.resized(batch), batches.memory(batch)
-    parts = sorted(memory.at_peak.items(), key=lambda part: -part[1])[:3]
+def _advice(axis: _Axis, smallest: int, limit: int) -> Iterator[str]:
+    plan = axis.resized(smallest)
+    trace_at = lru_cache(1)(lambda precision: _follow(replace(plan, precision=precision)))
+    memory = MemoryUse(trace_at(plan.precision), axis.hardware).summary()
+    parts = sorted({**memory.at_peak, **memory.overhead}.items(), key=lambda part: -part[1])[:3]
     listed = ", ".join(f"{kind} {size(nbytes)}" for kind, nbytes in parts)
-    yield f"a batch of {batch} takes {size(memory.peak)}: {listed}"
-    trace_at = lru_cache(1)(lambda precision: _follow(replace(plan, precision=precision), batch))
-    for option, precision, hardware in _alternatives(plan, batches.hardware):
+    what = f"{axis.name}={smallest}" if axis.name else f"a batch of {smallest}"
+    yield f"{what} needs {size(memory.required)}: {listed}"
+    for option, precision, hardware in _alternatives(plan, axis.hardware):
         with suppress(CannotCheckError):
-            peak = MemoryUse(trace_at(precision), hardware).summary().peak
-            yield f"{option} would bring it to {size(peak)} ({_verdict(peak, memory.peak, limit)})"
+            needs = MemoryUse(trace_at(precision), hardware).summary().required
+            verdict = _verdict(needs, memory.required, limit)
+            yield f"{option} would bring it to {size(needs)} ({verdict})"
 
 
 def _verdict(peak: int, before: int, limit: int) -> str:

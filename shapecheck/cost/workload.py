@@ -1,0 +1,159 @@
+"""What a device must have for a run: its peak, and on a CUDA card the overhead beyond that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+from shapecheck.cost.allocator import MIB, Request, reserved
+from shapecheck.ir.families import CONVOLUTIONS, RECURRENT
+from shapecheck.ir.graph import Call
+from shapecheck.ir.storage import Block
+
+CONTEXT = 800 * MIB  # what a process takes outside the allocator; an H100's was at most 780 MiB
+WORKSPACES = "workspaces"
+
+_MARGIN = 0.03  # of what comes and goes, since cuDNN's choices are only estimated
+_UNSIMULATED_SHARE = 0.1  # of the peak: what the allocator is taken to waste under FSDP
+_AMPLE = 2  # times the peak: room in which no step was seen to run short
+_STEADY_TURNS = 3  # after which the allocator's segments have settled
+_CUDNN = CONVOLUTIONS | RECURRENT
+_WITHOUT_CUBLAS = _CUDNN | {"convolution", "scaled_dot_product_attention"}
+
+
+def uses_cublas(call: Call | None) -> bool:
+    return call is not None and call.macs > 0 and call.name not in _WITHOUT_CUBLAS
+
+
+def first_product(blocks: Iterable[Block]) -> int | None:
+    """The tick at which a thread that makes these blocks gets its cuBLAS workspace."""
+    return next((block.born for block in blocks if uses_cublas(block.call)), None)
+
+
+def is_workspace_of(block: Block, family: frozenset[str]) -> bool:
+    """Whether a CUDA kernel of that family borrowed it."""
+    borrowed = block() is block.allocations and block.allocations.device == "cuda"
+    return borrowed and block.call is not None and block.call.name in family
+
+
+def kind_of(block: Block, in_backward: bool) -> str:
+    """The heading under which a block is shown."""
+    if is_workspace_of(block, _CUDNN):
+        return WORKSPACES
+    return block.kind or ("temporaries" if in_backward else "activations")
+
+
+def requests_for(blocks: Iterable[Block], freed_at: int | None = None) -> list[Request]:
+    """With `freed_at`, gradients that outlive the log are freed then, as by `zero_grad`."""
+    return [
+        Request(
+            block.size,
+            block.born,
+            freed_at if block.died is None and block.kind == "gradients" else block.died,
+            block.size > MIB and is_workspace_of(block, CONVOLUTIONS),
+            block.kind in (None, "inputs"),
+        )
+        for block in blocks
+    ]
+
+
+class Workload:
+    """A run's allocations, without its trace. It also estimates them at other input sizes.
+
+    `levels` has the bytes allocated at each tick. If it is `sharded`, `requests` are still those
+    of a device on its own, and tell only what grows with the input.
+    """
+
+    def __init__(
+        self,
+        levels: Sequence[int],
+        requests: Sequence[Request],
+        *,
+        on_cuda: bool = True,
+        repeats: bool = False,
+        sharded: bool = False,
+    ) -> None:
+        self.levels = levels
+        self.requests = requests
+        self.on_cuda = on_cuda
+        self.repeats = repeats
+        self.sharded = sharded
+        self.peak = max(levels, default=0)
+
+    def overhead(self, limit: int | None = None) -> dict[str, int]:
+        """What a card needs beyond the peak, in agreement with `fits(limit)` if that is given."""
+        if not self.on_cuda or not self.peak:
+            return {}
+        room = self._room(self.requests, self.peak, self.peak, 2 if self.repeats else 1)
+        needed = room + self._margin(self.peak) + CONTEXT
+        if limit is not None:
+            short = self._shortfall(limit, 1)
+            needed = max(needed, limit + short) if short > 0 else min(needed, limit)
+        return {"reserved but unused": needed - CONTEXT - self.peak, "context": CONTEXT}
+
+    def fits(self, limit: int, scale: float = 1) -> bool:
+        """Whether it runs on a device of that size, if all that grows is `scale` times as large."""
+        return self._shortfall(limit, scale) <= 0
+
+    def room_in(self, limit: int) -> int:
+        """The highest peak that could fit in a device of that size."""
+        return limit - CONTEXT - self._margin(self.peak) if self.on_cuda else limit
+
+    def peak_at(self, scale: float) -> int:
+        if scale == 1:
+            return self.peak
+        return int(max(fixed + scale * growing for growing, fixed in self._possible_peaks))
+
+    @property
+    def growing(self) -> int:
+        """The most that is allocated at once, of what grows with the input."""
+        return self._possible_peaks[0][0]
+
+    def _shortfall(self, limit: int, scale: float) -> int:
+        peak = self.peak_at(scale)
+        if not self.on_cuda:
+            return peak - limit
+        room, margin = limit - CONTEXT, self._margin(peak)
+        if peak + margin > room or _AMPLE * peak + 64 * MIB < room:
+            return peak + margin - room
+        requests = self.requests if scale == 1 else [*_scaled(self.requests, scale)]
+        turns = _STEADY_TURNS if self.repeats else 1
+        # More room can do harm: cached segments stay, and long-lived blocks then split them.
+        shortfalls = (self._room(requests, peak, c, turns) - c for c in (room - margin, room))
+        return next(filter(None, shortfalls), 0)
+
+    def _room(self, requests: Sequence[Request], peak: int, capacity: int, turns: int) -> int:
+        if self.sharded:  # each of FSDP's streams has segments of its own
+            return max(capacity, peak + int(_UNSIMULATED_SHARE * peak))
+        return reserved(requests, capacity, turns)
+
+    def _margin(self, peak: int) -> int:
+        return int(_MARGIN * max(peak - self._kept, 0))
+
+    @cached_property
+    def _kept(self) -> int:
+        kept = (r.size for r in self.requests if r.died is None and not r.per_sample)
+        return 0 if self.sharded else sum(kept)
+
+    @cached_property
+    def _possible_peaks(self) -> list[tuple[int, int]]:
+        """What grows and what does not, at each tick that no other exceeds in both."""
+        changes = [0] * len(self.levels)
+        for size, born, died, _, per_sample in self.requests:
+            if per_sample:
+                changes[born] += size
+                if died is not None:
+                    changes[died] -= size
+        ticks = zip(accumulate(changes), self.levels, strict=True)
+        front: list[tuple[int, int]] = []
+        for growing, level in sorted(ticks, reverse=True):
+            if not front or level - growing > front[-1][1]:
+                front.append((growing, level - growing))
+        return front
+
+
+def _scaled(requests: Iterable[Request], scale: float) -> Iterator[Request]:
+    for request in requests:
+        size, born, died, optional, per_sample = request
+        yield Request(round(size * scale), born, died, optional, True) if per_sample else request
