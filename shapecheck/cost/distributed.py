@@ -1,158 +1,51 @@
-"""How DistributedDataParallel and `fully_shard` change one device's memory over a step."""
+"""How DistributedDataParallel and `fully_shard` change one device's memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from shapecheck._compat.torch_private import own_children
-from shapecheck.ir.graph import Scope, Trace, Weight
+from shapecheck.cost.occupancy import Pass, Shift
+from shapecheck.ir.storage import Block, block_of
 
 _BUFFERS = "communication"
 
 
-class Shift(NamedTuple):
-    tick: int
-    kind: str
-    nbytes: int
+class Replication(NamedTuple):
+    """A model under DistributedDataParallel."""
+
+    model: nn.Module
+    since: int = -1  # the tick at which it was wrapped
 
 
-@dataclass
-class Spread:
-    """What to add to a single device's allocations."""
+class Sharding(NamedTuple):
+    """A model under `fully_shard`.
 
-    assumption: str
-    ticks: int
-    shifts: list[Shift] = field(default_factory=list)
+    Under a mixed-precision policy a parameter has two sizes. Each is given here as a multiple of
+    the size that was traced, so that the trace may be in either dtype.
+    """
 
-    def hold(self, kind: str, nbytes: int, start: int, end: int | None = None) -> None:
-        """From `start` up to and including `end`, or for good."""
-        self.shifts.append(Shift(min(start, self.ticks - 1), kind, nbytes))
-        if end is not None and end + 1 < self.ticks:
-            self.shifts.append(Shift(end + 1, kind, -nbytes))
-
-    def levels(self) -> Iterator[int]:
-        changes = [0] * self.ticks
-        for shift in self.shifts:
-            changes[shift.tick] += shift.nbytes
-        return accumulate(changes)
-
-    def correct(self, kinds: dict[str, int], tick: int) -> None:
-        for shift in self.shifts:
-            if shift.tick <= tick:
-                kinds[shift.kind] += shift.nbytes
+    model: nn.Module
+    units: Sequence[nn.Module]  # the modules within it that are sharded apart, innermost first
+    devices: int
+    stored: float = 1  # shards, their gradients, and the gradients as they are reduced
+    gathered: float = 1  # whole parameters and their gradients
+    reshard_after_forward: bool = True
 
 
-def spread(trace: Trace, strategy: str | None, devices: int) -> Spread | None:
-    if strategy is None or trace.failure:
-        return None
-    return _replicated(trace) if strategy == "ddp" else _sharded(trace, devices)
-
-
-def _replicated(trace: Trace) -> Spread:
-    result = Spread(
-        "each device takes the given batch, and DDP's buckets are the size of the gradients",
-        len(trace.allocations.changes),
-    )
-    result.hold(_BUFFERS, sum(weight.block.size for weight in trace.weights if weight.trainable), 0)
-    return result
-
-
-@dataclass
-class _Unit:
-    """The parameters that one `fully_shard` call gathers and frees together."""
-
-    weights: list[Weight] = field(default_factory=list)
-    forward: list[int] = field(default_factory=list)  # the ticks at which it allocates
-    backward: list[int] = field(default_factory=list)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(weight.block.size for weight in self.weights)
-
-    @property
-    def gradients(self) -> int:
-        return sum(weight.block.size for weight in self.weights if weight.has_gradient)
-
-
-def _sharded(trace: Trace, devices: int) -> Spread:
-    root, blocks = _units(trace)
-    ticks, starts = len(trace.allocations.changes), trace.phase_starts
-    result = Spread(
-        f"each device takes the given batch, and `fully_shard` wraps the model and {len(blocks)} "
-        "blocks: each member of its outermost ModuleLists and Sequentials",
-        ticks,
-    )
-    for weight in trace.weights:
-        if weight.is_parameter:
-            nbytes = weight.block.size
-            result.hold("parameters", -(nbytes - nbytes // devices), weight.block.born)
-    _gather_for_forward(result, root, [unit for unit in blocks if unit.forward], starts)
-    # The model's own parameters stay gathered from forward to backward.
-    result.hold("parameters", root.nbytes, starts["forward"], ticks - 2)
-    if trace.training:
-        root.backward = [ticks - 2]
-        _gather_for_backward(result, [unit for unit in blocks if unit.backward], starts)
-        _scatter_gradients(result, [unit for unit in (*blocks, root) if unit.backward], devices)
-    return result
-
-
-def _gather_for_forward(
-    result: Spread, root: _Unit, blocks: list[_Unit], starts: dict[str, int]
-) -> None:
-    """Each all-gather's buffer is copied out, and is freed only once the next one has begun."""
-    blocks.sort(key=lambda unit: unit.forward[0])
-    begins = [
-        starts["forward"],
-        *(unit.forward[0] for unit in blocks),
-        starts.get("loss", result.ticks),
+def default_units(model: nn.Module) -> list[nn.Module]:
+    """The members of its outermost ModuleLists and Sequentials that have parameters."""
+    return [
+        block for block in dict.fromkeys(_blocks(model)) if any(True for _ in block.parameters())
     ]
-    for unit, begin, following in zip([root, *blocks], begins, begins[1:], strict=False):
-        result.hold(_BUFFERS, unit.nbytes, begin, following - 1)
-    for unit in blocks:
-        result.hold("parameters", unit.nbytes, unit.forward[0], unit.forward[-1])
-
-
-def _gather_for_backward(result: Spread, blocks: list[_Unit], starts: dict[str, int]) -> None:
-    """While one block is differentiated, the next is already being fetched."""
-    blocks.sort(key=lambda unit: unit.backward[0])
-    fetched = starts["backward"]
-    for unit in blocks:
-        result.hold(_BUFFERS, unit.nbytes, fetched, unit.backward[0])
-        result.hold("parameters", unit.nbytes, unit.backward[0], unit.backward[-1])
-        fetched = unit.backward[0] + 1
-
-
-def _scatter_gradients(result: Spread, units: list[_Unit], devices: int) -> None:
-    """Gradients are copied to a buffer, which lives until the next unit's takes its place."""
-    units.sort(key=lambda unit: unit.backward[-1])
-    ends = [unit.backward[-1] for unit in units]
-    for unit, end, following in zip(units, ends, [*ends[1:], ends[-1]], strict=True):
-        is_last = unit is units[-1]
-        result.hold(_BUFFERS, unit.gradients, end + (not is_last), following)
-        result.hold("gradients", -(unit.gradients - unit.gradients // devices), end + 1)
-
-
-def _units(trace: Trace) -> tuple[_Unit, list[_Unit]]:
-    root = _Unit()
-    blocks = {block: _Unit() for block in _blocks(trace.model)}
-    unit_of = {module: unit for block, unit in blocks.items() for module in block.modules()}
-    for weight in trace.weights:
-        if weight.is_parameter:
-            (root if weight.shared else unit_of.get(weight.module, root)).weights.append(weight)
-    backward = trace.phase_starts.get("backward", len(trace.allocations.changes))
-    for storage in trace.allocations.blocks:
-        if storage.call and (unit := _enclosing(storage.call.scope, unit_of)):
-            (unit.forward if storage.born < backward else unit.backward).append(storage.born)
-    return root, [unit for unit in blocks.values() if unit.weights]
-
-
-def _enclosing(scope: Scope, unit_of: dict[nn.Module, _Unit]) -> _Unit | None:
-    return unit_of.get(scope.module) if scope.module is not None else None
 
 
 def _blocks(module: nn.Module) -> Iterable[nn.Module]:
@@ -160,3 +53,189 @@ def _blocks(module: nn.Module) -> Iterable[nn.Module]:
     if isinstance(module, (nn.ModuleList, nn.Sequential)):
         return children
     return [block for child in children for block in _blocks(child)]
+
+
+def shifts_for(
+    wrapped: Replication | Sharding, blocks: Sequence[Block], passes: Sequence[Pass]
+) -> list[Shift]:
+    """What to add to the log of a single device."""
+    if isinstance(wrapped, Sharding):
+        return _FullyShard(wrapped, blocks).shifts_in(passes)
+    learning = (_block_of(weight) for weight in wrapped.model.parameters() if weight.requires_grad)
+    buckets = sum(block.size for block in set(learning) if block)
+    return [Shift(wrapped.since, _BUFFERS, buckets)]
+
+
+def _block_of(parameter: nn.Parameter) -> Block | None:
+    return None if is_lazy(parameter) else block_of(parameter)
+
+
+@dataclass(eq=False)
+class _Unit:
+    """The parameters that one `fully_shard` call gathers and frees together."""
+
+    parameters: list[Block] = field(default_factory=list)
+    trainable: int = 0  # bytes, as traced
+
+
+class _Run(NamedTuple):
+    """A unit's stretch of a pass."""
+
+    unit: _Unit
+    before: int  # the tick before its first
+    last: int
+
+
+class _FullyShard:
+    """Follows the hooks of `fully_shard` through a log."""
+
+    def __init__(self, sharding: Sharding, blocks: Sequence[Block]) -> None:
+        self.sharding = sharding
+        self.blocks = blocks
+        self.root = _Unit()
+        self.unit_of: dict[nn.Module | None, _Unit] = {}
+        for module in sharding.units:
+            self.unit_of = dict.fromkeys(module.modules(), _Unit()) | self.unit_of
+        self._assign_parameters()
+        self.shifts: list[Shift] = []
+        self.resizes: list[Shift] = []  # of the log's own blocks
+        self.gathered: set[_Unit] = set()
+        self.gather_buffer = self.scatter_buffer = 0
+
+    def _assign_parameters(self) -> None:
+        """One that two units share goes to the model's own."""
+        owners: dict[nn.Parameter, _Unit] = {}
+        for module in self.sharding.model.modules():
+            unit = self.unit_of.get(module, self.root)
+            for parameter in module.parameters(recurse=False):
+                owners[parameter] = unit if owners.get(parameter, unit) is unit else self.root
+        for parameter, unit in owners.items():
+            if block := _block_of(parameter):
+                unit.parameters.append(block)
+                unit.trainable += block.size * parameter.requires_grad
+
+    def shifts_in(self, passes: Sequence[Pass]) -> list[Shift]:
+        share = self.sharding.stored / self.sharding.devices
+        for unit in dict.fromkeys([self.root, *self.unit_of.values()]):
+            for block in unit.parameters:
+                self._resize(block, "parameters", 1, share, block.born - 1)
+        own = set(self.sharding.model.modules())
+        for phase, start, end in passes:
+            born = self._born_in(start, end)
+            if phase == "optimizer":
+                for block in born:
+                    self._resize(block, block.kind or "temporaries", 1, share, block.born - 1)
+            elif any(block.call and block.call.scope.module in own for block in born):
+                self._drop_autocast_copies(born)
+                if phase == "forward":
+                    self._forward(self._runs(born, end), start - 1, end - 1)
+                elif phase == "backward":
+                    self._backward(self._runs(born, end), born, start - 1, end - 1)
+        return self.shifts + self.resizes
+
+    def _forward(self, runs: Sequence[_Run], before: int, last: int) -> None:
+        """Each all-gather's buffer is freed only once the next one's has been copied out."""
+        for unit, start, end in (_Run(self.root, before, last), *runs):
+            if unit not in self.gathered:
+                previous, self.gather_buffer = self.gather_buffer, 0
+                self._fetch(unit, start)
+                self._copy_out(unit, start)
+                self._shift(start, _BUFFERS, -previous)
+            if unit is not self.root and self.sharding.reshard_after_forward:
+                self._reshard(unit, end)
+        self._free_gather_buffer(last)
+
+    def _backward(
+        self, runs: Sequence[_Run], born: Sequence[Block], before: int, last: int
+    ) -> None:
+        """While one unit is differentiated, the next is already being fetched."""
+        gradients = dict.fromkeys(block for block in born if block.kind == "gradients")
+        for block in gradients:
+            self._resize(block, "gradients", 1, self.sharding.gathered, block.born - 1)
+        upcoming = [run.unit for run in runs]
+        if upcoming and upcoming[0] not in self.gathered:
+            self._fetch(upcoming[0], before)
+        for (unit, start, end), following in zip(runs, [*upcoming[1:], self.root], strict=False):
+            if unit not in self.gathered:
+                self._copy_out(unit, start)
+            self._free_gather_buffer(start)
+            if following not in self.gathered:
+                self._fetch(following, start)
+            made = [block for block in self._born_in(start + 1, end + 1) if block in gradients]
+            self._reduce_scatter(unit, made, end)
+            for block in made:
+                del gradients[block]
+        self._free_gather_buffer(last)
+        self._reduce_scatter(self.root, gradients, last)
+        self._shift(last, _BUFFERS, -self.scatter_buffer)
+        self.scatter_buffer = 0
+
+    def _reduce_scatter(self, unit: _Unit, gradients: Iterable[Block], tick: int) -> None:
+        """Gradients are copied to a buffer, which lives until the next unit's takes its place."""
+        sharding = self.sharding
+        self._reshard(unit, tick)
+        previous, self.scatter_buffer = self.scatter_buffer, int(unit.trainable * sharding.stored)
+        self._shift(tick, _BUFFERS, self.scatter_buffer - previous)
+        for block in gradients:
+            share = sharding.stored / sharding.devices
+            self._resize(block, "gradients", sharding.gathered, share, tick, self.shifts)
+
+    def _fetch(self, unit: _Unit, tick: int) -> None:
+        self.gather_buffer = self._whole(unit)
+        self._shift(tick, _BUFFERS, self.gather_buffer)
+
+    def _free_gather_buffer(self, tick: int) -> None:
+        self._shift(tick, _BUFFERS, -self.gather_buffer)
+        self.gather_buffer = 0
+
+    def _copy_out(self, unit: _Unit, tick: int) -> None:
+        self.gathered.add(unit)
+        self._shift(tick, "parameters", self._whole(unit))
+
+    def _reshard(self, unit: _Unit, tick: int) -> None:
+        if unit in self.gathered:
+            self.gathered.remove(unit)
+            self._shift(tick, "parameters", -self._whole(unit))
+
+    def _whole(self, unit: _Unit) -> int:
+        return int(self.sharding.gathered * sum(block.size for block in unit.parameters))
+
+    def _drop_autocast_copies(self, born: Iterable[Block]) -> None:
+        """Parameters that are gathered in half precision need none."""
+        if self.sharding.gathered < 1:
+            for block in born:
+                if block.kind == "weight copies":
+                    self._resize(block, block.kind, 1, 0, block.born - 1)
+
+    def _shift(self, tick: int, kind: str, nbytes: int) -> None:
+        self.shifts.append(Shift(tick, kind, nbytes))
+
+    def _resize(
+        self,
+        block: Block,
+        kind: str,
+        old: float,
+        new: float,
+        tick: int,
+        shifts: list[Shift] | None = None,
+    ) -> None:
+        """Count a block at `new` times its size in place of `old`, from then until it dies."""
+        if change := int(block.size * new) - int(block.size * old):
+            (self.resizes if shifts is None else shifts).append(Shift(tick, kind, change))
+            if block.died is not None:
+                self.resizes.append(Shift(block.died, kind, -change))
+
+    def _born_in(self, start: int, end: int) -> Sequence[Block]:
+        first, after = (bisect_left(self.blocks, t, key=attrgetter("born")) for t in (start, end))
+        return self.blocks[first:after]
+
+    def _runs(self, born: Sequence[Block], end: int) -> list[_Run]:
+        """A unit's run lasts until the next allocation that is not its own."""
+
+        def owned() -> Iterator[tuple[_Unit, int, int]]:
+            for block, following in zip(born, [*(b.born for b in born[1:]), end], strict=True):
+                if block.call and (unit := self.unit_of.get(block.call.scope.module)):
+                    yield unit, block.born - 1, following - 1
+
+        stretches = (list(group) for _, group in groupby(owned(), key=lambda item: item[0]))
+        return [_Run(*stretch[0][:2], stretch[-1][2]) for stretch in stretches]

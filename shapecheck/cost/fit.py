@@ -30,7 +30,7 @@ _CALLS_GROWTH, _CALLS_ALWAYS_ALLOWED = 4, 25_000
 def largest_size(
     plan: Plan, trace: Trace, hardware: Hardware, limit: int, batch: str | None, vary: str | None
 ) -> Fit:
-    """`trace` is the plan's own. `batch` names the batch dimension, and `vary` the one to change."""
+    """`trace` is the plan's own. `batch` and `vary` name the batch and what to change."""
     max_calls = max(_CALLS_GROWTH * len(trace.calls), _CALLS_ALWAYS_ALLOWED)
     axis = _Axis(replace(plan, max_calls=min(max_calls, plan.max_calls)), hardware, vary or batch)
     search = SizeSearch(axis.workload, axis.size, MemoryUse(trace, hardware).workload)

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
-from operator import add
+from itertools import accumulate, pairwise
+from math import ceil
 from typing import Any
 
 from shapecheck.config.cards import Card
-from shapecheck.cost import distributed
 from shapecheck.cost.allocator import Request
+from shapecheck.cost.distributed import Replication, Sharding, default_units, shifts_for
+from shapecheck.cost.occupancy import Occupancy, Pass, Shift
 from shapecheck.cost.optimizer import Footprint, footprint
 from shapecheck.cost.workload import WORKSPACES, Workload, first_product, kind_of, requests_for
-from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.graph import Call, Trace, Weight
 from shapecheck.ir.storage import Block
 from shapecheck.ops.workspaces import cublas_workspace
 from shapecheck.report import Memory, Moment
-
-_TIMELINE_POINTS = 400
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Hardware:
     strategy: str | None = None
     devices: int = 1
     card: Card | None = None
+    half_weights: bool = False  # whether the trace has them as FSDP's policy gathers them
 
 
 class MemoryUse:
@@ -42,21 +42,58 @@ class MemoryUse:
         self.trace = trace
         self.hardware = hardware
         self.blocks = trace.allocations.blocks
-        self.shards = hardware.devices if hardware.strategy == "fsdp" else 1
-        self.optimizer = Footprint(())
-        if trace.training and not trace.failure:
-            rounded = trace.allocations.rounded
-            self.optimizer = footprint(
-                hardware.optimizer, trace.weights, hardware.device, rounded, self.shards
-            )
+        self.wrapped = None if trace.failure else _wrapped(trace, hardware)
+        self.sharding = self.wrapped if isinstance(self.wrapped, Sharding) else None
+        self.optimizer = (
+            self._optimizer() if trace.training and not trace.failure else Footprint(())
+        )
         self.state = list(map(trace.allocations.rounded, self.optimizer.state))
-        self.spread = distributed.spread(trace, hardware.strategy, hardware.devices)
         self.workspaces = self._cublas_workspaces() if hardware.device == "cuda" else []
-        kept = sum(self.state) + sum(workspace.size for workspace in self.workspaces)
-        levels = accumulate(trace.allocations.changes or [0], initial=kept)
-        self.allocated = list(levels)[1:]
-        if self.spread:
-            self.allocated = list(map(add, self.allocated, self.spread.levels()))
+        changes, starts = trace.allocations.changes, trace.phase_starts
+        bounds = pairwise([*starts.values(), len(changes)])
+        passes = [Pass(phase, *ticks) for phase, ticks in zip(starts, bounds, strict=True)]
+        self.communication = shifts_for(self.wrapped, self.blocks, passes) if self.wrapped else []
+        kept = [
+            Shift(-1, "optimizer", sum(self.state)),
+            Shift(-1, WORKSPACES, sum(workspace.size for workspace in self.workspaces)),
+        ]
+        self.occupancy = Occupancy(self.blocks, changes, passes, [*kept, *self.communication])
+
+    def _optimizer(self) -> Footprint:
+        hardware, weights = self.hardware, self.trace.weights
+        if self.sharding and self.sharding.stored > 1:
+            weights = [_in_float32(weight) for weight in weights]
+        shards = self.sharding.devices if self.sharding else 1
+        rounded = self.trace.allocations.rounded
+        return footprint(hardware.optimizer, weights, hardware.device, rounded, shards)
+
+    @property
+    def assumptions(self) -> list[str]:
+        if not self.sharding:
+            buckets = "DDP's buckets are the size of the gradients"
+            return [f"each device takes the given batch, and {buckets}"] if self.wrapped else []
+        lines = [
+            "each device takes the given batch, and `fully_shard` wraps the model and "
+            f"{len(self.sharding.units)} blocks: each member of its outermost ModuleLists and "
+            "Sequentials"
+        ]
+        if self.hardware.half_weights:
+            lines.append(
+                "a `MixedPrecisionPolicy` gathers parameters in half precision, and reduces their "
+                "gradients in their own"
+            )
+        scalars = (w.name for w in self.trace.weights if w.is_parameter and not w.tensor.ndim)
+        if scalar := next(scalars, None):
+            lines.append(
+                f"`{scalar}` gets the shape (1,): `fully_shard` refuses a scalar parameter"
+            )
+        return lines
+
+    @property
+    def spread(self) -> Any:
+        from types import SimpleNamespace
+
+        return self.wrapped and SimpleNamespace(assumption="; ".join(self.assumptions))
 
     def _cublas_workspaces(self) -> list[Request]:
         """Backward runs in a thread of its own."""
@@ -69,18 +106,18 @@ class MemoryUse:
     @cached_property
     def workload(self) -> Workload:
         """The step as the allocator sees it: the log, and then the optimizer's turn."""
-        end = len(self.allocated)
+        end = len(self.occupancy.levels)
         requests = [*requests_for(self.blocks, freed_at=end + 3), *self.workspaces]
         requests += [Request(size, end, None) for size in self.state]
         requests += [Request(size, end + 1, end + 2) for size in self._optimizer_temporaries()]
-        if self.spread and self.hardware.strategy == "ddp":
-            requests += [Request(shift.nbytes, 0, None) for shift in self.spread.shifts]
+        if not self.sharding:
+            requests += [Request(shift.nbytes, 0, None) for shift in self.communication]
         return Workload(
-            [*self.allocated, self.allocated[-1] + self.optimizer.temporaries],
+            [*self.occupancy.levels, self.occupancy.final + self.optimizer.temporaries],
             requests,
             on_cuda=self.hardware.device == "cuda",
             repeats=self.trace.training,
-            sharded=self.hardware.strategy == "fsdp",
+            sharded=self.sharding is not None,
         )
 
     def _optimizer_temporaries(self) -> Iterator[int]:
@@ -104,19 +141,17 @@ class MemoryUse:
     def _kept_for_backward(self) -> Iterator[Block]:
         start = self.trace.phase_starts.get("backward")
         if start is not None:
-            yield from (b for b in self._alive_at(start - 1) if b.kind in (None, "weight copies"))
-
-    def _alive_at(self, tick: int) -> list[Block]:
-        return [b for b in self.blocks if b.born <= tick and (b.died is None or b.died > tick)]
+            alive = self.occupancy.alive_at(start - 1)
+            yield from (block for block in alive if block.kind in (None, "weight copies"))
 
     def summary(self) -> Memory:
-        peak = max(self.allocated)
-        tick = self.allocated.index(peak)
-        phase, layer = self._where(tick)
-        at_peak = self._breakdown(tick)
-        if self.allocated[-1] + self.optimizer.temporaries > peak:
-            peak, phase, layer = self.allocated[-1] + self.optimizer.temporaries, "optimizer", None
-            at_peak = self._breakdown(len(self.allocated) - 1)
+        peak = self.workload.peak
+        tick = self.workload.levels.index(peak)
+        at_peak = self.occupancy.breakdown(tick)
+        if tick < len(self.occupancy.levels):
+            _, phase, layer = self.occupancy.moment(tick)
+        else:
+            phase, layer = "optimizer", None
             at_peak["temporaries"] += self.optimizer.temporaries
         held, card = self._held_at_the_end(), self.hardware.card
         return Memory(
@@ -136,10 +171,11 @@ class MemoryUse:
     def _held_at_the_end(self) -> dict[str | None, int]:
         """Without the allocator's rounding, so that these are the figures of a hand calculation."""
         held: dict[str | None, int] = defaultdict(int)
+        share = self.sharding.stored / self.sharding.devices if self.sharding else 1
         for block in self.blocks:
             if block.kind and block.died is None:
-                sharded = block.kind in ("parameters", "gradients")
-                held[block.kind] += -(-block.nbytes // self.shards) if sharded else block.nbytes
+                sharded = share != 1 and block.kind in ("parameters", "gradients")
+                held[block.kind] += ceil(block.nbytes * share) if sharded else block.nbytes
         return held
 
     def _activations(self) -> int:
@@ -153,35 +189,22 @@ class MemoryUse:
                     changes[block.died] = 0
         return max(accumulate(changes), default=0)
 
-    def _breakdown(self, tick: int) -> dict[str, int]:
-        backward = self.trace.phase_starts.get("backward", tick + 1)
-        kinds: dict[str, int] = defaultdict(int)
-        for block in self._alive_at(tick):
-            kinds[kind_of(block, block.born >= backward)] += block.size
-        kinds[WORKSPACES] += sum(workspace.size for workspace in self.workspaces)
-        kinds["optimizer"] = sum(self.state)
-        if self.spread:
-            self.spread.correct(kinds, tick)
-        return kinds
-
-    @cached_property
-    def _births(self) -> list[int]:
-        return [block.born for block in self.blocks]
-
-    def _where(self, tick: int) -> tuple[str, str | None]:
-        started = [phase for phase, start in self.trace.phase_starts.items() if start <= tick]
-        call = self.blocks[bisect_right(self._births, tick) - 1].call if self.blocks else None
-        return started[-1] if started else "forward", call.scope.name if call else None
-
     def timeline(self) -> Sequence[Moment]:
-        first = self.trace.phase_starts.get("forward", 1) - 1
-        ticks = range(max(first, 0), len(self.allocated))
-        stride = -(-len(ticks) // _TIMELINE_POINTS)
-        stretches = (ticks[start : start + stride] for start in range(0, len(ticks), stride))
-        highs = [max(stretch, key=self.allocated.__getitem__) for stretch in stretches]
-        moments = [Moment(self.allocated[tick], *self._where(tick)) for tick in highs]
+        moments = self.occupancy.timeline(max(self.trace.phase_starts.get("forward", 1) - 1, 0))
         if self.trace.training and not self.trace.failure:
-            rest = self.allocated[-1]
+            rest = self.occupancy.final
             levels = [rest + self.optimizer.temporaries] * max(1, len(moments) // 20) + [rest]
             moments += [Moment(level, "optimizer", None) for level in levels]
         return moments
+
+
+def _wrapped(trace: Trace, hardware: Hardware) -> Replication | Sharding | None:
+    if hardware.strategy != "fsdp":
+        return Replication(trace.model) if hardware.strategy else None
+    originals = (w.original for w in trace.weights if w.is_parameter and w.original is not None)
+    widened = hardware.half_weights and any(original.itemsize == 4 for original in originals)
+    return Sharding(trace.model, default_units(trace.model), hardware.devices, stored=1 + widened)
+
+
+def _in_float32(weight: Weight) -> Weight:
+    return replace(weight, tensor=weight.tensor.detach().float()) if weight.has_gradient else weight
