@@ -40,6 +40,11 @@ class Sharding(NamedTuple):
     gathered: float = 1  # whole parameters and their gradients
     reshard_after_forward: bool = True
 
+    @property
+    def share(self) -> float:
+        """A shard's size."""
+        return self.stored / self.devices
+
 
 def default_units(model: nn.Module) -> list[nn.Module]:
     """The members of its outermost ModuleLists and Sequentials that have parameters."""
@@ -115,7 +120,7 @@ class _FullyShard:
                 unit.trainable += block.size * parameter.requires_grad
 
     def shifts_in(self, passes: Sequence[Pass]) -> list[Shift]:
-        share = self.sharding.stored / self.sharding.devices
+        share = self.sharding.share
         for unit in dict.fromkeys([self.root, *self.unit_of.values()]):
             for block in unit.parameters:
                 self._resize(block, "parameters", 1, share, block.born - 1)
@@ -174,11 +179,13 @@ class _FullyShard:
         """Gradients are copied to a buffer, which lives until the next unit's takes its place."""
         sharding = self.sharding
         self._reshard(unit, tick)
-        previous, self.scatter_buffer = self.scatter_buffer, int(unit.trainable * sharding.stored)
+        previous, self.scatter_buffer = (
+            self.scatter_buffer,
+            int(unit.trainable * sharding.stored),
+        )
         self._shift(tick, _BUFFERS, self.scatter_buffer - previous)
         for block in gradients:
-            share = sharding.stored / sharding.devices
-            self._resize(block, "gradients", sharding.gathered, share, tick, self.shifts)
+            self._resize(block, "gradients", sharding.gathered, sharding.share, tick, self.shifts)
 
     def _fetch(self, unit: _Unit, tick: int) -> None:
         self.gather_buffer = self._whole(unit)

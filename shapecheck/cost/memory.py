@@ -171,7 +171,7 @@ class MemoryUse:
     def _held_at_the_end(self) -> dict[str | None, int]:
         """Without the allocator's rounding, so that these are the figures of a hand calculation."""
         held: dict[str | None, int] = defaultdict(int)
-        share = self.sharding.stored / self.sharding.devices if self.sharding else 1
+        share = self.sharding.share if self.sharding else 1
         for block in self.blocks:
             if block.kind and block.died is None:
                 sharded = share != 1 and block.kind in ("parameters", "gradients")
