@@ -98,7 +98,8 @@ class _FullyShard:
         self.sharding = sharding
         self.blocks = blocks
         self.root = _Unit()
-        self.unit_of: dict[nn.Module | None, _Unit] = {}
+        # Gradients are listed too, since a reentrant checkpoint hides the calls that make them.
+        self.unit_of: dict[nn.Module | Block | None, _Unit] = {}
         for module in sharding.units:
             self.unit_of = dict.fromkeys(module.modules(), _Unit()) | self.unit_of
         self._assign_parameters()
@@ -118,6 +119,8 @@ class _FullyShard:
             if block := _block_of(parameter):
                 unit.parameters.append(block)
                 unit.trainable += block.size * parameter.requires_grad
+                if parameter.grad is not None and unit is not self.root:
+                    self.unit_of[block_of(parameter.grad)] = unit
 
     def shifts_in(self, passes: Sequence[Pass]) -> list[Shift]:
         share = self.sharding.share
@@ -241,7 +244,8 @@ class _FullyShard:
 
         def owned() -> Iterator[tuple[_Unit, int, int]]:
             for block, following in zip(born, [*(b.born for b in born[1:]), end], strict=True):
-                if block.call and (unit := self.unit_of.get(block.call.scope.module)):
+                maker = block if block in self.unit_of else block.call and block.call.scope.module
+                if maker is not None and (unit := self.unit_of.get(maker)):
                     yield unit, block.born - 1, following - 1
 
         stretches = (list(group) for _, group in groupby(owned(), key=lambda item: item[0]))
