@@ -22,6 +22,8 @@ from shapecheck.trace.state import TraceState
 
 MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
+# The native path makes no copies for layout, and its product applies the activation.
+_NOT_LAUNCHED = ("clone", "relu", "gelu")
 _SIGNATURES = {kind.forward: signature(kind.forward) for kind in MODULES}
 
 
@@ -35,7 +37,7 @@ def run_module(
     **kwargs: Any,
 ) -> Any:
     """`run(module, ...)`, with the native path's peak in the log if a real call takes that."""
-    first_block = len(state.allocations.blocks)
+    first_block, first_kernel = len(state.allocations.blocks), len(state.kernels)
     result = run(module, *args, **kwargs)
     parameters = _SIGNATURES.get(type(module).forward)
     if parameters and not module.training and not autocast.is_on():
@@ -47,6 +49,8 @@ def run_module(
                 peak = _attention_module_peak(given["self"], given, state.device)
         if peak is not None:
             _replace_temporaries(state.allocations, first_block, peak)
+            kernels = state.kernels[first_kernel:]
+            state.kernels[first_kernel:] = [k for k in kernels if k.name not in _NOT_LAUNCHED]
     return result
 
 
