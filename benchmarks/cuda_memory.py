@@ -1,8 +1,8 @@
-"""Compare shapecheck's CUDA figures with a real GPU. It needs torchvision.
+"""Compare shapecheck's CUDA figures with the GPU of this machine. It needs torchvision.
 
-    python benchmarks/cuda_memory.py [results.json]
+    python benchmarks/cuda_memory.py CARD [results.json]
 
-For each case it prints the predicted and measured peaks, allocated and reserved. Then it prints
+CARD is what `--gpu` takes. For each case it prints the predicted and measured peaks. Then it prints
 each mix of dtypes on which shapecheck's verdict and CUDA's differ.
 """
 
@@ -78,22 +78,20 @@ def step_twice(build, shape, mode, precision):
             optimizer.step()
 
 
-def peaks():
+def peaks(card):
     for (name, (build, shape)), (mode, precision) in itertools.product(MODELS.items(), STEPS):
         options = {"mode": mode, "precision": precision, "loss": "CrossEntropyLoss"}
-        memory = shapecheck.analyze(build, shape, **options).memory
+        memory = shapecheck.analyze(build, shape, gpu=card, **options).memory
         gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         step_twice(build, shape, mode, precision)
-        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        expected = memory.required - memory.overhead["context"]
+        allocated = torch.cuda.max_memory_allocated()
         yield {
             "case": f"{name}, {mode}, {precision}",
             "peak": memory.peak,
             "max allocated": allocated,
             "peak / allocated": round(memory.peak / allocated, 3),
-            "max reserved": reserved,
-            "estimate / reserved": round(expected / reserved, 3),
         }
 
 
@@ -110,12 +108,12 @@ def verdicts():
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This comparison needs a CUDA GPU.")
+    if not torch.cuda.is_available() or len(sys.argv) < 2:
+        sys.exit("This comparison needs a CUDA GPU, and its name as `--gpu` takes it.")
     results = {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
-    results |= {"peaks": list(peaks()), "verdicts": list(verdicts())}
+    results |= {"peaks": list(peaks(sys.argv[1])), "verdicts": list(verdicts())}
     print(tabulate(results["peaks"], "keys", intfmt=","), end="\n\n")
     differences = [row for row in results["verdicts"] if row["runs"] != row["shapecheck says"]]
     print(tabulate(differences, "keys") or "Every verdict agrees.")
-    for path in sys.argv[1:]:
+    for path in sys.argv[2:]:
         Path(path).write_text(json.dumps(results, indent=1))

@@ -1,7 +1,7 @@
 """The memory that a CUDA kernel takes from the allocator, and gives back before it returns.
 
 Most of it is copies of operands whose layout the kernel cannot read. The rest follows torch's CUDA
-source, but for cuDNN's choices, which were read off an H100 (see benchmarks/cuda_memory.py).
+source, but for cuDNN's choices, which were read off an H100 (see docs/memory.md).
 """
 
 from __future__ import annotations
