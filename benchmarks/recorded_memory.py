@@ -87,7 +87,7 @@ def left_out(rows):
         model = recordings.model_of(case["name"])
         if model in chosen:
             outcome.cache_clear()
-            call_cache.clear()
+            call_cache._CACHE.clear()
             with mock.patch.multiple(workspaces, **chosen[model]):
                 yield compared(case)
         else:

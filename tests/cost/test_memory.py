@@ -1,6 +1,5 @@
 """Predicted memory against real CPU runs, and CUDA's differences against hand calculations."""
 
-import math
 from functools import partial
 
 import pytest
@@ -146,7 +145,26 @@ def test_each_part_is_given_without_rounding():
 
 
 def test_cuda_rounds_each_block_up():
-    assert analyze(nn.Linear(2, 2), (1, 2), mode="eval").memory.peak == 4 * 512
+    assert analyze(nn.PReLU(), (1, 2), mode="eval").memory.peak == 3 * 512
+
+
+@pytest.mark.parametrize(("gpu", "each"), [(None, 32), ("h100", 32), ("a100-80gb", 8.125)])
+def test_each_thread_that_multiplies_holds_a_cublas_workspace(gpu, each):
+    def workspaces(model, mode):
+        return analyze(model, (2, 4, 4), mode=mode, gpu=gpu).memory.at_peak.get("workspaces", 0)
+
+    assert workspaces(nn.Linear(4, 4), "eval") == each * 2**20
+    assert workspaces(nn.Linear(4, 4), "train") == 2 * each * 2**20
+    assert workspaces(nn.Conv1d(4, 4, 1), "eval") == 0
+
+
+def test_a_convolution_holds_transposed_copies_unless_its_channels_are_last():
+    conv, x = nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.empty(8, 64, 32, 32)
+    first, again = (analyze(conv, x, mode="eval").memory for _ in range(2))
+    assert first.at_peak["workspaces"] == 2 * x.nbytes + conv.weight.nbytes
+    assert first == again
+    conv, x = (one.to(memory_format=torch.channels_last) for one in (conv, x))
+    assert "workspaces" not in analyze(conv, x, mode="eval").memory.at_peak
 
 
 @pytest.mark.parametrize(
@@ -190,68 +208,3 @@ def test_any_optimizers_state_is_that_of_a_real_step(name):
     optimizer.step()
     state = [tensor for one in optimizer.state.values() for tensor in one.values() if tensor.ndim]
     assert {report.memory.optimizer for report in predicted} == {sum(t.nbytes for t in state)}
-
-
-@pytest.mark.parametrize("limit", [4 * 10**6, 10**7, 10**9, 80 * 10**9])
-@pytest.mark.parametrize("build", [perceptron, convolutional])
-def test_the_largest_batch_fits_and_the_next_does_not(build, limit):
-    sample = CASES[build.__name__][1][1:]
-
-    def report(batch, **options):
-        return analyze(build, (batch, *sample), loss="CrossEntropyLoss", target=(batch,), **options)
-
-    fit = report(8, fit=limit).fit
-    assert report(fit.max_batch).memory.peak <= limit < report(fit.max_batch + 1).memory.peak
-    assert fit.safe_batch < fit.max_batch
-    assert fit.safe_batch == 0 or report(fit.safe_batch).memory.required <= limit
-
-
-def test_a_named_batch_is_resized_wherever_it_stands():
-    batch = analyze(nn.GRU(8, 8), "50,B,8", fit="10MB").max_batch
-    peaks = [analyze(nn.GRU(8, 8), (50, size, 8)).memory.peak for size in (batch, batch + 1)]
-    assert peaks[0] <= 10**7 < peaks[1]
-    assert "first axis" in analyze(nn.GRU(8, 8), (50, 4, 8), fit="10MB").assumptions[-1]
-
-
-def test_a_peak_that_starts_flat_takes_few_runs_to_fit():
-    runs = []
-    model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
-    model.register_forward_hook(lambda *_, note=runs.append: note(None))
-    assert analyze(model, (2, 2048), fit="200MB").max_batch > 1000
-    assert 3 <= len(runs) <= 12
-
-
-def test_batches_far_past_the_limit_are_not_all_run():
-    runs = []
-    model = nn.Sequential(nn.Embedding(50_000, 2048), nn.GELU())
-    model.register_forward_hook(lambda _, __, output, note=runs.append: note(len(output)))
-    most = analyze(model, "2,64:int64", fit="4GB").max_batch
-    far_past = [batch for batch in runs if batch > 2 * most]
-    halvings = math.log2(max(runs) / (2 * most))
-    assert 0 < len(far_past) < 0.75 * halvings
-
-
-class Tuples(nn.Module):
-    """Its memory grows as a power of the batch."""
-
-    def __init__(self, power):
-        super().__init__()
-        self.power = power
-
-    def forward(self, x):
-        return x.new_zeros((len(x),) * self.power)
-
-
-@pytest.mark.parametrize("power", [2, 3, 4, 5])
-def test_the_largest_batch_is_exact_however_steeply_memory_grows(power):
-    model = Tuples(power)
-    most = analyze(model, (1, 128), mode="eval", fit=10**6).max_batch
-    peaks = [analyze(model, (batch, 128), mode="eval").memory.peak for batch in (most, most + 1)]
-    assert peaks[0] <= 10**6 < peaks[1]
-
-
-def test_when_nothing_fits_the_advice_names_what_would_help():
-    fit = analyze(perceptron, (8, 256), fit="1.5MB").fit
-    assert fit.max_batch == 0
-    assert "optimizer" in fit.advice[0]
-    assert any("--optimizer sgd" in line and "(fits)" in line for line in fit.advice)

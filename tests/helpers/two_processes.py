@@ -3,6 +3,7 @@
 The profiler misses what gloo's own threads free, so this adds up the live storages instead.
 """
 
+import gc
 import json
 import sys
 import weakref
@@ -12,19 +13,38 @@ import torch.distributed as dist
 from real_memory import train_twice
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
-BATCHES = (8, 2048)  # weights dominate, then activations
+CASES = {  # the model's arguments, the batch, and shapecheck's options
+    "ddp": ({}, 8, {"strategy": "ddp"}),
+    "ddp, large batch": ({}, 2048, {"strategy": "ddp"}),
+    "fsdp": ({}, 8, {"strategy": "fsdp"}),
+    "fsdp, large batch": ({}, 2048, {"strategy": "fsdp"}),
+    "fsdp, large vocabulary": ({"vocabulary": 8000}, 8, {"strategy": "fsdp"}),
+    "fsdp, reentrant checkpoints": ({"recompute": True}, 256, {"strategy": "fsdp"}),
+    "fsdp, eval": ({}, 8, {"strategy": "fsdp", "mode": "eval"}),
+    "fsdp, policy": ({"vocabulary": 2000}, 8, {"strategy": "fsdp", "precision": "bf16-mixed"}),
+}
 
 
-def build():
-    def block():
-        return nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+class Model(nn.Module):
+    def __init__(self, vocabulary=100, recompute=False):
+        super().__init__()
+        self.recompute = recompute
+        self.embed, self.head = nn.Embedding(vocabulary, 128), nn.Linear(128, vocabulary)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)) for _ in range(4)
+        )
 
-    return nn.Sequential(*(block() for _ in range(4)))
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True) if self.recompute else block(x)
+        return self.head(x)
 
 
 class LiveStorages(TorchDispatchMode):
@@ -44,16 +64,22 @@ class LiveStorages(TorchDispatchMode):
         return result
 
 
-def peak(strategy, batch, mesh):
+def peak(arguments, batch, options, mesh):
+    gc.collect()
     with LiveStorages() as live:
-        model = build()
-        if strategy == "ddp":
+        model = Model(**arguments)
+        if options["strategy"] == "ddp":
             model = nn.parallel.DistributedDataParallel(model)
         else:
-            for module in (*model, model):
-                fully_shard(module, mesh=mesh)
-        labels = torch.zeros(batch, dtype=torch.int64)
-        train_twice(model, torch.zeros(batch, 128), labels, torch.optim.AdamW)
+            dtypes = (torch.bfloat16, torch.float32) if "precision" in options else ()
+            for module in (*model.blocks, model):
+                fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(*dtypes))
+            live.peak = 0  # the whole model need never be on the device
+        ids = torch.zeros(batch, dtype=torch.int64)
+        if options.get("mode") == "eval":
+            torch.no_grad()(model)(ids)
+        else:
+            train_twice(model, ids, ids.clone(), torch.optim.AdamW)
     return live.peak
 
 
@@ -61,6 +87,6 @@ if __name__ == "__main__":
     rank, meeting = sys.argv[1:]
     dist.init_process_group("gloo", init_method=meeting, rank=int(rank), world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    print(json.dumps([[s, b, peak(s, b, mesh)] for s in ("ddp", "fsdp") for b in BATCHES]))
+    print(json.dumps({name: peak(*case, mesh) for name, case in CASES.items()}))
     dist.barrier()
     dist.destroy_process_group()
