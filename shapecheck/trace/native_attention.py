@@ -131,5 +131,6 @@ def _attention_peak(
     # The masks are merged in the input's dtype, and go to the softmax as a byte for each score.
     merged = scores if all(mask is not None for mask in masks) else 0
     softmax = scores + (count if masks[0] is not None else 0) if masked else 0
-    projection = 2 * x.nbytes + (scores if need_weights else 0)
+    averaged = scores // module.num_heads
+    projection = x.nbytes + (scores + max(x.nbytes, averaged) if need_weights else x.nbytes)
     return merged + 3 * x.nbytes + max(3 * x.nbytes, scores + softmax, projection)

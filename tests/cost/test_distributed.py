@@ -11,7 +11,7 @@ from torch import nn
 from shapecheck import analyze
 
 
-def test_ddp_and_fsdp_are_within_5_percent_of_real_two_process_runs(tmp_path):
+def test_ddp_and_fsdp_are_within_3_percent_of_real_two_process_runs(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **loopback}
     ranks = [
@@ -33,7 +33,7 @@ def test_ddp_and_fsdp_are_within_5_percent_of_real_two_process_runs(tmp_path):
             options = options | {"loss": "CrossEntropyLoss"}
         model = two_processes.Model(**arguments)
         memory = analyze(model, f"{batch}:int64", device="cpu", devices=2, **options).memory
-        assert memory.peak == pytest.approx(runs[name], rel=0.05), name
+        assert memory.peak == pytest.approx(runs[name], rel=0.03), name
         assert sum(memory.at_peak.values()) == memory.peak
 
 

@@ -71,7 +71,7 @@ def test_on_the_cpu_the_largest_batch_fits_and_the_next_does_not(start, limit, m
 @pytest.mark.parametrize("start", [1, 3, 500])
 def test_on_cuda_it_is_the_last_of_all_batches_that_run(start):
     model = nn.Sequential(nn.Linear(512, 4096), nn.GELU(), nn.Linear(4096, 512))
-    options = {"gpu": "t4", "ignore": "out-of-memory"}
+    options = {"gpu": "t4"}
     fit = analyze(model, (start, 16384, 512), fit="gpu", **options).fit
     reports = [analyze(model, (batch, 16384, 512), **options) for batch in range(14, 20)]
     running = [r.inputs[0].shape[0] for r in reports if r.memory.required <= fit.limit]

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from real_memory import train_twice
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -86,7 +87,9 @@ def peak(arguments, batch, options, mesh):
 if __name__ == "__main__":
     rank, meeting = sys.argv[1:]
     dist.init_process_group("gloo", init_method=meeting, rank=int(rank), world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
-    print(json.dumps({name: peak(*case, mesh) for name, case in CASES.items()}))
+    # Gloo's reduce-scatter copies its input, as NCCL's does not, so FSDP gets a group that is idle.
+    mesh = DeviceMesh.from_group(dist.new_group(backend="fake"), "cpu")
+    cases = {name: case for name, case in CASES.items() if rank == "0" or "ddp" in name}
+    print(json.dumps({name: peak(*case, mesh) for name, case in cases.items()}))
     dist.barrier()
     dist.destroy_process_group()
