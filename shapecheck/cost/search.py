@@ -69,7 +69,9 @@ class SizeSearch:
     def _power(self, one: int, other: int) -> float:
         """That of the size, by which memory grows: 1 for most batches, up to 2 for a sequence."""
         growth = max(self.runs[one].growing, 1) / max(self.runs[other].growing, 1)
-        return min(max(log(growth) / log(one / other), 0.5), 8)
+        # From two runs, a power under 1 mostly shows that the smaller had weights' temporaries.
+        least = 1 if len(self.runs) == 2 else 0.25
+        return min(max(log(growth) / log(one / other), least), 8)
 
     def _judge(self, size: int, scale: float, limit: int) -> bool:
         return self.runs[size].fits(limit, scale)

@@ -17,6 +17,7 @@ WORKSPACES = "workspaces"
 _MARGIN = 0.03  # of what comes and goes, since cuDNN's choices are only estimated
 _UNSIMULATED_SHARE = 0.1  # of the peak: what the allocator is taken to waste under FSDP
 _AMPLE = 2  # times the peak: room in which no step was seen to run short
+_USUALLY_AMPLE = 1.4
 _STEADY_TURNS = 3  # after which the allocator's segments have settled
 _CUDNN = CONVOLUTIONS | RECURRENT
 _WITHOUT_CUBLAS = _CUDNN | {"convolution", "scaled_dot_product_attention"}
@@ -85,7 +86,7 @@ class Workload:
         """What a card needs beyond the peak, in agreement with `fits(limit)` if that is given."""
         if not self.on_cuda or not self.peak:
             return {}
-        room = self._room(self.requests, self.peak, self.peak, 2 if self.repeats else 1)
+        room = self._room(self.requests, self.peak, self.peak, 1 + self.repeats)
         needed = room + self._margin(self.peak) + CONTEXT
         if limit is not None:
             short = self._shortfall(limit, 1)
@@ -115,12 +116,15 @@ class Workload:
         if not self.on_cuda:
             return peak - limit
         room, margin = limit - CONTEXT, self._margin(peak)
-        if peak + margin > room or _AMPLE * peak + 64 * MIB < room:
+        ample = _AMPLE if scale == 1 else _USUALLY_AMPLE
+        if peak + margin > room or ample * peak + 64 * MIB < room:
             return peak + margin - room
-        requests = self.requests if scale == 1 else [*_scaled(self.requests, scale)]
-        turns = _STEADY_TURNS if self.repeats else 1
+        if scale != 1:  # an estimate, which only has to be quick
+            requests, room = [*_scaled(self.requests, scale)], room - margin
+            return self._room(requests, peak, room, 1 + self.repeats) - room
         # More room can do harm: cached segments stay, and long-lived blocks then split them.
-        shortfalls = (self._room(requests, peak, c, turns) - c for c in (room - margin, room))
+        turns = _STEADY_TURNS if self.repeats else 1
+        shortfalls = (self._room(self.requests, peak, c, turns) - c for c in (room - margin, room))
         return next(filter(None, shortfalls), 0)
 
     def _room(self, requests: Sequence[Request], peak: int, capacity: int, turns: int) -> int:
