@@ -27,6 +27,7 @@ class SizeSearch:
         self.runs = {size: known}
         self.failures: set[int] = set()
         self._fits = cache(self._judge)
+        self._roughly = True  # until a rough judgement of a run has proved wrong
 
     def at(self, size: int) -> Workload | None:
         if size not in self.runs and size not in self.failures:
@@ -48,6 +49,8 @@ class SizeSearch:
                 unsure = size + 1
             if self.at(unsure) is None:
                 return self._largest_that_runs(limit)
+            if not self._runs_within(unsure, limit) and self._fits(unsure, 1, limit, True):
+                self._roughly = False
         low = max((size for size in self.runs if self._runs_within(size, limit)), default=0)
         high = min((size for size in self.runs if size > low), default=MAX_SIZE)
         return _last_true(lambda size: self._runs_within(size, limit), low, high)
@@ -64,7 +67,9 @@ class SizeSearch:
     def _seems_to_fit(self, size: int, limit: int) -> bool:
         nearest, *others = sorted(self.runs, key=lambda known: abs(log(known / size)))
         power = self._power(nearest, others[0]) if others else 1
-        return self._fits(nearest, (size / nearest) ** power, limit)
+        return self._fits(
+            nearest, (size / nearest) ** power, limit, self._roughly and size != nearest
+        )
 
     def _power(self, one: int, other: int) -> float:
         """That of the size, by which memory grows: 1 for most batches, up to 2 for a sequence."""
@@ -73,11 +78,11 @@ class SizeSearch:
         least = 1 if len(self.runs) == 2 else 0.25
         return min(max(log(growth) / log(one / other), least), 8)
 
-    def _judge(self, size: int, scale: float, limit: int) -> bool:
-        return self.runs[size].fits(limit, scale)
+    def _judge(self, size: int, scale: float, limit: int, roughly: bool) -> bool:
+        return self.runs[size].fits(limit, scale, roughly)
 
     def _runs_within(self, size: int, limit: int) -> bool:
-        return self.at(size) is not None and self._fits(size, 1, limit)
+        return self.at(size) is not None and self._fits(size, 1, limit, False)
 
     def _surely_exceeds(self, size: int, limit: int) -> bool:
         """The peak is convex in the size, so it stays above the line through two smaller runs."""

@@ -89,13 +89,16 @@ class Workload:
         room = self._room(self.requests, self.peak, self.peak, 1 + self.repeats)
         needed = room + self._margin(self.peak) + CONTEXT
         if limit is not None:
-            short = self._shortfall(limit, 1)
+            short = self._shortfall(limit)
             needed = max(needed, limit + short) if short > 0 else min(needed, limit)
         return {"reserved but unused": needed - CONTEXT - self.peak, "context": CONTEXT}
 
-    def fits(self, limit: int, scale: float = 1) -> bool:
-        """Whether it runs on a device of that size, if all that grows is `scale` times as large."""
-        return self._shortfall(limit, scale) <= 0
+    def fits(self, limit: int, scale: float = 1, roughly: bool = False) -> bool:
+        """Whether it runs on a device of that size, if all that grows is `scale` times as large.
+
+        `roughly` takes a third of the time or less, and may be too hopeful.
+        """
+        return self._shortfall(limit, scale, roughly) <= 0
 
     def room_in(self, limit: int) -> int:
         """The highest peak that could fit in a device of that size."""
@@ -111,21 +114,19 @@ class Workload:
         """The most that is allocated at once, of what grows with the input."""
         return self._possible_peaks[0][0]
 
-    def _shortfall(self, limit: int, scale: float) -> int:
+    def _shortfall(self, limit: int, scale: float = 1, roughly: bool = False) -> int:
         peak = self.peak_at(scale)
         if not self.on_cuda:
             return peak - limit
         room, margin = limit - CONTEXT, self._margin(peak)
-        ample = _AMPLE if scale == 1 else _USUALLY_AMPLE
+        ample = _USUALLY_AMPLE if roughly else _AMPLE
         if peak + margin > room or ample * peak + 64 * MIB < room:
             return peak + margin - room
-        if scale != 1:  # an estimate, which only has to be quick
-            requests, room = [*_scaled(self.requests, scale)], room - margin
-            return self._room(requests, peak, room, 1 + self.repeats) - room
+        requests = self.requests if scale == 1 else [*_scaled(self.requests, scale)]
+        turns = (2 if roughly else _STEADY_TURNS) if self.repeats else 1
         # More room can do harm: cached segments stay, and long-lived blocks then split them.
-        turns = _STEADY_TURNS if self.repeats else 1
-        shortfalls = (self._room(self.requests, peak, c, turns) - c for c in (room - margin, room))
-        return next(filter(None, shortfalls), 0)
+        rooms = [room - margin] if roughly else [room - margin, room]
+        return next(filter(None, (self._room(requests, peak, r, turns) - r for r in rooms)), 0)
 
     def _room(self, requests: Sequence[Request], peak: int, capacity: int, turns: int) -> int:
         if self.sharded:  # each of FSDP's streams has segments of its own
