@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from shapecheck._compat.torch_private import own_children
@@ -71,8 +71,8 @@ def shifts_for(
     return [Shift(wrapped.since, _BUFFERS, buckets)]
 
 
-def _block_of(parameter: nn.Parameter) -> Block | None:
-    return None if is_lazy(parameter) else block_of(parameter)
+def _block_of(tensor: Tensor | None) -> Block | None:
+    return None if tensor is None or is_lazy(tensor) else block_of(tensor)
 
 
 @dataclass(eq=False)
@@ -119,8 +119,8 @@ class _FullyShard:
             if block := _block_of(parameter):
                 unit.parameters.append(block)
                 unit.trainable += block.size * parameter.requires_grad
-                if parameter.grad is not None and unit is not self.root:
-                    self.unit_of[block_of(parameter.grad)] = unit
+                if unit is not self.root and (gradient := _block_of(parameter.grad)):
+                    self.unit_of[gradient] = unit
 
     def shifts_in(self, passes: Sequence[Pass]) -> list[Shift]:
         share = self.sharding.share
@@ -244,8 +244,8 @@ class _FullyShard:
 
         def owned() -> Iterator[tuple[_Unit, int, int]]:
             for block, following in zip(born, [*(b.born for b in born[1:]), end], strict=True):
-                maker = block if block in self.unit_of else block.call and block.call.scope.module
-                if maker is not None and (unit := self.unit_of.get(maker)):
+                module = block.call.scope.module if block.call else None
+                if unit := self.unit_of.get(block) or self.unit_of.get(module):
                     yield unit, block.born - 1, following - 1
 
         stretches = (list(group) for _, group in groupby(owned(), key=lambda item: item[0]))

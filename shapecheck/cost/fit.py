@@ -32,7 +32,7 @@ def largest_size(
 ) -> Fit:
     """`trace` is the plan's own. `batch` and `vary` name the batch and what to change."""
     max_calls = max(_CALLS_GROWTH * len(trace.calls), _CALLS_ALWAYS_ALLOWED)
-    axis = _Axis(replace(plan, max_calls=min(max_calls, plan.max_calls)), hardware, vary or batch)
+    axis = Axis(replace(plan, max_calls=min(max_calls, plan.max_calls)), hardware, vary or batch)
     search = SizeSearch(axis.workload, axis.size, MemoryUse(trace, hardware).workload)
     most = search.largest(limit)
     is_batch = axis.name == batch
@@ -66,7 +66,7 @@ def doubts_about_the_batch(trace: Trace) -> tuple[str, ...]:
     return ("the batch was taken to be the first axis; if it is another, name it, as in `100,B,8`",)
 
 
-class _Axis:
+class Axis:
     """A plan at any size of one dimension. Unless named, that is the first input's first axis."""
 
     def __init__(self, plan: Plan, hardware: Hardware, name: str | None) -> None:
@@ -132,7 +132,7 @@ def _follow(plan: Plan) -> Trace:
     return trace
 
 
-def _advice(axis: _Axis, smallest: int, limit: int) -> Iterator[str]:
+def _advice(axis: Axis, smallest: int, limit: int) -> Iterator[str]:
     plan = axis.resized(smallest)
     trace_at = lru_cache(1)(lambda precision: _follow(replace(plan, precision=precision)))
     memory = MemoryUse(trace_at(plan.precision), axis.hardware).summary()

@@ -48,10 +48,14 @@ class ScriptMemory:
         """Each kind's own figure is its share of the peak."""
         peak, phase, layer = self.occupancy.moment(self.peak_tick)
         kinds = {kind: n for kind, n in self.occupancy.breakdown(self.peak_tick).items() if n > 0}
-        parts = ("parameters", "buffers", "activations", "gradients", "optimizer", "inputs")
         return Memory(
-            peak,
-            *(kinds.get(part, 0) for part in parts),
+            peak=peak,
+            parameters=kinds.get("parameters", 0),
+            buffers=kinds.get("buffers", 0),
+            activations=kinds.get("activations", 0),
+            gradients=kinds.get("gradients", 0),
+            optimizer=kinds.get("optimizer", 0),
+            inputs=kinds.get("inputs", 0),
             peak_phase=phase,
             peak_layer=layer,
             at_peak=kinds,

@@ -15,6 +15,7 @@ from shapecheck.cost.workload import Workload
 MAX_SIZE = 2**40
 
 _GUIDED_RUNS = 10  # before the search falls back on halving
+_USUAL_SHARE = 0.9  # of the size whose peak just fits. If that runs, none smaller is simulated
 _CONVEXITY = 0.9  # the share of a straight line's rise that rounding cannot take away
 
 
@@ -60,16 +61,27 @@ class SizeSearch:
 
         It halves one fixed range, so that the answer does not depend on the size first given.
         """
+        bound = _last_true(lambda size: self._peak_seems_to_fit(size, limit), 0, below)
+        likely = int(_USUAL_SHARE * bound)
+        sure = likely if likely and self._seems_to_fit(likely, limit) else 0
         return _last_true(
-            lambda size: size < below and self._seems_to_fit(size, limit), 0, MAX_SIZE
+            lambda size: size <= sure or (size < below and self._seems_to_fit(size, limit)),
+            0,
+            MAX_SIZE,
         )
 
+    def _peak_seems_to_fit(self, size: int, limit: int) -> bool:
+        nearest, scale = self._nearest(size)
+        return self.runs[nearest].peak_at(scale) <= self.runs[nearest].room_in(limit)
+
     def _seems_to_fit(self, size: int, limit: int) -> bool:
+        nearest, scale = self._nearest(size)
+        return self._fits(nearest, scale, limit, self._roughly and size != nearest)
+
+    def _nearest(self, size: int) -> tuple[int, float]:
+        """The run nearest in size, and how many times as much memory `size` takes."""
         nearest, *others = sorted(self.runs, key=lambda known: abs(log(known / size)))
-        power = self._power(nearest, others[0]) if others else 1
-        return self._fits(
-            nearest, (size / nearest) ** power, limit, self._roughly and size != nearest
-        )
+        return nearest, (size / nearest) ** (self._power(nearest, others[0]) if others else 1)
 
     def _power(self, one: int, other: int) -> float:
         """That of the size, by which memory grows: 1 for most batches, up to 2 for a sequence."""

@@ -16,8 +16,7 @@ WORKSPACES = "workspaces"
 
 _MARGIN = 0.03  # of what comes and goes, since cuDNN's choices are only estimated
 _UNSIMULATED_SHARE = 0.1  # of the peak: what the allocator is taken to waste under FSDP
-_AMPLE = 2  # times the peak: room in which no step was seen to run short
-_USUALLY_AMPLE = 1.4
+_AMPLE = 4  # times the peak. No recorded step reserved twice its peak
 _STEADY_TURNS = 3  # after which the allocator's segments have settled
 _CUDNN = CONVOLUTIONS | RECURRENT
 _WITHOUT_CUBLAS = _CUDNN | {"convolution", "scaled_dot_product_attention"}
@@ -119,8 +118,7 @@ class Workload:
         if not self.on_cuda:
             return peak - limit
         room, margin = limit - CONTEXT, self._margin(peak)
-        ample = _USUALLY_AMPLE if roughly else _AMPLE
-        if peak + margin > room or ample * peak + 64 * MIB < room:
+        if peak + margin > room or _AMPLE * peak + 64 * MIB < room:
             return peak + margin - room
         requests = self.requests if scale == 1 else [*_scaled(self.requests, scale)]
         turns = (2 if roughly else _STEADY_TURNS) if self.repeats else 1

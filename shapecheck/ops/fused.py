@@ -37,7 +37,7 @@ class FusedKernel:
 def all_attention_kernels_allowed() -> bool:
     """False within an `sdpa_kernel` block that rules one out."""
     cuda = torch.backends.cuda
-    return (
+    return bool(
         cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.cudnn_sdp_enabled()
     )
 

@@ -47,9 +47,9 @@ class Skip(nn.Module):
 
 @pytest.fixture
 def sizes_run(monkeypatch):
-    sizes, run = [], fit_module._Axis.workload
+    sizes, run = [], fit_module.Axis.workload
     monkeypatch.setattr(
-        fit_module._Axis, "workload", lambda axis, size: sizes.append(size) or run(axis, size)
+        fit_module.Axis, "workload", lambda axis, size: sizes.append(size) or run(axis, size)
     )
     return sizes
 
