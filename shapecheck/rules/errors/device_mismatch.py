@@ -43,7 +43,7 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -67,7 +67,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     if call is None:
         return
     if isinstance(crash.failure.error, DeviceMismatchError):
-        yield _mixed(crash, call)
+        yield _mixed(crash, call, crash.failure.error.operands)
     elif call.name == "pack_padded_sequence" and is_accelerator(call.inputs[-1].block.device):
         lengths = call.inputs[-1]
         change = edits.before(call, lengths, ".cpu()")
@@ -81,18 +81,18 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         )
 
 
-def _mixed(crash: Crash, call: Call) -> Diagnosis:
-    placed = [value for value in call.inputs if _is_placed(value)]
-    weights_first = sorted(placed, key=lambda value: value.weight is None)
-    home = next(value for value in weights_first if is_accelerator(value.block.device))
-    stray = next(value for value in placed if value.block.device != home.block.device)
+def _mixed(crash: Crash, call: Call, operands: Sequence[Value]) -> Diagnosis:
+    home, stray = sorted(
+        operands, key=lambda value: (not is_accelerator(value.block.device), value.weight is None)
+    )
     device, origin = home.block.device, origins.device_origin(stray)
     source, role = origins.value_key(origin), origins.place_key(call)
 
     def strays(other: Call) -> list[Value]:
         if all(value.block.device != device for value in other.inputs):
             return []
-        away = [v for v in other.inputs if _is_placed(v) and v.block.device != device]
+        placed = [v for v in other.inputs if _is_placed(v) or v.spec == stray.spec]
+        away = [v for v in placed if v.block.device not in (device, None)]
         if origins.place_key(other) == role:  # as for an LSTM's two states
             return away
         if origin.weight:  # one call moves the whole model

@@ -205,7 +205,8 @@ def _message(crash: Crash, need: Need) -> str:
     got, wanted = dtype_name(need.value.dtype), need.what or dtype_name(need.dtype)
     if weight := need.value.weight:
         return f"`{weight.name}` is {got}, but its input is {wanted}"
-    return f"{phrases.name_of(crash.place)} takes {wanted} but got {got}"
+    where = " on CUDA," if "CUDA" in str(crash.failure.error) else ""  # the CPU would take it
+    return f"{phrases.name_of(crash.place)} takes {wanted}{where} but got {got}"
 
 
 def _beyond_the_cast(need: Need) -> str:

@@ -157,9 +157,6 @@ def _hint(crash: Crash) -> str:
     if isinstance(error, AttributeError) and isinstance(error.obj, nn.Module) and error.name:
         close = get_close_matches(error.name, dir(error.obj), n=1)
         return f"did you mean `{close[0]}`?" if close else "set it in `__init__`"
-    if isinstance(module, nn.Embedding) and isinstance(error, IndexError | RefusalError):
-        rows = module.num_embeddings
-        return f"it has {rows} rows, for indices from 0 to {rows - 1}: raise `num_embeddings`"
     return _state_hint(crash) or _not_a_tensor_hint(crash)
 
 
