@@ -7,18 +7,27 @@ if TYPE_CHECKING:
     from shapecheck.api import Analysis, ShapeCheckError, analyze, check
     from shapecheck.errors import CannotCheckError
     from shapecheck.report import Finding, Report
+    from shapecheck.script_api import DryRun, run
 
 __all__ = [
     "Analysis",
     "CannotCheckError",
+    "DryRun",
     "Finding",
     "Report",
     "ShapeCheckError",
     "analyze",
     "check",
+    "run",
 ]
 
-_HOMES = {"CannotCheckError": "errors", "Finding": "report", "Report": "report"}
+_HOMES = {
+    "CannotCheckError": "errors",
+    "Finding": "report",
+    "Report": "report",
+    "DryRun": "script_api",
+    "run": "script_api",
+}
 
 
 def __getattr__(name: str) -> object:

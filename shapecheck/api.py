@@ -17,6 +17,8 @@ from shapecheck.support.terminal import for_stdout, progress
 if TYPE_CHECKING:
     import torch.fx
 
+    from shapecheck.script_api import DryRun
+
 
 @dataclass(frozen=True, repr=False)
 class Analysis(Report):
@@ -52,9 +54,9 @@ class Analysis(Report):
 
 
 class ShapeCheckError(AssertionError):
-    """The model has an error or a warning, or is over budget. `report` is the whole analysis."""
+    """A check found an error, a warning or an exceeded budget. `report` is the whole analysis."""
 
-    def __init__(self, report: Analysis) -> None:
+    def __init__(self, report: Analysis | DryRun) -> None:
         super().__init__(report)
         self.report = report
 
@@ -85,7 +87,7 @@ def analyze(
     """
     job = job_for(model, *inputs, kwargs=kwargs, **options)
     with progress("shapecheck: checking the model"):
-        return run(job)
+        return analysis_of(job)
 
 
 def check(
@@ -118,5 +120,5 @@ def job_for(
     return Job(model, inputs, kwargs, Options.parse(options))
 
 
-def run(job: Job) -> Analysis:
+def analysis_of(job: Job) -> Analysis:
     return Analysis(**vars(job.run()), depth=job.options.depth)

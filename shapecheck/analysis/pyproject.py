@@ -9,18 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from shapecheck.analysis.job import Job
+from shapecheck.analysis.script_job import ScriptJob
 from shapecheck.config.arguments import Verbatim, gather, parse_argument
-from shapecheck.config.options import Options, read_values
+from shapecheck.config.options import SCRIPT_NAMES, Options, read_values
 from shapecheck.config.shapes import parse_spec
 from shapecheck.errors import CannotCheckError
 from shapecheck.support.files import accessing
 from shapecheck.support.spelling import unknown
 
-_EXAMPLE = """
+_EXAMPLES = {
+    "models": """
     [tool.shapecheck.models.net]
     model = "model.py:Net"
-    input = ["32,3,32,32"]"""
+    input = ["32,3,32,32"]""",
+    "scripts": """
+    [tool.shapecheck.scripts.train]
+    script = "train.py"
+    args = ["--epochs", "90"]""",
+}
+_COMMANDS = {
+    "models": "shapecheck model.py:Net -i 32,3,32,32",
+    "scripts": "shapecheck run train.py",
+}
 
+AnyJob = Job | ScriptJob
 _Settings = dict[str, Any]  # validated options under their Python names, with `input` and `arg`
 
 
@@ -33,32 +45,50 @@ def nearest(start: Path) -> Path | None:
     return None
 
 
-def find(start: Path) -> Path:
+def find(start: Path, kind: str = "models") -> Path:
     """`nearest`, for a command that has nothing else to check."""
     if path := nearest(start):
         return path
     raise CannotCheckError(
-        "no model to check: name one, as in `shapecheck model.py:Net -i 32,3,32,32`, "
-        f"or list some in a pyproject.toml in or above {start}:\n{_EXAMPLE}"
+        f"no {kind[:-1]} to check: name one, as in `{_COMMANDS[kind]}`, "
+        f"or list some in a pyproject.toml in or above {start}:\n{_EXAMPLES[kind]}"
     )
 
 
-def read_jobs(path: Path, overrides: Mapping[str, object] | None = None) -> list[Job]:
-    """A job for each model. Its keys win over `[tool.shapecheck]`, and `overrides` over both."""
+def read_jobs(
+    path: Path,
+    overrides: Mapping[str, object] | None = None,
+    kinds: Sequence[str] = ("models", "scripts"),
+) -> list[AnyJob]:
+    """A job for each entry. Its keys win over `[tool.shapecheck]`, and `overrides` over both."""
     overriding = _read(overrides or {})
     table, root = _our_table(path) or {}, path.absolute().parent
-    defaults, models = _defaults(path, table), table.get("models")
-    if not (models and isinstance(models, dict)):
-        with _within(path, "tool.shapecheck"):
-            raise CannotCheckError(f"expected a table for each model, such as\n{_EXAMPLE}")
-    jobs = []
-    for name, entry in models.items():
-        with _within(path, f"tool.shapecheck.models.{name}"):
-            model, own = _entry(entry, root)
-            jobs.append(
-                _job(model, _merge(defaults, own, overriding))._replace(name=name, root=root)
+    defaults, jobs = _defaults(path, table), list[AnyJob]()
+    listed = {kind: table[kind] for kind in kinds if kind in table}
+    for kind, entries in (listed or {kinds[0]: None}).items():
+        if not (entries and isinstance(entries, dict)):
+            raise CannotCheckError(
+                f"{path}: [tool.shapecheck]: expected a table for each {kind[:-1]}, such as\n"
+                + _EXAMPLES[kind]
             )
+        for name, entry in entries.items():
+            with _within(path, f"tool.shapecheck.{kind}.{name}"):
+                target, own = _entry(entry, root, kind)
+                job: AnyJob
+                if kind == "models":
+                    job = _model_job(target, _merge(defaults, own, overriding))
+                else:
+                    job = _script_job(
+                        target, _merge(_for_scripts(defaults), own, _for_scripts(overriding))
+                    )
+                jobs.append(job._replace(name=name, root=root))
     return jobs
+
+
+def script_job(script: str, given: Mapping[str, object], path: Path | None) -> ScriptJob:
+    """The job for a SCRIPT on the command line, with the defaults of the file at `path`."""
+    defaults = _defaults(path, _our_table(path) or {}) if path else {}
+    return _script_job(script, _merge(_for_scripts(defaults), _read(given)))
 
 
 def model_job(model: str, given: Mapping[str, object], path: Path | None) -> Job:
@@ -69,15 +99,15 @@ def model_job(model: str, given: Mapping[str, object], path: Path | None) -> Job
         file, _, name = defaults["loss"].partition(":")
         if (beside := path.absolute().parent / file).is_file():
             defaults["loss"] = f"{beside}:{name}"
-    return _job(model, _merge(defaults, _read(given)))
+    return _model_job(model, _merge(defaults, _read(given)))
 
 
-def select(jobs: list[Job], names: tuple[str, ...]) -> list[Job]:
+def select(jobs: list[AnyJob], names: tuple[str, ...]) -> list[AnyJob]:
     """The jobs with these names, or all of them if none is named."""
     known = [str(job.name) for job in jobs]
     for name in names:
         if name not in known:
-            raise unknown("model", name, known)
+            raise unknown("name", name, known)
     return [job for job in jobs if not names or job.name in names]
 
 
@@ -111,16 +141,22 @@ def _within(path: Path, table: str) -> Iterator[None]:
 
 def _defaults(path: Path, table: Mapping[str, Any]) -> _Settings:
     with _within(path, "tool.shapecheck"):
-        return _read(table, path.absolute().parent, skip=("models",))
+        return _read(table, path.absolute().parent, skip=tuple(_EXAMPLES))
 
 
-def _entry(entry: object, root: Path) -> tuple[str, _Settings]:
+def _entry(entry: object, root: Path, kind: str) -> tuple[str, _Settings]:
+    key = kind[:-1]
     if not isinstance(entry, dict):
-        raise CannotCheckError(f"expected a table, such as\n{_EXAMPLE}")
-    own = _read(entry, root, skip=("model",))
-    if not isinstance(model := entry.get("model"), str):
-        raise CannotCheckError('it needs a string such as `model = "model.py:Net"`')
-    return model, own
+        raise CannotCheckError(f"expected a table, such as\n{_EXAMPLES[kind]}")
+    own = _read(entry, root, skip=(key,))
+    if not isinstance(target := entry.get(key), str):
+        raise CannotCheckError(f"it needs a string for `{key}`, as in\n{_EXAMPLES[kind]}")
+    return target, own
+
+
+def _for_scripts(settings: _Settings) -> _Settings:
+    """Of settings that models share, those that mean the same for a script."""
+    return {key: value for key, value in settings.items() if key in SCRIPT_NAMES}
 
 
 def _read(
@@ -159,9 +195,14 @@ def _merge(*layers: _Settings) -> _Settings:
     return merged
 
 
-def _job(model: str, settings: _Settings) -> Job:
+def _model_job(model: str, settings: _Settings) -> Job:
     inputs, kwargs = gather(settings.pop("input", ()), settings.pop("arg", {}))
     return Job(model, list(inputs), kwargs, Options.parse(settings))
+
+
+def _script_job(script: str, settings: _Settings) -> ScriptJob:
+    inputs = settings.pop("input", ())
+    return ScriptJob(script, inputs, Options.parse_for_script(settings))
 
 
 def _inputs(value: object) -> list[str]:

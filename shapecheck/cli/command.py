@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from shapecheck.cli import checks, output
+from shapecheck.cli import checks
+from shapecheck.cli.output import Destination, to_stdout
+from shapecheck.cli.run import run
+from shapecheck.cli.shared_options import CONTEXT, as_typed, shared_options
 from shapecheck.errors import CannotCheckError
-from shapecheck.render import FORMATS
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
+if TYPE_CHECKING:
+    from shapecheck.cli.work import Work
 
 
 class _Command(click.Command):
-    """Keeps what follows `--` apart from MODEL, which click would not."""
+    """Hands `shapecheck run` on, and keeps what follows `--` apart from MODEL."""
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> Any:
+        args = sys.argv[1:] if args is None else args
+        if list(args[:1]) == ["run"]:
+            return run.main(args[1:], **settings | {"prog_name": "shapecheck run"})
+        return super().main(args, *rest, **settings)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -26,15 +36,8 @@ class _Command(click.Command):
         return rest
 
 
-@click.command(
-    cls=_Command,
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "max_content_width": 100,
-        "allow_extra_args": True,
-    },
-)
-@click.argument("model", required=False)
+@click.command(cls=_Command, context_settings={**CONTEXT, "allow_extra_args": True})
+@click.argument("model", required=False, metavar="[MODEL] [-- ARGS]")
 @click.option(
     "-i",
     "--input",
@@ -75,27 +78,20 @@ class _Command(click.Command):
 @click.option("--max-trainable-params", metavar="N", help="A budget for trainable parameters.")
 @click.option("--max-flops", metavar="N", help="A budget for forward FLOPs, as in 2G.")
 @click.option("--max-macs", metavar="N", help="A budget for forward MACs.")
-@click.option("--max-memory", metavar="SIZE", help="A budget for peak memory, as in 8GiB.")
 @click.option("--baseline", metavar="FILE", help="Compare with a saved JSON report.")
-@click.option("--checkpoint", metavar="FILE", help="Would these weights load into the model?")
-@click.option("--ignore", metavar="RULE", multiple=True, help="Silence a rule. Repeat for more.")
+@click.option("--checkpoint", metavar="PATH", help="Would these weights load into the model?")
+@click.option("--all", "every_model", is_flag=True, help="Check each model in the file MODEL.")
+@shared_options
 @click.option("--explain", metavar="RULE", help="Print a rule's page and exit.")
-@click.option("--depth", metavar="N", help="Show the layers down to this depth.")
-@click.option("--watch", is_flag=True, help="Check again on every save.")
-@click.option("--config", type=_FILE, help="The pyproject.toml to read. Default: the nearest.")
-@click.option("--isolated", is_flag=True, help="Take no defaults from a pyproject.toml.")
-@click.option("--only", metavar="NAME", multiple=True, help="Check just this configured model.")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(FORMATS, case_sensitive=False),
-    metavar="NAME",
-    help=f"{', '.join(FORMATS)}. Default: by the ending of -o, or else table.",
-)
-@click.option("-o", "--output", "path", type=_FILE, help="Write the report here, not to stdout.")
 @click.version_option(package_name="shapecheck", message="%(prog)s %(version)s")
 def command(
-    explain: str | None, watch: bool, form: str | None, path: Path | None, **arguments: Any
+    explain: str | None,
+    watch: bool,
+    fix: bool,
+    diff: bool,
+    form: str | None,
+    path: Path | None,
+    **arguments: Any,
 ) -> None:
     """Show a PyTorch model's shapes, FLOPs, memory and mistakes, without running it.
 
@@ -106,7 +102,10 @@ def command(
       package.module:name              the same, by import path
       lesson.ipynb:Net                 the same, from a notebook
       "timm:create_model('resnet50')"  any expression among a module's names
-      (none)                           every model in pyproject.toml
+      (none)                           every model and script in pyproject.toml
+
+    ARGS go to the file that builds the model. To check a whole training script, see
+    `shapecheck run --help`.
 
     Exits with 0 if all is well, 1 on an error, a warning or an exceeded budget, and 2 if the
     model could not be checked.
@@ -115,37 +114,34 @@ def command(
         if explain is not None:
             from shapecheck.report import catalog
 
-            output.to_stdout(catalog.explain(explain), "table")
+            to_stdout(catalog.explain(explain), "table")
             return
-        destination = output.Destination.of(path, form)
-        make_jobs = partial(_jobs, click.get_current_context().args, **arguments)
-        checks.execute(make_jobs, destination, watch=watch)
+        plan = partial(_work, click.get_current_context().args, **arguments)
+        checks.execute(plan, Destination.of(path, form), watch=watch, fix=fix, diff=diff)
 
 
-def _jobs(
+def _work(
     extra: Sequence[str],
     model: str | None,
+    every_model: bool,
     config: Path | None,
     isolated: bool,
     only: tuple[str, ...],
     **options: object,
-) -> checks.Work:
-    from shapecheck.analysis.pyproject import find, model_job, nearest, read_jobs, select
+) -> Work:
+    from shapecheck.analysis.pyproject import model_job
+    from shapecheck.cli.work import Selection
 
+    if extra and model == "run":
+        raise CannotCheckError("`run` comes first, as in `shapecheck run --gpu h100 train.py`")
     if extra:
         raise CannotCheckError(
             f"unexpected {' '.join(extra)!r}: give one MODEL and each input as `-i 32,3,32,32`, "
             "in quotes if it holds spaces"
         )
-    # Error messages quote the options under their command-line names.
-    given = {name.replace("_", "-"): value for name, value in options.items() if value != ()}
+    if every_model and (model is None or ":" in Path(model).name):
+        raise CannotCheckError("--all needs a file alone, as in `shapecheck model.py --all`")
+    selection, given = Selection(config, isolated, only), as_typed(options)
     if model is None:
-        if "input" in given or isolated:
-            option = "--isolated" if isolated else "--input"
-            raise CannotCheckError(f"{option} needs a MODEL, as in `shapecheck model.py:Net`")
-        config = config or find(Path.cwd())
-        return checks.Work(select(read_jobs(config, given), only), config)
-    if only:
-        raise CannotCheckError("--only chooses among the configured models: leave MODEL out")
-    config = None if isolated else config or nearest(Path.cwd())
-    return checks.Work([model_job(model, given, config)], config)
+        return selection.listed(given, ["models", "scripts"])
+    return selection.named(partial(model_job, model, given))._replace(every_model=every_model)

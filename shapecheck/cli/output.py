@@ -55,12 +55,13 @@ class Destination(NamedTuple):
             self.write([Outcome(None, error=reason)])
 
 
-def to_stdout(document: str, form: str) -> None:
+def to_stdout(document: str, form: str, end: str = "\n") -> None:
+    document += end
     # Only the table is for the terminal; the rest are files, whose encoding is UTF-8.
     encoded = for_stdout(document) if form == "table" else document.encode(errors="replace")
     # A reader such as `head` may have left; the verdict stands.
     with accessing(Path("stdout"), "write to"), suppress(BrokenPipeError):
-        click.echo(encoded, color=True)
+        click.echo(encoded, nl=False, color=True)
 
 
 def _refuse_unless_replaceable(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""`pytest --shapecheck`: each model in pyproject.toml as a test."""
+"""`pytest --shapecheck`: each model and script in pyproject.toml as a test."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pytest
 from shapecheck.analysis import pyproject
 from shapecheck.analysis.job import Job
 from shapecheck.errors import CannotCheckError
-from shapecheck.pytest_plugin.verdict import judge
+from shapecheck.pytest_plugin.verdict import judge, judge_script
 
 
 class ConfiguredModels:
@@ -40,6 +40,8 @@ class ConfiguredModels:
 
 
 class ModelFile(pytest.File):
+    """pyproject.toml, as a file of tests."""
+
     def __init__(self, *, models: ConfiguredModels, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.models = models
@@ -51,12 +53,18 @@ class ModelFile(pytest.File):
 
 
 class ModelTest(pytest.Item):
-    def __init__(self, *, job: Job, **arguments: Any) -> None:
+    """The check of one listed model or script."""
+
+    def __init__(self, *, job: pyproject.AnyJob, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.job = job
 
     def runtest(self) -> None:
-        judge(self, lambda: self.job)
+        job = self.job
+        if isinstance(job, Job):
+            judge(self, lambda: job)
+        else:
+            judge_script(self, lambda: job)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, f"model {self.name}"
+        return self.path, 0, f"{'model' if isinstance(self.job, Job) else 'script'} {self.name}"

@@ -1,19 +1,23 @@
-"""The callables that the `model_budget` and `model_snapshot` fixtures give."""
+"""The callables that the `model_budget`, `model_snapshot` and `dry_run` fixtures give."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from shapecheck import script_api
+from shapecheck.analysis.script_job import ScriptJob
 from shapecheck.api import Analysis, job_for
 from shapecheck.config.shapes import InputSpec, parse_spec
 from shapecheck.errors import CannotCheckError
 from shapecheck.pytest_plugin import snapshots
-from shapecheck.pytest_plugin.verdict import UnexpectedError, judge
+from shapecheck.pytest_plugin.verdict import UnexpectedError, judge, judge_script
 from shapecheck.report import TensorSpec
 
 Shape = str | Sequence[int]
@@ -21,6 +25,8 @@ Shape = str | Sequence[int]
 
 @dataclass
 class ModelBudget:
+    """The `model_budget` fixture."""
+
     item: pytest.Item
 
     def __call__(
@@ -39,6 +45,8 @@ class ModelBudget:
 
 @dataclass
 class ModelSnapshot:
+    """The `model_snapshot` fixture."""
+
     item: pytest.Item
     calls: int = 0
 
@@ -61,6 +69,28 @@ class ModelSnapshot:
             return None
 
         return judge(self.item, partial(job_for, model, *inputs, **options), expect)
+
+
+@dataclass
+class ScriptCheck:
+    """The `dry_run` fixture."""
+
+    item: pytest.Item
+
+    def __call__(
+        self, script: str | os.PathLike[str], args: Sequence[object] = (), **options: Any
+    ) -> script_api.DryRun:
+        """`shapecheck.run`, but fail the test on an error, a warning or an exceeded budget.
+
+        A relative path that is not found from the working directory starts at pytest's rootdir.
+        """
+
+        def make_job() -> ScriptJob:
+            job, root = script_api.job_for(script, args, **options), self.item.config.rootpath
+            is_at_root = not Path(job.script).exists() and (root / job.script).exists()
+            return job._replace(root=root) if is_at_root else job
+
+        return judge_script(self.item, make_job)
 
 
 def _expect_outputs(expected: Any, report: Analysis) -> None:

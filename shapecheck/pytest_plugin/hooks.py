@@ -12,13 +12,15 @@ import pytest
 from shapecheck.pytest_plugin import PROPERTY
 
 if TYPE_CHECKING:
-    from shapecheck.pytest_plugin.fixtures import ModelBudget, ModelSnapshot
+    from shapecheck.pytest_plugin.fixtures import ModelBudget, ModelSnapshot, ScriptCheck
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("shapecheck", "model budgets and snapshots")
     group.addoption(
-        "--shapecheck", action="store_true", help="also test each model in pyproject.toml"
+        "--shapecheck",
+        action="store_true",
+        help="also test each model and script in pyproject.toml",
     )
     group.addoption(
         "--shapecheck-update", action="store_true", help="write the files of model_snapshot"
@@ -47,6 +49,14 @@ def model_snapshot(request: pytest.FixtureRequest) -> ModelSnapshot:
     from shapecheck.pytest_plugin.fixtures import ModelSnapshot
 
     return ModelSnapshot(request.node)
+
+
+@pytest.fixture
+def dry_run(request: pytest.FixtureRequest) -> ScriptCheck:
+    """Call it like `shapecheck.run`, to fail the test if a training script has a mistake."""
+    from shapecheck.pytest_plugin.fixtures import ScriptCheck
+
+    return ScriptCheck(request.node)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

@@ -1,17 +1,22 @@
-"""Check a model on behalf of a test: add its row to the summary, and fail without our stack."""
+"""Run a check on behalf of a test: add its row to the summary, and fail without our stack."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import pytest
 
 from shapecheck.analysis.job import Job
-from shapecheck.api import Analysis, run
+from shapecheck.analysis.script_job import ScriptJob
+from shapecheck.api import Analysis, analysis_of
 from shapecheck.errors import CannotCheckError
 from shapecheck.pytest_plugin import PROPERTY
 from shapecheck.render import plain, status
 from shapecheck.report import Outcome
+from shapecheck.script_api import DryRun
+
+Checked = TypeVar("Checked", Analysis, DryRun)
 
 
 class UnexpectedError(Exception):
@@ -28,10 +33,21 @@ def judge(
     expect: Callable[[Analysis], str | None] = lambda report: None,
 ) -> Analysis:
     """`expect` sees a report without problems, and may return a word for the summary."""
+    return _judge(item, lambda: analysis_of(make_job()), expect)
+
+
+def judge_script(item: pytest.Item, make_job: Callable[[], ScriptJob]) -> DryRun:
+    return _judge(item, lambda: DryRun(**vars(make_job().run())), lambda report: None)
+
+
+def _judge(
+    item: pytest.Item, check: Callable[[], Checked], expect: Callable[[Checked], str | None]
+) -> Checked:
     row = status.row(Outcome(item.name))
     try:
-        report = run(make_job())
-        row = status.row(Outcome(f"{item.name} ({report.model.partition('(')[0]})", report))
+        report = check()
+        row = status.row(Outcome(None, report))
+        row["Model"] = f"{item.name} ({row['Model'].partition('(')[0]})"
         if not report.problems:
             row["Result"] = expect(report) or row["Result"]
             return report

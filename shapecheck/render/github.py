@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from shapecheck.render.annotations import describe, failure_title, has_lines, repository_path
@@ -14,7 +15,9 @@ _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 def render(outcomes: Sequence[Outcome]) -> str:
     failed = sum(outcome.status != 0 for outcome in outcomes)
-    summary = f"shapecheck: {units.plural(len(outcomes), 'model')}, {failed} failed"
+    kinds = Counter("script" if outcome.is_script else "model" for outcome in outcomes)
+    checked = ", ".join(units.plural(count, kind) for kind, count in kinds.items())
+    summary = f"shapecheck: {checked}, {failed} failed"
     return "\n".join([*(line for outcome in outcomes for line in _annotations(outcome)), summary])
 
 

@@ -12,6 +12,7 @@ from shapecheck.render.outline import Line
 from shapecheck.render.text import Paint, clip, columns, printable
 from shapecheck.render.tree import LayerTree
 from shapecheck.report import Report, units
+from shapecheck.report.time import duration
 
 _GAP = 2  # between columns
 _HEADER_PADDING = 2  # tabulate keeps this much room beside each header
@@ -100,6 +101,9 @@ def _layouts(
     if report.mode == "train" and any(saved):
         bare.append(_Column("Saved", [units.size(n) if n else "-" for n in saved]))
         figures.append(bare[-1])
+    if any(times := [tree.time_ms(line.row) for line in lines]):
+        bare.insert(2, _Column("Time", [duration(ms) if ms else "-" for ms in times]))
+        figures.append(_with_share(bare[2], times))
     formulas = _Column("MACs", [tree.formula(line.row) for line in lines], "left")
 
     def shapes(most: int, tight: bool) -> list[_Column]:
@@ -122,7 +126,7 @@ def _layouts(
     yield 0, bare[:2]
 
 
-def _with_share(column: _Column, values: Sequence[int]) -> _Column:
+def _with_share(column: _Column, values: Sequence[float]) -> _Column:
     """Add each value's share of the first, which is the whole model's."""
     cells = [
         f"{cell} {units.share(value, values[0]):>4}" if value else "-    -"

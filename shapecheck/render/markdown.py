@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from shapecheck.render import changes, status, table
 from shapecheck.render.diagnostics import render_finding
 from shapecheck.render.text import printable
-from shapecheck.report import Outcome
+from shapecheck.report import Outcome, Report
 
 _TABLE_WIDTH = 100
 
@@ -40,9 +40,9 @@ def _model(outcome: Outcome, depth: int | None) -> Iterator[str]:
         yield _block(f"could not check: {outcome.error}")
         return
     yield from (_block(render_finding(finding)) for finding in report.findings)
-    if report.checkpoint and report.checkpoint.loads:
+    if isinstance(report, Report) and report.checkpoint and report.checkpoint.loads:
         yield f"The weights in {_code(report.checkpoint.file)} load into this model."
-    if report.diff:
+    if isinstance(report, Report) and report.diff:
         yield "Changes since the baseline:"
         yield _block("\n".join(changes.lines(report.diff)), "diff")
     layers = _block(table.render(report, depth=depth, width=_TABLE_WIDTH))

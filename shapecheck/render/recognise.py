@@ -19,7 +19,7 @@ _TEXT_FORMATS = (
     (r"could not check: ", r""),
     (r"## shapecheck\n\n\| Model \|", r"</details>\Z|(?s:.*)```\Z"),
     (r"<!DOCTYPE html>\n<html.*&#183; shapecheck</title>", r"(?s:.*)</html>\Z"),
-    (r"(::(error|warning|notice) .*\n)*shapecheck: [\d,]+ \w+, \d+ failed\Z", r""),
+    (r"(::(error|warning|notice) .*\n)*shapecheck: ([\d,]+ \w+, )+\d+ failed\Z", r""),
 )
 
 

@@ -6,18 +6,23 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import starmap
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shapecheck.render import time
 from shapecheck.render.outline import Line
 from shapecheck.render.tree import LayerTree
-from shapecheck.report import Fit, Report, TensorSpec, units
+from shapecheck.report import Finding, Fit, Memory, Report, TensorSpec, units
+
+if TYPE_CHECKING:
+    from shapecheck.report.script import ScriptMemory
 
 _NOTABLY = 1.02  # a figure this many times another is worth stating beside it
 _CLAUSE_END = re.compile(r"(?<=,) (?=[a-z])")
 
 
 class Mark(NamedTuple):
+    """A sign beside a layer's name."""
+
     sign: str
     meaning: str
 
@@ -34,17 +39,23 @@ MARKS = {
 
 
 class Total(NamedTuple):
+    """One headline figure."""
+
     label: str
     value: str
     details: Sequence[str]
 
 
 class Remarks(NamedTuple):
+    """A titled list below the totals."""
+
     title: str
     lines: Sequence[str]
 
 
 class Verdict(NamedTuple):
+    """The report's last line."""
+
     style: str  # "ok", "warning" or "error"
     text: str
 
@@ -152,10 +163,15 @@ def _memory(report: Report) -> Iterator[Total]:
     }
     if not memory.peak:
         return
-    details = [f"on {report.device}, {peak_place(report)}"]
-    if memory.at_peak:
-        details.append(f"at the peak: {_sizes(memory.at_peak)}")
     larger = {kind: n for kind, n in kinds.items() if n > memory.at_peak.get(kind, 0) * _NOTABLY}
+    yield from peak_totals(memory, [f"on {report.device}, {peak_place(memory)}"], larger)
+
+
+def peak_totals(
+    memory: Memory | ScriptMemory, place: Sequence[str], larger: Mapping[str, int] | None = None
+) -> Iterator[Total]:
+    """The peak and what the device needs. `larger` has the kinds that peak at another moment."""
+    details = [*place, f"at the peak: {_sizes(memory.at_peak)}"] if memory.at_peak else [*place]
     if larger:
         details.append(f"at their largest: {_sizes(larger)}")
     yield Total("Peak memory", units.size(memory.peak), details)
@@ -164,8 +180,7 @@ def _memory(report: Report) -> Iterator[Total]:
         yield Total("GPU must have", units.size(memory.required), details)
 
 
-def peak_place(report: Report) -> str:
-    memory = report.memory
+def peak_place(memory: Memory | ScriptMemory) -> str:
     phases = {"optimizer": "the optimizer step", "loss": "the loss"}
     place = f"during {phases.get(memory.peak_phase, memory.peak_phase)}"
     return f"{place}, in `{memory.peak_layer}`" if memory.peak_layer else place
@@ -187,28 +202,37 @@ def _fit(fit: Fit) -> Total:
 
 def remarks(report: Report) -> list[Remarks]:
     """What the reader must know to trust the figures."""
-    uncounted = [", ".join(report.uncounted_ops)] if report.uncounted_ops else []
     sections = [
         Remarks("Conditions", report.named.conditions if report.named else ()),
         Remarks("Assumptions", report.assumptions),
-        Remarks("Uncounted operators, whose cost is unknown", uncounted),
+        uncounted(report.uncounted_ops),
         Remarks("Not timed", report.time.not_timed if report.time else ()),
     ]
     return [section for section in sections if section.lines]
 
 
+def uncounted(operators: Sequence[str]) -> Remarks:
+    lines = [", ".join(operators)] if operators else []
+    return Remarks("Uncounted operators, whose cost is unknown", lines)
+
+
 def verdict(report: Report) -> Verdict:
-    counts = Counter(finding.severity for finding in report.findings)
+    said = verdict_on(report.findings, report.complete, "model")
+    if report.repaired and said.style == "ok":  # its errors were ignored, yet they would raise
+        return Verdict("warning", "The model ran only with repairs to errors that are ignored.")
+    return said
+
+
+def verdict_on(findings: Sequence[Finding], complete: bool, subject: str) -> Verdict:
+    counts = Counter(finding.severity for finding in findings)
     found = ", ".join(
         units.plural(counts[severity], severity)
         for severity in ("error", "warning", "note")
         if counts[severity]
     )
-    if not report.complete:
-        stopped = "The run stopped early, so the rest of the model is unchecked."
+    if not complete:
+        stopped = f"The run stopped early, so the rest of the {subject} is unchecked."
         return Verdict("error", f"Found {found}. {stopped}" if found else stopped)
-    if report.problems:
+    if counts["error"] or counts["warning"]:
         return Verdict("error" if counts["error"] else "warning", f"Found {found}.")
-    if report.repaired:  # its errors were ignored, yet they would still raise
-        return Verdict("warning", "The model ran only with repairs to errors that are ignored.")
     return Verdict("ok", f"No problems found; {found}." if found else "No problems found.")

@@ -4,39 +4,51 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from shapecheck.render import summary
 from shapecheck.render.diagnostics import render_finding
 from shapecheck.render.grid import grid
 from shapecheck.render.outline import Line, outline
+from shapecheck.render.overview import Overview, overview
 from shapecheck.render.text import Paint, columns, painter, printable
 from shapecheck.render.tree import LayerTree
 from shapecheck.report import Report
+
+if TYPE_CHECKING:
+    from shapecheck.report.script import ScriptReport
 
 _WIDTH_OFF_TERMINAL = 120
 _LEAST_WIDTH = 40
 
 
 def render(
-    report: Report, *, depth: int | None = None, width: int | None = None, colour: bool = False
+    report: Report | ScriptReport,
+    *,
+    depth: int | None = None,
+    width: int | None = None,
+    colour: bool = False,
 ) -> str:
     width = max(width or shutil.get_terminal_size((_WIDTH_OFF_TERMINAL, 0)).columns, _LEAST_WIDTH)
     paint = painter(colour)
-    verdict = summary.verdict(report)
-    sections = [
-        _heading(report, width, paint),
-        _layers(report, depth, width, paint),
-        _totals(report, width, paint),
-        *(_remarks(remarks, width, paint) for remarks in summary.remarks(report)),
+    words = overview(report)
+    sections = [_heading(words.title, words.conditions, width, paint)]
+    if isinstance(report, Report):
+        sections.append(_layers(report, depth, width, paint))
+    for model in words.models:
+        heading = _heading(model.title, model.conditions, width, paint)
+        sections += [heading, _layers(model.report, depth, width, paint)]
+    sections += [
+        list(_totals(words, width, paint)),
+        *(list(_remarks(remarks, width, paint)) for remarks in words.remarks),
         *([render_finding(finding, colour)] for finding in report.findings),
-        [paint(verdict.text, verdict.style)],
+        [paint(words.verdict.text, words.verdict.style)],
     ]
     return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
-def _heading(report: Report, width: int, paint: Paint) -> list[str]:
-    title = [paint(line, "bold") for line in _wrap(report.model, width)]
-    return title + _fill(summary.conditions(report), " · ", width)
+def _heading(title: str, conditions: Sequence[str], width: int, paint: Paint) -> list[str]:
+    return [paint(line, "bold") for line in _wrap(title, width)] + _fill(conditions, " · ", width)
 
 
 def _layers(report: Report, depth: int | None, width: int, paint: Paint) -> list[str]:
@@ -59,10 +71,10 @@ def _legend(tree: LayerTree, lines: Sequence[Line], shows_saved: bool) -> Iterat
         yield f"--depth {level + 1} shows more"
 
 
-def _totals(report: Report, width: int, paint: Paint) -> Iterator[str]:
-    for line in _wrap(summary.caveat(report), width):
-        yield paint(line, "warning" if report.repaired or not report.complete else "bold")
-    totals = summary.totals(report)
+def _totals(words: Overview, width: int, paint: Paint) -> Iterator[str]:
+    for line in _wrap(words.caveat, width):
+        yield paint(line, "warning" if words.is_partial else "bold")
+    totals = words.totals
     label_width = max(len(total.label) for total in totals)
     value_width = max(len(total.value) for total in totals)
     beside = label_width + value_width + 4

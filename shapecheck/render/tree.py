@@ -21,6 +21,8 @@ _Slot = tuple[int, ...]  # the layers at one position in each of several identic
 
 
 class Row(NamedTuple):
+    """One line of the table."""
+
     # "group": siblings that repeat together. "own": a parent's share, beside its children's.
     # "idle": siblings that did not run.
     kind: Literal["layer", "group", "own", "idle"]
@@ -32,12 +34,16 @@ class Row(NamedTuple):
 
 
 class Figures(NamedTuple):
+    """A row's costs, over all the layers that it stands for."""
+
     params: int
     flops: int
     saved_bytes: int
 
 
 class LayerTree:
+    """The layers' parents and children, and the rows that show them."""
+
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = layers
         self.parents = _parents(layers)
@@ -71,6 +77,11 @@ class LayerTree:
         else:
             each = [(m.total_params, 2 * m.total_macs, m.total_saved_bytes) for m in members]
         return Figures(*map(sum, zip(*each, strict=True)))
+
+    def time_ms(self, row: Row) -> float:
+        """Forward and backward; 0 unless the step was timed."""
+        members = [self.layers[index] for index in row.members]
+        return sum((m.time_ms if row.kind == "own" else m.total_time_ms) or 0 for m in members)
 
     def sample(self, row: Row) -> Layer | None:
         """The layer whose shapes the row shows, if it has any."""

@@ -17,6 +17,7 @@ from shapecheck.report.data import (
 )
 from shapecheck.report.fixes import Edit, Fix
 from shapecheck.report.review import FIGURES, Budget, Change, CheckpointTrial, Diff, LayerChange
+from shapecheck.report.time import Time
 
 __all__ = [
     "FIGURES",
@@ -40,4 +41,5 @@ __all__ = [
     "Report",
     "Severity",
     "TensorSpec",
+    "Time",
 ]

@@ -13,6 +13,8 @@ from shapecheck.report.time import Time
 if TYPE_CHECKING:
     import torch.fx
 
+    from shapecheck.report.script import ScriptReport
+
 SCHEMA = 1
 
 Severity = Literal["error", "warning", "note"]
@@ -281,12 +283,13 @@ class Report:
 
 
 class Outcome(NamedTuple):
-    """What came of checking one model: its report, or why there is none."""
+    """What came of checking one model or script: its report, or why there is none."""
 
-    name: str | None  # its key in pyproject.toml; None for a model named on the command line
-    report: Report | None = None
+    name: str | None  # its key in pyproject.toml; None for one named on the command line
+    report: Report | ScriptReport | None = None
     error: str = ""
     config: str | None = None  # the pyproject.toml that lists it
+    is_script: bool = False
 
     @property
     def status(self) -> int:

@@ -28,7 +28,7 @@ def size(nbytes: int) -> str:
     return f"{value:.{1 if abs(value) < 99.95 else 0}f} {unit}"
 
 
-def share(part: int, whole: int) -> str:
+def share(part: float, whole: float) -> str:
     """A percentage that never rounds something to nothing, nor a part to the whole."""
     if not part or not whole:
         return ""

@@ -8,7 +8,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractContextManager,
     contextmanager,
@@ -70,15 +70,19 @@ def for_stdout(text: str) -> str:
 
 
 @contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """Send to stderr whatever is printed, by Python, a C extension or a child process."""
+def stdout_to_stderr(discard: bool = False) -> Iterator[None]:
+    """Send to stderr whatever is printed, by Python, a C extension or a child process.
+
+    With `discard`, what Python prints goes nowhere.
+    """
     stdout = sys.stdout
+    messages = io.TextIOWrapper(io.BytesIO(), "utf-8", "replace") if discard else sys.stderr
     stdout.flush()
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     try:
         # A script that replaces either stream with its logger does so only until the block ends.
-        with redirect_stdout(sys.stderr), redirect_stderr(sys.stderr):
+        with redirect_stdout(messages), redirect_stderr(messages):
             yield
     finally:
         stdout.flush()
@@ -86,11 +90,14 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def progress(label: str, *, at_once: bool = False) -> AbstractContextManager[None]:
-    """On a terminal, show `label` and a clock once the block has run for two seconds."""
+def progress(label: str, *, at_once: bool = False) -> AbstractContextManager[Callable[[str], None]]:
+    """On a terminal, show `label` and a clock once the block has run for two seconds.
+
+    The block gets a function with which to say how far it has got.
+    """
     if not _is_terminal(sys.stderr):
-        return nullcontext()
-    return _clock(sys.stderr, label, delay=0 if at_once else _QUIET_SECONDS)
+        return nullcontext(lambda stage: None)
+    return _Clock(sys.stderr, label, delay=0 if at_once else _QUIET_SECONDS)
 
 
 def _is_terminal(stream: TextIO) -> bool:
@@ -100,26 +107,34 @@ def _is_terminal(stream: TextIO) -> bool:
         return False
 
 
-@contextmanager
-def _clock(stream: TextIO, label: str, delay: float) -> Iterator[None]:
-    done = threading.Event()
-    clock = threading.Thread(target=_draw_until, args=(done, stream, label, delay), daemon=True)
-    clock.start()
-    try:
-        yield
-    finally:
-        done.set()
-        clock.join()
+class _Clock:
+    """One line of a terminal, which a thread redraws until the block ends."""
 
+    def __init__(self, stream: TextIO, label: str, delay: float) -> None:
+        self._stream = stream
+        self._label = self._text = label
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._draw, args=(delay,), daemon=True)
 
-def _draw_until(done: threading.Event, stream: TextIO, label: str, delay: float) -> None:
-    start = time.monotonic()
-    if delay and done.wait(delay):
-        return
-    label = label[: max(shutil.get_terminal_size().columns - 12, 10)]  # a wrapped line would stay
-    while True:
-        line = f"{label} ({time.monotonic() - start:.0f} s)"
-        print(line, end="\r", file=stream, flush=True)
-        if done.wait(_REDRAW_SECONDS):
-            break
-    print(" " * len(line), end="\r", file=stream, flush=True)
+    def __enter__(self) -> Callable[[str], None]:
+        self._thread.start()
+        return self._tell
+
+    def __exit__(self, *exception: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _tell(self, stage: str) -> None:
+        self._text = f"{self._label}: {stage}"
+
+    def _draw(self, delay: float) -> None:
+        start, line = time.monotonic(), ""
+        if delay and self._done.wait(delay):
+            return
+        room = max(shutil.get_terminal_size().columns - 12, 10)  # a wrapped line would stay
+        while True:
+            line = f"{self._text[:room]} ({time.monotonic() - start:.0f} s)".ljust(len(line))
+            print(line, end="\r", file=self._stream, flush=True)
+            if self._done.wait(_REDRAW_SECONDS):
+                break
+        print(" " * len(line), end="\r", file=self._stream, flush=True)

@@ -134,7 +134,7 @@ def test_everything_that_qualifies_the_figures_is_shown():
     for expected in (
         "Peak memory 1.0 GiB on cuda, during forward, in `fc`",
         "GPU must have 1.5 GiB",
-        "Largest batch 64 whose peak fits in 24.0 GiB 56 is safe",
+        "Largest batch 64 that runs in 24.0 GiB 56 leaves",
         "at B=2",
         "= 500*B",
         "B must be even",
