@@ -274,7 +274,7 @@ def _ctc_loss(
         log_probs.ndim in (2, 3),
         f"ctc_loss needs (time, batch, classes), not {tuple(log_probs.shape)}",
     )
-    require(log_probs.is_floating_point(), "ctc_loss needs floating log-probabilities")
+    require(log_probs.dtype in (torch.float32, torch.float64), "ctc_loss needs float32 or float64")
     batch = log_probs.shape[1] if log_probs.ndim == 3 else 1
     for lengths in (input_lengths, target_lengths):
         count = lengths.numel() if isinstance(lengths, Tensor) else len(lengths)
