@@ -61,6 +61,8 @@ def _convolution(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
 
 @transfers_first("batch_norm", "instance_norm", "group_norm", "local_response_norm")
 def _channel_norm(flow: AxisFlow, call: Call, layout: Layout) -> list[Layout]:
+    if any(value.weight for value in call.inputs[1:]):
+        _through_weights(flow, call, call.inputs[0], 1)
     if call.name != "batch_norm":
         flow.use("resize", call, call.inputs[0], range(1, len(layout)))
     elif not are_features(layout[1]):
@@ -92,7 +94,8 @@ def _windows(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
     value, result = call.inputs[0], call.outputs[0]
     if call.func is not torch.Tensor.unfold:
         is_batched = min(value.ndim, result.ndim) > 2
-        return (layout[0], *new_layout("unknown", result)[1:]) if is_batched else None
+        places = [new_axis("positions", result, at) for at in range(2, result.ndim)]
+        return (layout[0], new_axis("features", result, 1), *places) if is_batched else None
     if not layout:
         return None
     axis = argument(call, "dimension") % len(layout)

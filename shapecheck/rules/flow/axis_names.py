@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from shapecheck.ir import families
 from shapecheck.ir.axes.factors import Factor, Origin, unfused
 from shapecheck.ir.graph import Value
-from shapecheck.rules.wording import called
+from shapecheck.rules.wording import called, listed
 from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.plan import Plan
 
@@ -19,19 +19,21 @@ def dims_of(plan: Plan, value: Value) -> tuple[int | str, ...]:
 
 
 def axis_name(plan: Plan, axis: Iterable[Factor]) -> str:
-    """Such as "`T` × 12 of the features of `qkv`", outermost first."""
+    """Such as "`T` × a part (12) of the features of `qkv`", outermost first."""
     return " × ".join(_factor_name(plan, factor) for factor in axis) or "one element"
+
+
+def origins_in(plan: Plan, factors: Iterable[Factor]) -> str:
+    """Such as "`H`, `W` and the features of `conv`"."""
+    return listed(dict.fromkeys(_origin_name(plan, part.origin) for part in unfused(factors)))
 
 
 def _factor_name(plan: Plan, factor: Factor) -> str:
     origin = factor.origin
     if origin.kind == "fused":
-        names = dict.fromkeys(_origin_name(plan, part.origin) for part in unfused([factor]))
-        return f"a mixture of {' and '.join(names)}"
+        return f"a mixture of {origins_in(plan, [factor])}"
     name = _origin_name(plan, origin)
-    if factor.is_whole:
-        return name
-    return f"{factor.size} of {name}" if origin.kind == "features" else f"part of {name}"
+    return name if factor.is_whole else f"a part ({factor.size}) of {name}"
 
 
 def _origin_name(plan: Plan, origin: Origin) -> str:

@@ -41,7 +41,12 @@ class Mask(NamedTuple):
 
     value: Value
     levels: tuple[float, float]  # where its condition holds, and where it does not
-    condition: Value | Tensor  # boolean; the top left corner's real values, if they are known
+    condition: Value | Tensor  # boolean, or an input; the top left corner of known values
+
+    @property
+    def is_certain(self) -> bool:
+        """A floating input may hold 0 and 1, but also any other numbers."""
+        return isinstance(self.condition, Tensor) or not self.condition.dtype.is_floating_point
 
 
 class Masking(NamedTuple):
@@ -115,7 +120,7 @@ class Masks:
         steps: list[tuple[Call, Value]] = []
         value, condition = mask, None
         while True:
-            if value.dtype == torch.bool:
+            if value.dtype == torch.bool or (value.name and condition is None):
                 condition = value, len(steps)
             call = value.call
             if call and call.name in MOVES and call.inputs[0] in self.layouts:
@@ -130,7 +135,7 @@ class Masks:
         if condition is None or any(v.weight and v.weight.is_parameter for v in upstream([value])):
             return None
         with for_real(), suppress(RuntimeError, TypeError):
-            levels = torch.tensor([True, False], device="cpu")
+            levels = torch.tensor([1, 0], dtype=condition[0].dtype, device="cpu")
             for call, operand in reversed(steps[: condition[1]]):
                 levels = self._recoded(call, operand, levels)
             first, second = map(float, levels.tolist())
@@ -181,9 +186,10 @@ class Masks:
     def _filling(self, call: Call) -> tuple[Masking, Value] | None:
         given = arguments(call)
         mask = self.read(given.get("mask") or given.get("condition") or given.get("indices"))
-        scores, fill, where = given.get("input"), given.get("value", given.get("other")), True
+        scores, fill = given.get("input"), given.get("value", given.get("other"))
+        where = call.name != "where"  # whether it fills where the mask is true
         if call.name == "where" and self.number(scores) is not None:
-            scores, fill, where = fill, scores, False
+            scores, fill, where = fill, scores, True
         number = self.number(fill)
         if mask is None or number is None or not isinstance(scores, Value):
             return None
@@ -196,13 +202,20 @@ class Masks:
         """True keeps a score in `scaled_dot_product_attention`, and hides it in the layers."""
         hides = attention.name == "multi_head_attention_forward"
         for name in ("attn_mask", "key_padding_mask"):
-            if not (mask := self.read(argument(attention, name))):
+            if not (mask := self.read(_as_passed(argument(attention, name)))):
                 continue
             if mask.value.dtype == torch.bool:
                 first, second = (-torch.inf if bool(n) == hides else None for n in mask.levels)
                 yield Masking(attention, mask, "fill", (first, second))
             else:
                 yield Masking(attention, mask, "add", mask.levels)
+
+
+def _as_passed(mask: Any) -> Any:
+    """Torch's layers turn a boolean mask into one of 0 and -inf."""
+    call = mask.call if isinstance(mask, Value) else None
+    is_converted = call and call.name == "masked_fill" and call.site is None
+    return argument(call, "mask") if call and is_converted else mask
 
 
 def _stored_as(value: Value) -> object:

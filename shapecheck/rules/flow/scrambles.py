@@ -35,6 +35,7 @@ class Scramble(NamedTuple):
     reshape: Call
     axes: list[int]
     reader: Call | None  # None: the model returns it
+    undoing: Call | None = None  # a later reshape that puts the values back
 
 
 class Tear(NamedTuple):
@@ -45,6 +46,7 @@ class Tear(NamedTuple):
     axes: list[int]  # of the result, which hold the pieces
     has_impostor: bool  # one of them has the size of an old axis, and other contents
     is_uneven: bool  # a cut divides no axis, so that each row starts somewhere else
+    has_channels: bool  # a layer's features are among what it cut or merged
 
 
 def scrambles_in(trace: Trace, flow: AxisFlow) -> Iterator[Scramble]:
@@ -73,7 +75,9 @@ def _tear(flow: AxisFlow, reshape: Call) -> Tear | None:
     impostors = [at for at in axes if _is_impostor(after[at], block)]
     has_impostor = bool(impostors) and not any(_is_worked_out(reshape, at) for at in impostors)
     is_uneven = any(origin.kind == "fused" and origin.is_data for origin in torn)
-    return Tear(reshape, pieces, axes, has_impostor, is_uneven)
+    makers = (f.origin.value.call for f in block if f.origin.kind == "features")
+    has_channels = any(call and call.name in families.LAYERS for call in makers)
+    return Tear(reshape, pieces, axes, has_impostor, is_uneven, has_channels)
 
 
 def _is_impostor(axis: Axis, block: list[Factor]) -> bool:
@@ -111,7 +115,7 @@ def _misleads(trace: Trace, flow: AxisFlow, tear: Tear) -> Scramble | None:
     def passes(call: Call) -> bool:
         return call not in cuts and any(map(is_torn, call.outputs))
 
-    later = set(downstream(trace, tear.reshape.outputs, passes))
+    later = dict.fromkeys(downstream(trace, tear.reshape.outputs, passes))
     readers = [use.call for use in uses if use.call in later and _is_misled(flow, tear, use)]
     if tear.has_impostor or tear.is_uneven:
         readers += [
@@ -120,7 +124,9 @@ def _misleads(trace: Trace, flow: AxisFlow, tear: Tear) -> Scramble | None:
             if call in later and is_torn(left.value) != is_torn(right.value)
         ]
     if readers:
-        return Scramble(tear.reshape, tear.axes, min(readers, key=lambda call: call.index))
+        reshapes = (call for call in later if call.name in families.REGROUPS)
+        undoing = next((call for call in reshapes if not is_torn(call.outputs[0])), None)
+        return Scramble(tear.reshape, tear.axes, min(readers, key=lambda c: c.index), undoing)
     is_returned = any(
         is_torn(value)
         and (value.call is tear.reshape or (value.call in later and passes(value.call)))
@@ -134,9 +140,11 @@ def _misleads(trace: Trace, flow: AxisFlow, tear: Tear) -> Scramble | None:
 
 def _is_misled(flow: AxisFlow, tear: Tear, use: Use) -> bool:
     """Whether a call takes an axis for something that the tear has kept it from being."""
-    if use.role not in _READS_AXIS:
+    is_last = use.axes[-1] == use.value.ndim - 1
+    takes_apart = use.role in ("slice", "pick") and is_last and tear.has_channels
+    if use.role not in _READS_AXIS and not takes_apart:
         return False
-    takes_features = use.role in ("weights", "classes")
+    takes_features = takes_apart or use.role in ("weights", "classes")
     for axis in (flow.layouts[use.value][at] for at in use.axes):
         if tear.pieces.isdisjoint(axis):
             continue

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations, islice, permutations
 from typing import NamedTuple
 
 from shapecheck.ir.axes import axes_of
-from shapecheck.ir.axes.factors import Layout, regrouped
+from shapecheck.ir.axes.factors import Layout, are_features, regrouped
 from shapecheck.ir.graph import Call, Trace
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 
 _MOST_ORDERS = 720  # of six axes
+
+
+class _Attempt(NamedTuple):
+    """What a reshape gives with one order of axes."""
+
+    order: tuple[int, ...]
+    layout: Layout
+    tears: bool
 
 
 class Transposition(NamedTuple):
@@ -40,40 +48,57 @@ class Transposition(NamedTuple):
 
 
 def transposition_for(trace: Trace, reshape: Call) -> Transposition | None:
-    """The least reordering with which a reshape gives its shape, and cuts none of the data."""
+    """The least reordering with which a reshape gives its shape, and keeps the axes apart."""
     layout, result = axes_of(trace).layouts[reshape.inputs[0]], reshape.outputs[0]
     old, new = reshape.inputs[0].shape, result.shape
-
-    def before(order: tuple[int, ...]) -> Layout | None:
-        moved, tears = regrouped(tuple(layout[axis] for axis in order), new, result)
-        return None if tears else moved
-
-    def after(order: tuple[int, ...]) -> Layout | None:
-        shape = tuple(new[order.index(at)] for at in range(len(new)))
-        split, tears = regrouped(layout, shape, result)
-        return None if tears else tuple(split[axis] for axis in order)
-
+    before = [
+        _Attempt(order, *regrouped(tuple(layout[axis] for axis in order), new, result))
+        for order in _orders(old, new)
+    ]
+    after = []
+    for order in _orders(new, old):
+        split, tears = regrouped(
+            layout, tuple(new[order.index(at)] for at in range(len(new))), result
+        )
+        after.append(_Attempt(order, tuple(split[axis] for axis in order), tears))
     data = {factor for axis in layout for factor in axis if factor.origin.is_data}
-    for is_before, attempt in ((True, before), (False, after)):
-        found = list(_that_work(attempt, *((old, new) if is_before else (new, old))))
-        placings = {tuple(frozenset(axis) & data for axis in axes): 0 for _, axes in found}
-        if whole := [placing for placing in placings if set().union(*placing) == data]:
-            best = next(o for o, axes in found if data <= {f for axis in axes for f in axis})
-            return Transposition(best, is_before, len(whole) == 1)
+
+    def keeps_data(each: _Attempt) -> bool:
+        return data <= {factor for axis in each.layout for factor in axis}
+
+    def splits_tokens(each: _Attempt) -> bool:
+        return not each.tears and any(
+            a and are_features(a) and a in layout for a in each.layout[:-1]
+        )
+
+    for attempts, works in (
+        (before, lambda each: not each.tears and keeps_data(each)),
+        (after, lambda each: not each.tears and keeps_data(each)),
+        (before, splits_tokens),  # into the rows and columns of a feature map
+        (before, lambda each: keeps_data(each) and are_features(each.layout[-1])),  # into boxes
+    ):
+        if found := list(filter(works, attempts)):
+            placings = {tuple(frozenset(axis) & data for axis in each.layout) for each in found}
+            is_sure = len(placings) == 1 and (attempts is before or not _swaps_sides(found[0]))
+            return Transposition(found[0].order, attempts is before, is_sure)
     return None
 
 
-def _that_work(
-    attempt: Callable[[tuple[int, ...]], Layout | None], own: Sequence[int], other: Sequence[int]
-) -> Iterator[tuple[tuple[int, ...], Layout]]:
+def _swaps_sides(attempt: _Attempt) -> bool:
+    """`view(w, h)` may as well be a slip for `view(h, w)`, with no transposition meant."""
+    moved = [
+        f.origin for at, axis in enumerate(attempt.layout) if attempt.order[at] != at for f in axis
+    ]
+    return all(origin.is_data and origin.axis for origin in moved)
+
+
+def _orders(own: Sequence[int], other: Sequence[int]) -> list[tuple[int, ...]]:
     """The smallest changes first. Axes that both shapes begin or end with stay where they are."""
     first = _common(own, other)
     end = len(own) - _common(own[first:][::-1], other[first:][::-1])
-    middles = islice(permutations(range(first, end)), _MOST_ORDERS)
+    middles = islice(permutations(range(first, end)), 1, _MOST_ORDERS)
     orders = [(*range(first), *middle, *range(end, len(own))) for middle in middles]
-    for order in sorted(orders, key=lambda o: sum(a > b for a, b in combinations(o, 2))):
-        if layout := attempt(order):
-            yield order, layout
+    return sorted(orders, key=lambda order: sum(a > b for a, b in combinations(order, 2)))
 
 
 def _common(left: Sequence[int], right: Sequence[int]) -> int:

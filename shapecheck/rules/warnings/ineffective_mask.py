@@ -63,7 +63,7 @@ import torch
 from shapecheck.ir import families
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.axes.factors import has_data
-from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import calls_in, is_unread, maker, trail
 from shapecheck.report import Finding
 from shapecheck.report.fixes import Fix
@@ -81,6 +81,7 @@ from shapecheck.rules.wording import called
 RULE = "ineffective-mask"
 
 _NORMALISERS = families.SOFTMAXES | families.LOG_SOFTMAXES | families.ATTENTIONS
+_MAKES_MASKS = MOVES | {"eq", "ne", "gt", "lt", "ge", "triu", "masked_fill", "bool", "invert", "to"}
 _FILL = 'fill the masked scores with `float("-inf")` before the softmax'
 
 
@@ -119,7 +120,7 @@ def _faults(
     is_covered = faults.hides_keys(masks, attention)
     for masking in attention.maskings:
         if masking.hides_where is None:
-            if faults.is_weak(masking) and not (is_covered or later):
+            if masking.mask.is_certain and faults.is_weak(masking) and not (is_covered or later):
                 yield _weak(trace, masking)
         elif not (is_covered or later) and _is_along_queries(masks, attention, masking):
             yield _along_queries(trace, attention, masking)
@@ -197,8 +198,7 @@ def _along_queries(trace: Trace, attention: Attention, masking: Masking) -> Find
     fix = edits.fix(
         "mask the keys", edits.before(call, mask, swap), safe=_has_one_mask(trace, call)
     )
-    shape = (*mask.shape[:-2], *mask.shape[:-3:-1])
-    return _finding(trace, masking, words, f"give it the shape {shape}, as `{swap}` does", fix)
+    return _finding(trace, masking, words, f"lay it along the keys, as `{swap}` does", fix)
 
 
 def _inverted(trace: Trace, masking: Masking, words: str) -> Finding:
@@ -262,8 +262,8 @@ def _wrong_triangle(
 
 
 def _is_too_late(trace: Trace, masks: Masks, attention: Attention, masking: Masking) -> bool:
-    if faults.is_hugely_negative(masking):
-        return True
+    if faults.is_hugely_negative(masking) or not masking.mask.is_certain:
+        return faults.is_hugely_negative(masking)
     scores = masks.layouts.get(attention.call.inputs[0])
     is_on_keys = attention.key_axis in faults.varying_axes(masks, masking.mask.value)
     if not (is_on_keys and scores and has_data(scores[attention.key_axis]) and 0 in masking.levels):
@@ -282,26 +282,17 @@ def _takes_a_mask(attention: Attention) -> bool:
 
 
 def _unused(trace: Trace, masks: Masks, attentions: list[Attention]) -> Iterator[Finding]:
-    """A mask is made, and no attention in the model gets any."""
+    """A mask is made or passed in, and no attention in the model gets any."""
     attentions = [a for a in attentions if a.is_fused or _is_over_data(masks, a)]
-    made = (
-        calls_in(
-            trace,
-            MOVES | {"eq", "ne", "gt", "lt", "ge", "triu", "masked_fill", "bool", "invert", "to"},
-        )
-        if attentions
-        else []
-    )
-    for call in first_of_each(filter(lambda call: _makes_unused_mask(trace, call), made), site_of):
-        mask = call.outputs[0]
-        fitting = (a.call for a in attentions if a.sizes[1] == mask.shape[-1] > 1)
-        if reader := next((other for other in fitting if other.index > call.index), None):
-            message = (
-                f"this {mask.shape} mask is never used, so {called(reader)} sees every position"
-            )
-            yield finding(
-                trace, RULE, message, "pass it to the attention", at=call, fix=site_of(reader)
-            )
+    made = (value for call in calls_in(trace, _MAKES_MASKS) for value in call.outputs)
+    unused = (v for v in (*trace.inputs, *made) if attentions and _is_unused_mask(trace, v))
+    for mask in first_of_each(unused, lambda value: value.call.site if value.call else value):
+        later = (a for a in attentions if mask.call is None or a.call.index > mask.call.index)
+        if reader := next((a.call for a in later if a.sizes[1] == mask.shape[-1] > 1), None):
+            name = f"`{mask.name}`" if mask.name else f"this {mask.shape} mask"
+            message = f"{name} is never used, so {called(reader)} sees every position"
+            help, runs_at = "pass it to the attention", site_of(reader) if mask.call else None
+            yield finding(trace, RULE, message, help, at=mask.call or reader, fix=runs_at)
 
 
 def _is_over_data(masks: Masks, attention: Attention) -> bool:
@@ -309,11 +300,10 @@ def _is_over_data(masks: Masks, attention: Attention) -> bool:
     return scores is not None and has_data(scores[attention.key_axis])
 
 
-def _makes_unused_mask(trace: Trace, call: Call) -> bool:
-    if not call.outputs:
+def _is_unused_mask(trace: Trace, mask: Value) -> bool:
+    if mask.ndim < 2 or mask.requires_grad or not is_unread(trace, mask):
         return False
-    mask = call.outputs[0]
-    if not (call.site and call.site.is_users and mask.ndim > 1 and is_unread(trace, mask)):
-        return False
-    is_triangle = not mask.requires_grad and any(c.name in ("triu", "tril") for c in trail(mask))
-    return (mask.dtype == torch.bool or is_triangle) and mask.block.died is not None
+    if mask.call is None:
+        return mask.dtype == torch.bool
+    is_mask = mask.dtype == torch.bool or any(c.name in ("triu", "tril") for c in trail(mask))
+    return is_mask and is_users_choice(mask.call) and mask.block.died is not None

@@ -4,8 +4,8 @@
 of the parameters that it seems to. One BatchNorm after several different layers is the same
 mistake, as its running statistics then fit none of them.
 
-Sharing is taken to be meant where the layer is called in a loop, has an attribute of its own
-besides its places in the list, or is repeated only under an `if`.
+To share a layer on purpose, call it in a loop. A list that repeats it only under an `if` is fine
+too, and one that repeats an attribute of the model gets a note.
 
 ## Wrong
 
@@ -53,7 +53,7 @@ from torch import nn
 
 from shapecheck.ir import families
 from shapecheck.ir.arguments import argument
-from shapecheck.ir.graph import BUILT_AT, Call, Scope, Trace
+from shapecheck.ir.graph import BUILT_AT, Call, Trace
 from shapecheck.ir.queries import maker
 from shapecheck.ir.sites import USER, Site
 from shapecheck.report import Finding
@@ -68,42 +68,48 @@ from shapecheck.rules.wording import called, quoted
 
 RULE = "repeated-layer"
 
-_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+Holder = nn.ModuleList | nn.Sequential | nn.ModuleDict
 
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
-    lists = [module for module in trace.modules if isinstance(module, _LISTS)]
-    found = (each for holder in lists if (each := _repeats(trace, holder)))
+    lists = [module for module in trace.modules if isinstance(module, Holder)]
+    is_tied = any(weight.shared for weight in trace.weights)
+    found = (each for holder in lists if (each := _repeats(trace, holder, is_tied)))
     yield from first_of_each(found, lambda each: (each.file, each.line))
     norms = grouped(trace.calls_named.get("batch_norm", ()), lambda call: call.scope.module)
     shared = (each for calls in norms if calls[1:] and (each := _shared_norm(trace, calls)))
     yield from first_of_each(shared, lambda each: (each.file, each.line))
 
 
-def _repeats(trace: Trace, holder: nn.ModuleList | nn.Sequential | nn.ModuleDict) -> Finding | None:
+def _repeats(trace: Trace, holder: Holder, is_tied: bool) -> Finding | None:
+    """Shallow copies, or wrappers of one layer, are as good as that layer."""
     entries = list(holder.values() if isinstance(holder, nn.ModuleDict) else holder)
-    if len(set(entries)) == len(entries):
-        return None
-    repeated = (group for group in grouped(entries, id) if group[1:] and _learns(group[0]))
-    layer, *others = next(repeated, [None])
-    scope = next((scope for scope in trace.scopes if scope.module is layer), None)
-    if layer is None or scope is None or _has_own_name(trace, layer):
+    is_wrapped = is_tied or type(next(iter(entries), None)) is nn.Sequential
+    if not is_wrapped and len(set(entries)) == len(entries):
         return None
     site = _listing_site(trace, holder)
-    statement = edits.statement_at(site)
-    if site is None or not site.is_users or (statement and _is_optional(statement)):
+    if site is None or not site.is_users:
         return None
-    name, count = trace.modules[holder] or type(holder).__name__, len(others) + 1
-    message = (
-        f"`{name}` lists one {type(layer).__name__} {count} times, so they share their weights"
+    groups = grouped(filter(_learns, entries), lambda layer: tuple(map(id, layer.parameters())))
+    layers = next((group for group in groups if group[1:]), [])
+    scope = next((scope for scope in trace.scopes if scope.module in layers), None)
+    statement = edits.statement_at(site) if scope else None
+    if scope is None or (statement and _is_optional(statement)):
+        return None
+    name, kind = trace.modules[holder] or type(holder).__name__, type(layers[0]).__name__
+    return finding(
+        trace,
+        RULE,
+        f"`{name}` lists one {kind} {len(layers)} times, so they share their weights",
+        "build a layer for each place, as in `[Layer() for _ in range(n)]`, or `copy.deepcopy` it\n"
+        "to share it on purpose, keep one layer and call it in a loop",
+        at=scope,
+        site=site,
+        fix=site_of(scope),
+        severity="note" if _has_own_name(trace, layers[0]) else None,
+        fixes=[edits.fix("build one for each place", _built_anew(site), safe=True)],
     )
-    help = (
-        "build a new layer for each place, as in `[Layer() for _ in range(n)]`, or `copy.deepcopy` "
-        "it\nto share it on purpose, give it an attribute of its own"
-    )
-    fixes = [edits.fix("build one for each place", _built_anew(scope), safe=True)]
-    return finding(trace, RULE, message, help, at=scope, site=site, fix=site_of(scope), fixes=fixes)
 
 
 def _learns(layer: nn.Module | None) -> bool:
@@ -114,7 +120,7 @@ def _learns(layer: nn.Module | None) -> bool:
 
 
 def _has_own_name(trace: Trace, layer: nn.Module) -> bool:
-    owners = (module for module in trace.modules if not isinstance(module, _LISTS))
+    owners = (module for module in trace.modules if not isinstance(module, Holder))
     return any(child is layer for owner in owners for child in owner.children())
 
 
@@ -127,19 +133,21 @@ def _listing_site(trace: Trace, holder: nn.Module) -> Site | None:
 
 
 def _is_optional(statement: Syntax) -> bool:
-    """Whether a setting chooses between sharing and not, in the function that fills the list."""
+    """Whether a setting chooses between two ways to fill the list."""
+    if statement.is_within(ast.If):
+        return True
     function = statement.enclosing(ast.FunctionDef) or statement
-    choices = (node for node in ast.walk(function.node) if isinstance(node, ast.If | ast.IfExp))
-    targets = getattr(statement.node, "targets", [])
     names = {
-        ast.unparse(n) for n in (*targets, *ast.walk(statement.node)) if isinstance(n, ast.Name)
+        ast.unparse(n) for n in ast.walk(statement.node) if type(n) in (ast.Name, ast.Attribute)
     }
-    names = (names - {"self", "nn", "torch", "range", "_"}) | set(map(ast.unparse, targets))
-    for choice in choices:
-        nodes = list(ast.walk(choice))
-        if statement.node in nodes or choice in ast.walk(statement.node):
+
+    def fills(*nodes: ast.AST) -> bool:
+        return any(_fills(inner, names) for node in nodes for inner in ast.walk(node))
+
+    for node in ast.walk(function.node):
+        if isinstance(node, ast.If) and fills(*node.body) and fills(*node.orelse):
             return True
-        if any(_fills(node, names) for node in nodes) or _is_item(statement.child(choice), names):
+        if _fills(node, names) and any(isinstance(inner, ast.IfExp) for inner in ast.walk(node)):
             return True
     return False
 
@@ -153,21 +161,18 @@ def _fills(node: ast.AST, names: set[str]) -> bool:
     return False
 
 
-def _is_item(choice: Syntax, names: set[str]) -> bool:
-    """`layers.append(first if shared else Layer())`."""
-    outer = choice.enclosing(ast.stmt)
-    is_inline = isinstance(choice.node, ast.IfExp) and outer is not None
-    return is_inline and any(_fills(node, names) for node in ast.walk(outer.node))  # type: ignore[union-attr]
-
-
-def _built_anew(scope: Scope) -> edits.Change:
-    """`[Layer()] * n` becomes `[Layer() for _ in range(n)]`."""
-    for code in filter(None, map(edits.expression_at, (*scope.built_at, building_site(scope)))):
-        match code.parent.node, code.parent.parent.node:
-            case ast.List([_]) as items, ast.BinOp(left, ast.Mult(), right):
-                count = code.child(right if left is items else left)
-                listed = f"[{code.text} for _ in range({count.text})]"
-                return edits.replaced(code.parent.parent, listed)
+def _built_anew(site: Site) -> edits.Change:
+    """`[Layer()] * n` becomes `[Layer() for _ in range(n)]`, if it is the list's own statement."""
+    statement = edits.statement_at(site)
+    products = [n for n in ast.walk(statement.node) if type(n) is ast.BinOp] if statement else []
+    for product in products:
+        for items, count in (product.left, product.right), (product.right, product.left):
+            match product.op, items:
+                case ast.Mult(), ast.List([ast.Call() as made]) if statement:
+                    layer, times = statement.child(made).text, statement.child(count).text
+                    return edits.replaced(
+                        statement.child(product), f"[{layer} for _ in range({times})]"
+                    )
     return None
 
 

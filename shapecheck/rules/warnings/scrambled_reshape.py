@@ -62,12 +62,12 @@ from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.flow.axis_names import axis_name
+from shapecheck.rules.flow.axis_names import axis_name, origins_in
 from shapecheck.rules.flow.mixing.verdict import blamed_for_mixing
 from shapecheck.rules.flow.scrambles import Scramble, scrambles_in
 from shapecheck.rules.flow.transpositions import advice, transposing_fix, transposition_for
 from shapecheck.rules.grouping import first_of_each
-from shapecheck.rules.wording import called
+from shapecheck.rules.wording import called, listed
 
 RULE = "scrambled-reshape"
 
@@ -77,7 +77,8 @@ def check(context: Context) -> Iterator[Finding]:
     reshapes = (call for name in families.REGROUPS for call in trace.calls_named.get(name, ()))
     if trace.failure or not any(map(is_users_choice, reshapes)):
         return
-    found = scrambles_in(trace, axes_of(trace))
+    found = sorted(scrambles_in(trace, axes_of(trace)), key=lambda each: each.reshape.index)
+    found = first_of_each(found, lambda scramble: scramble.reader or scramble.reshape)
     for scramble in first_of_each(found, lambda scramble: site_of(scramble.reshape)):
         reshape, reader = scramble.reshape, scramble.reader
         is_repair = reshape.repaired or (reader and reader.repaired)
@@ -87,7 +88,7 @@ def check(context: Context) -> Iterator[Finding]:
 
 
 def _finding(context: Context, scramble: Scramble) -> Finding:
-    trace, (reshape, axes, reader) = context.trace, scramble
+    trace, (reshape, axes, reader, undoing) = context.trace, scramble
     old, new, layouts = reshape.inputs[0], reshape.outputs[0], axes_of(trace).layouts
     misled = f"{called(reader)} gets" if reader else "the model returns"
     message = (
@@ -95,6 +96,9 @@ def _finding(context: Context, scramble: Scramble) -> Finding:
         f"so {misled} values in the wrong places"
     )
     lines = [f"axis {at} now holds {axis_name(context.plan, layouts[new][at])}" for at in axes]
+    factors = [factor for at in axes for factor in layouts[new][at]]
+    if axes[1:] and any(factor.origin.kind == "fused" for factor in factors):
+        lines = [f"axes {listed(axes)} now hold a mixture of {origins_in(context.plan, factors)}"]
     found = transposition_for(trace, reshape) if reshape in axes_of(trace).tears else None
     if found:
         lines.append(advice(reshape, found))
@@ -103,4 +107,7 @@ def _finding(context: Context, scramble: Scramble) -> Finding:
             "split axes in the order in which they were merged, and `permute` to move them"
         )
     fixes = [transposing_fix(trace, reshape, found)] if found else []
+    if undoing:
+        lines.append(f"{called(undoing)} at {site_of(undoing)} undoes it, and must change with it")
+        fixes = []
     return finding(trace, RULE, message, "\n".join(lines), at=reshape, fixes=fixes)

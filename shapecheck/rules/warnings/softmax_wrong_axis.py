@@ -53,9 +53,9 @@ from typing import NamedTuple
 from shapecheck.ir import families
 from shapecheck.ir.arguments import equation, permutation, reduced_axes, softmax_axis
 from shapecheck.ir.axes import axes_of
-from shapecheck.ir.axes.factors import Axis, are_features, has_data
+from shapecheck.ir.axes.factors import are_features, has_data
 from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.ir.queries import calls_in, walk
+from shapecheck.ir.queries import calls_in, maker, source, upstream, walk
 from shapecheck.report import Finding
 from shapecheck.rules import edits
 from shapecheck.rules.context import Context
@@ -83,9 +83,11 @@ class Sum(NamedTuple):
     """A weighted sum, in terms of the softmax's axes."""
 
     call: Call
+    values: Value
     summed: set[int]
     shared: set[int]  # those along which the values vary too
-    is_elementwise: bool  # each value has a weight of its own
+    free: set[int]  # those along which only the weights vary, as the queries do
+    is_stack: bool = False  # the values are a stack of tensors along the summed axis
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -118,18 +120,28 @@ def _wrong_sum(trace: Trace, softmax: Call) -> Sum | None:
             sums += _sums(trace, call, weights)
     if any(axis in each.summed for each in sums):
         return None
-    return next((each for each in sums if _needs_weights(layout, axis, each)), None)
+    return next((each for each in sums if _needs_weights(trace, softmax, each)), None)
 
 
-def _needs_weights(layout: tuple[Axis, ...], axis: int, total: Sum) -> bool:
+def _needs_weights(trace: Trace, softmax: Call, total: Sum) -> bool:
     """Whether the sum is attention or a mixture, and no assignment to learned clusters."""
-    if len(total.summed) != 1:
+    layouts, scores, values = axes_of(trace).layouts, softmax.inputs[0], total.values
+    made = maker(values)
+    if (
+        len(total.summed) != 1
+        or values not in layouts
+        or (made and made.name in families.SOFTMAXES)
+    ):
         return False
-    (summed,) = total.summed
+    layout, axis, (summed,) = layouts[scores], softmax_axis(softmax), total.summed
     if not has_data(layout[summed]):
-        return are_features(layout[summed]) and has_data(layout[axis]) and axis in total.shared
-    queries = (factors for at, factors in enumerate(layout) if at not in total.shared)
-    return any(map(has_data, queries)) or total.is_elementwise
+        is_gate = total.is_stack and (gate := maker(scores)) and gate.name in families.LAYERS
+        is_mixture = are_features(layout[summed]) and (is_gate or has_data(layout[axis]))
+        return bool(is_mixture) and axis in total.shared
+    if any(has_data(layout[at]) for at in total.free):
+        return True
+    # A weight for each value, made from those values: attentive pooling.
+    return values.shape == scores.shape and not total.free and source(values) in upstream([scores])
 
 
 def _views(trace: Trace, weights: Weights) -> Iterator[Weights]:
@@ -138,13 +150,21 @@ def _views(trace: Trace, weights: Weights) -> Iterator[Weights]:
         if not call.outputs or call.inputs[0] is not value:
             continue
         result = call.outputs[0]
-        if call.name in _KEEPS_WEIGHTS and result.ndim == value.ndim:
+        if result.ndim == value.ndim and (call.name in _KEEPS_WEIGHTS or _only_masks(trace, call)):
             yield Weights(result, axes)
         elif call.name in families.TRANSPOSES:
             yield Weights(result, tuple(axes[at] for at in permutation(call)))
         elif call.name in _MOVES_AXES and _wide(value) == _wide(result):
             kept = iter(axis for axis, size in zip(axes, value.shape, strict=True) if size != 1)
             yield Weights(result, tuple(None if n == 1 else next(kept) for n in result.shape))
+        elif call.name in families.REGROUPS and value.shape[-2:] == result.shape[-2:]:
+            yield Weights(result, (None,) * (result.ndim - 2) + axes[-2:])  # the heads are folded
+
+
+def _only_masks(trace: Trace, call: Call) -> bool:
+    layouts = axes_of(trace).layouts
+    are_masks = all(v not in layouts or not v.dtype.is_floating_point for v in call.inputs[1:])
+    return call.name in ("mul", "masked_fill") and are_masks
 
 
 def _wide(value: Value) -> list[int]:
@@ -153,25 +173,26 @@ def _wide(value: Value) -> list[int]:
 
 def _sums(trace: Trace, call: Call, weights: Weights) -> Iterator[Sum]:
     value, axes = weights
+    own = {at for at in axes if at is not None}
     if call.name in families.MATMULS or call.name == "einsum":
         terms, result = equation(call)
-        own = [term for factor, term in terms if factor is value]
-        if len(terms) == 2 and len(own) == 1:
-            other, term = terms[terms[0][0] is value]
+        if len(terms) == 2 and sum(factor is value for factor, _ in terms) == 1:
+            (_, letters), (other, term) = terms if terms[0][0] is value else terms[::-1]
+            places = {x: at for x, at in zip(letters, axes, strict=True) if at is not None}
             varying = {letter for letter, size in zip(term, other.shape, strict=True) if size > 1}
-            places = {x: at for x, at in zip(own[0], axes, strict=True) if at is not None}
             summed = {at for letter, at in places.items() if letter not in result}
-            yield Sum(call, summed, {places[x] for x in varying & places.keys()}, False)
+            shared = {places[letter] for letter in varying & places.keys()}
+            yield Sum(call, other, summed, shared, own - shared)
     elif call.name == "mul" and len(call.inputs) == 2:
         other, product = call.inputs[call.inputs[0] is value], call.outputs[0]
         padded = (None,) * (product.ndim - value.ndim) + axes
         sizes = zip(axes[::-1], other.shape[::-1], other.spec.strides[::-1], strict=False)
         shared = {at for at, size, step in sizes if size > 1 and step and at is not None}
-        is_elementwise = value.shape == other.shape and all(value.spec.strides + other.spec.strides)
+        is_stack = (made := maker(other)) is not None and made.name in families.JOINS
         for reader in trace.users.get(product, ()):
             if reader.name == "sum":
                 summed = {axis for at in reduced_axes(reader) if (axis := padded[at]) is not None}
-                yield Sum(reader, summed, shared, is_elementwise)
+                yield Sum(reader, other, summed, shared, own - shared, is_stack)
 
 
 def _finding(context: Context, softmax: Call, total: Sum, is_only_use: bool) -> Finding:

@@ -105,7 +105,7 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _slope(call: Call, given: dict[str, Any]) -> Suspicion | None:
     slope = given["negative_slope"]
-    if not isinstance(slope, int | float) or slope < 1:
+    if not isinstance(slope, int | float) or (slope <= 1 and slope is not True):
         return None
     effect = "it changes nothing" if slope == 1 else "it magnifies negative values"
     meant = "inplace" if slope is True else None
@@ -213,7 +213,9 @@ def _finding(trace: Trace, place: Place, found: Suspicion) -> Finding | None:
         help = f"pass it by name, as `{found.meant}={code.text if code else found.value}`"
         is_last = code is not None and code.parent.node.args[-1] is code.node
         change = edits.wrapped(code, f"{found.meant}=", "") if is_last else None
-        fixes = [edits.fix(f"pass it as `{found.meant}`", change, safe=True)]
+        # A norm along an axis has another shape, which the code after it may not expect.
+        is_safe = found.meant != "dim" or getattr(place, "name", "") == "normalize"
+        fixes = [edits.fix(f"pass it as `{found.meant}`", change, safe=is_safe)]
     built = layer_site(place) if isinstance(place, Call) else building_site(place)
     if isinstance(place, Scope) and not (built and built.is_users):
         return None

@@ -111,7 +111,8 @@ def _attributes(trace: Trace) -> Iterator[Attribute]:
     users = {kind for kind, module in kinds.items() if author_of(module) is USER}
     for module in (module for module in trace.modules if type(module) in users):
         for name, item in (*vars(module).items(), *unsaved_buffers(module).items()):
-            block = block_of(item) if isinstance(item, Tensor) and item.is_meta else None
+            tensor = item[0] if type(item) in (list, tuple) and item else item
+            block = block_of(tensor) if isinstance(tensor, Tensor) and tensor.is_meta else None
             if block and (block.weight is None or name in unsaved_buffers(module)):
                 yield Attribute(module, name, block)
 
@@ -158,19 +159,25 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _statements_behind(statement: Syntax, function: Syntax) -> Iterator[ast.AST]:
-    """A statement, and the assignments of the local names that it reads."""
-    assignments = [node for node in ast.walk(function.node) if isinstance(node, ast.Assign)]
+    """An assignment, and the statements that assign or fill its target or the names it reads."""
+    writes = [(node, _written_by(node)) for node in ast.walk(function.node)]
 
-    def earlier(node: ast.AST) -> list[ast.AST]:
+    def feeding(node: ast.AST) -> list[ast.AST]:
         names = [n for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load]
-        read = {n.id for n in names if not _is_only_measured(statement.child(n))}
-        return [
-            each
-            for each in assignments
-            if each.lineno < node.lineno and read & set(map(ast.unparse, each.targets))  # type: ignore[attr-defined]
-        ]
+        read = {n.id for n in names if not _is_only_measured(statement.child(n))} - {"self"}
+        return [other for other, written in writes if written & (read | _written_by(node))]
 
-    return walk([statement.node], earlier)
+    return walk([statement.node], feeding)
+
+
+def _written_by(node: ast.AST) -> set[str]:
+    match node:
+        case ast.Assign(targets):
+            return {ast.unparse(each) for t in targets for each in getattr(t, "elts", [t])}
+        case ast.Expr(ast.Call(ast.Attribute(tensor, method), given)) if method.endswith("_"):
+            is_init = ast.unparse(tensor).endswith("init")  # `nn.init.normal_(x)`, or `x.normal_()`
+            return set(map(ast.unparse, given[:1] if is_init else [tensor]))
+    return set()
 
 
 def _is_only_measured(name: Syntax) -> bool:
@@ -188,6 +195,10 @@ def _finding(trace: Trace, attribute: Attribute, use: Call, nature: str, loss: s
     message = f"`{path}` {nature}, but is not in the `state_dict`, so a model that is loaded {loss}"
     if block.weight:
         return finding(trace, RULE, message, "remove `persistent=False`", at=use, fix=site)
+    if not isinstance(vars(module)[name], Tensor):
+        return finding(
+            trace, RULE, message, "stack them, and `register_buffer` that", at=use, fix=site
+        )
     help = f'register it, with `self.register_buffer("{name}", …)`'
     fixes = [edits.fix("register it as a buffer", _registered(edits.statement_at(site)), safe=True)]
     return finding(trace, RULE, message, help, at=use, fix=site, fixes=fixes)

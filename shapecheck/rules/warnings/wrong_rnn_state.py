@@ -119,7 +119,7 @@ def _wrong_step(trace: Trace, layer: Call) -> Finding | None:
         or any(is_used(trace, v) for v in layer.outputs[1:2])
     ):
         return None
-    last, reads = output.shape[axis] - 1, list(reads_of(trace, output, axis))
+    last, reads = output.shape[axis] - 1, reads_of(trace, output, axis)
     steps = [{step for r in reads if half in r.halves for step in r.indices} for half in (0, 1)]
     name = called(layer)
     if unpacking and steps[0] == {last}:
@@ -144,7 +144,7 @@ def _wrong_step(trace: Trace, layer: Call) -> Finding | None:
 def _wrong_rows(trace: Trace, layer: Call) -> Finding | None:
     output, *finals = layer.outputs
     directions, rows = 2 if argument(layer, "bidirectional") else 1, finals[0].shape[0]
-    reads = list(reads_of(trace, finals[0], 0))
+    reads = reads_of(trace, finals[0], 0)
     if not reads and finals[1:] and not is_used(trace, output):
         return _cell_state_alone(trace, layer)
     taken = sorted({row for read in reads for row in read.indices})
@@ -160,7 +160,7 @@ def _wrong_rows(trace: Trace, layer: Call) -> Finding | None:
     )
     help = _BOTH_ENDS if directions > 1 else "take `h_n[-1]`, which is the last layer's"
     if directions > 1 and len(taken) == rows // 2 > 1:
-        help = "for one state per layer, join `h_n[0::2]`, the forward ones, with `h_n[1::2]`"
+        help += "\nfor one state per layer, join the forward `h_n[0::2]` with `h_n[1::2]`"
     return _finding(trace, layer, reads[0], message, help, "note" if has_output else None)
 
 
@@ -173,7 +173,7 @@ def _row_name(row: int, directions: int, rows: int) -> str:
 
 
 def _cell_state_alone(trace: Trace, layer: Call) -> Finding | None:
-    read = next(reads_of(trace, layer.outputs[2], 0), None)
+    read = next(iter(reads_of(trace, layer.outputs[2], 0)), None)
     message = f"only the cell state of {called(layer)} is read, and not its hidden state"
     help = "an LSTM returns `output, (h_n, c_n)`: take `h_n`"
     return _finding(trace, layer, read, message, help, "note") if read else None
