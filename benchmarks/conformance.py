@@ -1,9 +1,12 @@
 """Compare shapecheck's verdicts with real CPU runs, on the samples that ship with torch.
 
-    python benchmarks/conformance.py [NAME ...]
+    python benchmarks/conformance.py [--cuda] [NAME ...]
 
 Each sample and error input of torch's `op_db` and `module_db` runs for real and under shapecheck.
 They agree if both raise, or if both return the same shapes and dtypes.
+
+With `--cuda`, each operator is checked for CUDA in each dtype, with no GPU. It agrees if shapecheck
+finds an error exactly where `op_db` does not list that dtype for CUDA.
 """
 
 import sys
@@ -28,6 +31,9 @@ NOT_IN_MODELS = (
     "linalg.", "lu", "cholesky", "ormqr", "geqrf", "svd", "pca", "triangular_solve", "histogram",
     "_segment", "resize", "empty_permuted", "as_strided", "_scaled_mm", "torch._scaled",
 )  # fmt: skip
+CUDA_SAMPLES = 4
+CUDA_DTYPES = (torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
+NOT_FOR_CUDA = ("sparse", "_refs", "jiterator", "masked.", "to_sparse", "torch.ops", "torch._")
 
 
 class Calls(nn.Module):
@@ -53,13 +59,13 @@ def real_verdict(function, args, kwargs):
     return described(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
 
 
-def our_verdict(function, args, kwargs):
+def our_verdict(function, args, kwargs, device="cpu"):
     def as_input(tensor):
         return Input("x", tuple(tensor.shape), tensor.dtype, tensor.clone())
 
     args, kwargs = tree_map_only(torch.Tensor, as_input, (args, kwargs))
     try:
-        trace, _ = follow(Plan(Calls(function), [list(args), kwargs], {}, "eval", device="cpu"))
+        trace, _ = follow(Plan(Calls(function), [list(args), kwargs], {}, "eval", device=device))
     except CannotCheckError as error:
         return f"refuses {str(error)[:140]!r}"
     if trace.failure:
@@ -116,10 +122,14 @@ def module_cases(info):
             yield module, fed.args, fed.kwargs
 
 
+def is_chosen(info, names, left_out):
+    return info.name in names if names else not info.name.startswith(left_out)
+
+
 def cases(names=()):
     for infos, cases_of in ((op_db, operator_cases), (module_db, module_cases)):
         for info in infos:
-            if info.name in names if names else not info.name.startswith(NOT_IN_MODELS):
+            if is_chosen(info, names, NOT_IN_MODELS):
                 torch.manual_seed(0)
                 for case in cases_of(info):
                     tensors = [x for x in tree_leaves(case[1:]) if isinstance(x, torch.Tensor)]
@@ -127,11 +137,34 @@ def cases(names=()):
                         yield info.name, case
 
 
+def cuda_comparisons(names):
+    """A dtype counts as taken if all the samples pass, since an empty one reaches no kernel."""
+    for info in op_db:
+        if not is_chosen(info, names, NOT_FOR_CUDA):
+            continue
+        for dtype in CUDA_DTYPES:
+            torch.manual_seed(0)
+            samples = drawn(info.sample_inputs, "cpu", dtype, count=CUDA_SAMPLES)
+            verdicts = [
+                str(our_verdict(info.op, (each.input, *each.args), each.kwargs, "cuda"))
+                for each in samples
+            ]
+            errors = [verdict for verdict in verdicts if verdict.startswith("raises")]
+            if not verdicts or any(verdict.startswith("refuses") for verdict in verdicts):
+                continue
+            if bool(errors) != info.supports_dtype(dtype, "cuda"):
+                yield info.name, "agrees", ""
+            else:
+                kind = "rejects a good call" if errors else "accepts a bad call"
+                yield f"{info.name} in {dtype}", kind, "".join(errors[:1])
+
+
 def main():
     warnings.simplefilter("ignore")
     totals, shown = Counter(), set()
-    for name, case in cases(sys.argv[1:]):
-        kind, detail = compare(*case)
+    names = [word for word in sys.argv[1:] if word != "--cuda"]
+    on_cpu = ((name, *compare(*case)) for name, case in cases(names))
+    for name, kind, detail in cuda_comparisons(names) if "--cuda" in sys.argv else on_cpu:
         totals[kind] += 1
         if kind != "agrees" and (name, kind) not in shown:
             shown.add((name, kind))

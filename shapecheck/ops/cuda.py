@@ -1,4 +1,4 @@
-"""What CUDA's kernels refuse, though the CPU's accept it.
+"""Where CUDA's kernels take other dtypes than the CPU's.
 
 The table's verdicts come from the CPU. These rules follow torch's CUDA sources and the dtypes that
 its own tests list for CUDA; `benchmarks/conformance.py --cuda` compares them with that list.
@@ -25,6 +25,17 @@ _FLOATING_ONLY = re.compile(
 _NO_HALVES = ("igamma", "igammac", "histc")
 # The CPU lets a half-precision input meet float32 weights here.
 _UNMIXED_NORMS = ("native_layer_norm", "native_group_norm")
+# CUDA has the half-precision kernels that the CPU lacks, but for these.
+_NO_HALVES_ANYWHERE = ("polar", "complex", "special_")
+# These write a number in the tensor's own dtype. The others compute in float32 on CUDA.
+_WRITE_A_NUMBER = ("fill", "full", "scatter", "threshold")
+
+
+def takes_half(name: str, cpu_refusal: str) -> bool:
+    """Whether CUDA runs an operator on half-precision operands that the CPU has refused."""
+    if "without overflow" in cpu_refusal:
+        return not any(word in name for word in _WRITE_A_NUMBER)
+    return "not implemented for" in cpu_refusal and not name.startswith(_NO_HALVES_ANYWHERE)
 
 
 def refusal(use: Use, result: Any) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from math import ceil, isfinite
+from math import ceil, isfinite, prod
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from shapecheck.ir.spec import (
 )
 from shapecheck.ops.fallback import by_meta_kernel
 from shapecheck.ops.miniature import by_miniature
+from shapecheck.ops.real import real_result
 from shapecheck.ops.registry import Use, enter, on_arguments, per_input
 
 
@@ -30,10 +31,19 @@ def _made_to_size(use: Use) -> Spec:
     shape, like = given["size"], given.get("self")
     require(min(shape, default=0) >= 0, "cannot make a tensor of negative size {}", shape)
     dtype = use.kwargs.get("dtype") or (like.dtype if like else _default_dtype(given))
+    if "fill_value" in given:
+        _require_storable(given["fill_value"], dtype, prod(shape))
     if "stride" in given:
         return Spec(shape, given["stride"], dtype)
     channels_last = given.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
     return dense(shape, dtype, channels_last_order(len(shape)) if channels_last else None)
+
+
+def _require_storable(number: Any, dtype: torch.dtype, count: int) -> None:
+    """As -1e9 is not in float16. The CPU lets a single element overflow."""
+    if number and dtype != torch.float32:
+        full = torch.ops.aten.full.default
+        real_result(Use(full, ((min(count, 2),), number), {"dtype": dtype, "device": None}, "cpu"))
 
 
 def _default_dtype(given: dict[str, Any]) -> torch.dtype:
@@ -82,6 +92,13 @@ def _arange(use: Use) -> Spec:
     whole = all(isinstance(number, int) for number in (start, end, step))
     dtype = given["dtype"] or (torch.int64 if whole else torch.get_default_dtype())
     return dense((ceil((end - start) / step),), dtype)
+
+
+def _identity(use: Use) -> Spec:
+    given = use.named()
+    shape = given["n"], given.get("m", given["n"])
+    require(min(shape) >= 0, "cannot make a tensor of negative size {}", shape)
+    return dense(shape, given["dtype"] or torch.get_default_dtype())
 
 
 def _joined(tensors: Sequence[Spec], axis: int = 0) -> Spec:
@@ -139,6 +156,7 @@ def _padded(x: Spec, padding: Sequence[int], value: float = 0) -> Spec:
         left = shape[-axis] + min(before, 0) + min(after, 0)
         require(left >= 0, f"padding {tuple(padding)} crops more than all of {x.shape}")
         shape[-axis] += before + after
+    _require_storable(value, x.dtype, prod(shape))
     if max(padding, default=0) <= 0:  # only a crop, which keeps the layout
         return dense(shape, x.dtype, axis_order(x))
     return feature_map(shape, x.dtype, is_channels_last(x))
@@ -174,6 +192,7 @@ enter("rand_like randn_like randint_like bernoulli uniform random exponential", 
 enter("poisson _standard_gamma _sample_dirichlet binomial", _random_like)
 enter("normal", lambda use: (_random_like if "normal_" in use.op.name() else by_meta_kernel)(use))
 enter("multinomial", _sampled_classes)
+enter("eye", _identity)
 enter("arange", _arange)
 enter("linspace logspace", _spaced)
 enter("cat", on_arguments(_joined))
@@ -194,7 +213,7 @@ enter(
 )
 enter("index_add index_reduce scatter_add scatter_reduce", by_miniature, other_flops=per_input())
 enter(
-    """eye randperm geometric cauchy log_normal
+    """randperm geometric cauchy log_normal
     tril_indices triu_indices hann_window hamming_window kaiser_window
     blackman_window bartlett_window fft_fftfreq fft_rfftfreq diag_embed block_diag rot90 put
     slice_scatter select_scatter diagonal_scatter as_strided_scatter nonzero_static range

@@ -9,12 +9,10 @@ import torch
 
 from shapecheck._compat.torch_private import OpOverload, autocast_off
 from shapecheck.ir.spec import HALVES, RefusalError, Spec, map_leaves, spec_of, specs_in
+from shapecheck.ops import cuda
 from shapecheck.ops.registry import Use, name_of
 
 MAX_REAL_ELEMENTS = 2**22  # of an operand or a result
-
-# CUDA has most of the half-precision kernels that the CPU lacks, but not these.
-_NO_HALVES_ANYWHERE = ("polar", "special_")
 
 
 def real_result(use: Use) -> Any:
@@ -30,8 +28,7 @@ def _real_result(op: OpOverload, args: Any, kwargs: Any, device: str, types: Any
         return run_for_real(op, args, dict(kwargs))
     except RefusalError as refusal:
         half = next((spec.dtype for spec in specs_in(args) if spec.dtype in HALVES), None)
-        on_cuda = device == "cuda" and not name_of(op).startswith(_NO_HALVES_ANYWHERE)
-        if not (on_cuda and half and "not implemented for" in str(refusal)):
+        if device == "cpu" or half is None or not cuda.takes_half(name_of(op), str(refusal)):
             raise
     result = run_for_real(op, _recast(args, half, torch.float32), dict(kwargs))
     return _recast(result, torch.float32, half)

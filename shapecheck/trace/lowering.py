@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
+from math import inf
 from types import FunctionType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor, ops
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shapecheck.ir.spec import require
 from shapecheck.trace import autocast, devices, fused_calls, indices
 from shapecheck.trace.state import TraceState
 
-_ONE_HOT = frozenset([F.one_hot, ops.aten.one_hot.default])
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -25,6 +27,24 @@ def _opened(func: FunctionType) -> Callable[..., Any]:
     copy = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
     copy.__kwdefaults__ = func.__kwdefaults__
     return copy
+
+
+def _check_where(state: TraceState, args: Any, kwargs: dict[str, Any]) -> None:
+    """CUDA refuses a number that overflows float16, which the CPU would turn into infinity."""
+    given = (*args, *kwargs.values())
+    if state.device == "cpu" or not any(getattr(x, "dtype", None) is torch.half for x in given):
+        return
+    for number in given:
+        if isinstance(number, int | float) and torch.finfo(torch.half).max < abs(number) < inf:
+            state.repeatable = False
+            require(state.label is devices.CPU, f"on CUDA, {number:g} overflows float16")
+
+
+# What ATen cannot check, as it does not see the call that the user made.
+_CHECKS: dict[Any, Callable[[TraceState, Any, dict[str, Any]], None]] = {
+    **dict.fromkeys([F.one_hot, torch.ops.aten.one_hot.default], indices.check_one_hot),
+    **dict.fromkeys([torch.where, Tensor.where], _check_where),
+}
 
 
 class Lowering:
@@ -38,8 +58,8 @@ class Lowering:
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return self._run_open(func, args, kwargs)
-        if func in _ONE_HOT:
-            indices.check_one_hot(self.state, args, kwargs)
+        if check := _CHECKS.get(func):
+            check(self.state, args, kwargs)
         if kwargs and (generator := kwargs.get("generator")):
             devices.check_generator(generator, self.state.label)
         kernel = fused_calls.KERNELS.get(func)
