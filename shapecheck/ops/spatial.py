@@ -16,6 +16,7 @@ from shapecheck.ir.spec import (
     is_channels_last,
     map_leaves,
     require,
+    require_one_dtype,
     specs_in,
 )
 from shapecheck.ops.real import MAX_REAL_ELEMENTS, real_result
@@ -38,6 +39,7 @@ def by_empty_batch(use: Use) -> Any:
     sample = x.shape if unbatched else x.shape[1:]
     batches = {spec.shape[:1] for spec in specs_in(use.args)}
     require(len(batches) == 1, "the batch sizes differ: {}", sorted(batches))
+    require_one_dtype(*specs_in(use.args))
     result = _on_samples(use, 0, unbatched)
     # Kernels skip their dtype checks on an empty batch, so other dtypes get one real sample.
     if not x.dtype.is_floating_point:

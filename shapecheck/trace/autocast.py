@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -79,10 +79,15 @@ class Autocast:
         on_cpu, on_cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         if is_accelerator(label):
             return "cuda" if on_cuda else None
-        # With both switches on, a CPU tensor belongs to a model that has yet to be moved.
-        if on_cuda and self.state.device == "cuda" and (on_cpu or label is not CPU):
-            return "cuda"
-        return "cpu" if on_cpu else None
+        if not on_cuda or self.state.device == "cpu":
+            return "cpu" if on_cpu else None
+        return "cuda" if label is not CPU or (on_cpu and self._model_is_on_the_cpu) else None
+
+    @cached_property
+    def _model_is_on_the_cpu(self) -> bool:
+        """As a live model is, when it is checked for CUDA with a real batch."""
+        blocks = self.state.allocations.blocks
+        return any(block.device is CPU for block in blocks if block.kind == "inputs")
 
     def _on_operator(self, device: str, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if not autocast_hook.has_rule(op, device):

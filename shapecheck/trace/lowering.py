@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shapecheck.ir.spec import require
+from shapecheck.ir.spec import HALVES, require
 from shapecheck.trace import autocast, devices, fused_calls, indices
 from shapecheck.trace.state import TraceState
 
@@ -30,14 +30,15 @@ def _opened(func: FunctionType) -> Callable[..., Any]:
 
 
 def _check_where(state: TraceState, args: Any, kwargs: dict[str, Any]) -> None:
-    """CUDA refuses a number that overflows float16, which the CPU would turn into infinity."""
+    """CUDA refuses a number that overflows half precision; the CPU makes it infinite."""
     given = (*args, *kwargs.values())
-    if state.device == "cpu" or not any(getattr(x, "dtype", None) is torch.half for x in given):
+    dtype = next((x.dtype for x in given if isinstance(x, Tensor) and x.dtype in HALVES), None)
+    if state.device == "cpu" or dtype is None:
         return
     for number in given:
-        if isinstance(number, int | float) and torch.finfo(torch.half).max < abs(number) < inf:
+        if isinstance(number, int | float) and torch.finfo(dtype).max < abs(number) < inf:
             state.repeatable = False
-            require(state.label is devices.CPU, f"on CUDA, {number:g} overflows float16")
+            require(state.label is devices.CPU, f"on CUDA, {number:g} overflows {dtype}")
 
 
 # What ATen cannot check, as it does not see the call that the user made.

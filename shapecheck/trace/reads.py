@@ -18,6 +18,10 @@ from shapecheck.trace.state import TraceState
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
+_NOT_STRIDED = "sparse, nested and quantized tensors have no meta form"
+_MAKE_SPARSE = """sparse_coo_tensor _sparse_coo_tensor_with_dims sparse_compressed_tensor
+    _sparse_coo_tensor_with_dims_and_tensors _sparse_compressed_tensor_with_dims _to_sparse
+    _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc""".split()
 _MAX_MADE = 2**26  # elements of a result that is made for real
 
 
@@ -263,7 +267,7 @@ def on_stand_ins(state: TraceState, op: OpOverload, args: Any, kwargs: Any, why:
 
     def lifted(tensor: Tensor) -> Tensor:
         if not is_strided(tensor):
-            state.give_up(f"`{name}` makes a sparse, nested or quantized tensor")
+            state.give_up(_NOT_STRIDED)
         return state.lifted(tensor, not guessed)
 
     return map_leaves(result, Tensor, lifted)
@@ -274,12 +278,20 @@ def _lookup(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -
     return NotImplemented
 
 
+def _sparse(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """An embedding's sparse gradient is counted as a dense one."""
+    if dispatcher.state.call is not None:
+        dispatcher.state.give_up(_NOT_STRIDED)
+    return NotImplemented
+
+
 def _nothing(dispatcher: Dispatcher, op: OpOverload, *args: Any, **kwargs: Any) -> None:
     """A check on values, taken to pass."""
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name + in_place: _lookup for name in LOOKUPS for in_place in ("", "_")},
+    **dict.fromkeys(_MAKE_SPARSE, _sparse),
     "lift_fresh": _lift,
     "_local_scalar_dense": _scalar,
     "equal": _comparison,
