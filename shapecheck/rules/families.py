@@ -1,3 +1,0 @@
-"""Moved to `shapecheck.ir.families`."""
-
-from shapecheck.ir.families import *  # noqa: F403

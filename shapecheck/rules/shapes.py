@@ -1,3 +1,0 @@
-"""Moved to `shapecheck.ir.shapes`."""
-
-from shapecheck.ir.shapes import *  # noqa: F403
