@@ -6,7 +6,15 @@ refuses what passes them by. On Linux, Landlock stops native code and child proc
 
 from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted
 from shapecheck.sandbox.refusals import RefusedError, refusal
-from shapecheck.sandbox.state import Sandbox, current, outside, readable, real_files, writable
+from shapecheck.sandbox.state import (
+    Sandbox,
+    current,
+    mount,
+    outside,
+    readable,
+    real_files,
+    writable,
+)
 
 __all__ = [
     "RefusedError",
@@ -14,6 +22,7 @@ __all__ = [
     "call_confined",
     "confined",
     "current",
+    "mount",
     "outside",
     "readable",
     "real_files",

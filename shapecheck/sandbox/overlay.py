@@ -160,9 +160,8 @@ class Overlay:
         if new.exists:
             self._require_removable(new, target, old.is_folder)
             self._delete(new)
-        for folder in list(self.changes) if old.is_folder else ():
-            if (folder + os.sep).startswith(old.path + os.sep):
-                self.changes[new.path + folder.removeprefix(old.path)] = self.changes.pop(folder)
+        for folder in self._changed_within(old) if old.is_folder else ():
+            self.changes[new.path + folder.removeprefix(old.path)] = self.changes.pop(folder)
         stored = old.stored
         if stored and self.owns(stored):
             vacant = self.locate(new.path, follow=False)
@@ -174,6 +173,13 @@ class Overlay:
         """Copy a file that is not the overlay's own, which cannot change, by pointing at it."""
         self._require_parent(target, path)
         self._set(target, source.stored)
+
+    def mount(self, real: str, path: Any) -> None:
+        """Show a real folder at a path, in place of all that the overlay had there."""
+        place = self.locate(path, follow=False)
+        for folder in self._changed_within(place):
+            del self.changes[folder]
+        self._set(place, real)
 
     def existing(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Place:
         place = self.locate(path, dir_fd, follow)
@@ -187,6 +193,9 @@ class Overlay:
         if name in changed:
             return Place(path, changed[name], True)
         return Place(path, folder.stored and os.path.join(folder.stored, name), folder.is_changed)
+
+    def _changed_within(self, place: Place) -> list[str]:
+        return [path for path in self.changes if (path + os.sep).startswith(place.path + os.sep)]
 
     def _folder(self, descriptor: int) -> str:
         if descriptor not in self.open_folders:

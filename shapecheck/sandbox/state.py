@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shapecheck.sandbox.overlay import Overlay
@@ -83,6 +84,14 @@ def readable(path: Any) -> Any:
 def writable(path: Any, *, keep: bool = False) -> Any:
     """Where native code must write this path. `keep` asks for its present contents there."""
     return _translated(path, lambda overlay: overlay.for_writing(path, keep=keep))
+
+
+def mount(real: Path, path: Path) -> None:
+    """Show a real folder, which was filled from `outside`, at a path in the sandbox."""
+    if sandbox := current():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with real_files():
+            sandbox.overlay.mount(os.path.realpath(real), path)
 
 
 def is_path(value: object) -> bool:

@@ -1,0 +1,44 @@
+"""Libraries that open files in native code, which must be told where the sandbox keeps them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from shapecheck import sandbox
+from shapecheck._compat.patches import Function, Patches
+
+if TYPE_CHECKING:
+    from shapecheck.trace.script_session import ScriptSession
+
+PATCHES = Patches(all_threads=True)
+
+
+@PATCHES.replaces("tokenizers:Tokenizer.from_file", "cv2:imread?", "pyarrow:memory_map?")
+def _read(session: ScriptSession, original: Function, *args: Any, **kwargs: Any) -> Any:
+    return original(*map(sandbox.readable, args[:1]), *args[1:], **kwargs)
+
+
+@PATCHES.replaces("cv2:imwrite?")
+def _write(session: ScriptSession, original: Function, *args: Any, **kwargs: Any) -> Any:
+    return original(*map(sandbox.writable, args[:1]), *args[1:], **kwargs)
+
+
+@PATCHES.replaces("tokenizers:Tokenizer.save")
+def _save(
+    session: ScriptSession, original: Function, tokenizer: Any, path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return original(tokenizer, sandbox.writable(path), *args, **kwargs)
+
+
+@PATCHES.replaces("h5py:File.__init__")
+def _open_hdf5(
+    session: ScriptSession,
+    original: Function,
+    file: Any,
+    name: Any,
+    mode: str = "r",
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    stored = sandbox.readable(name) if mode == "r" else sandbox.writable(name, keep=mode != "w")
+    original(file, stored, mode, *args, **kwargs)
