@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -62,6 +63,15 @@ def _exit(sandbox: Sandbox, original: Function, status: int) -> None:
 def _set_handler(sandbox: Sandbox, original: Function, number: int, handler: Any) -> Any:
     """Ctrl-C must end the check, and the caller's handlers stay its own."""
     return signal.getsignal(number)
+
+
+@PROCESS.replaces("socket:socket.listen")
+def _listen(sandbox: Sandbox, original: Function, server: socket.socket, *args: Any) -> None:
+    """A script that ends by serving its model would never return."""
+    is_pair = sys._getframe(2).f_code.co_name.endswith("socketpair")  # Windows makes one so
+    if sandbox.audited and server.family in (socket.AF_INET, socket.AF_INET6) and not is_pair:
+        raise RefusedError("a check does not use the network, and this would start a server")
+    original(server, *args)
 
 
 @PROCESS.replaces("logging:Handler.handle")
