@@ -24,14 +24,18 @@ def check(job: Job) -> Report:
     options = job.options
     with ExitStack() as stack:
         if isinstance(job.model, (str, Path)):
-            loaded = stack.enter_context(opened(str(job.model), job.root, options.args))
+            loaded = stack.enter_context(
+                opened(str(job.model), job.root, options.args, options.device)
+            )
         else:
-            loaded = Loaded(build(job.model))
+            loaded = Loaded(build(job.model, options.device))
         model, name, file, assumptions = loaded
         if model is not job.model:
             _refuse_live_optimizer(model, options.optimizer)
         if isinstance(options.loss, str) and ":" in options.loss:
-            loss = stack.enter_context(opened_object(options.loss, job.root, options.args))
+            loss = stack.enter_context(
+                opened_object(options.loss, job.root, options.args, options.device)
+            )
             options = options._replace(loss=loss)
         report = examine(model, job.inputs, job.kwargs, options, name=name, file=file)
         box = sandbox.current()

@@ -95,7 +95,9 @@ def _open(
 def _load_file(
     session: ScriptSession, original: Function, filename: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if is_not_downloaded(filename):
+    if not Path(filename).is_file():
+        if not is_not_downloaded(filename):
+            session.assume(f"{filename} is not at hand, and its weights are taken to fit")
         return UnreadWeights(filename)
     return original(filename, *args, **kwargs)
 

@@ -30,42 +30,41 @@ class Loaded(NamedTuple):
 
 
 def opened(
-    target: str, root: Path | None = None, args: Sequence[str] = ()
+    target: str, root: Path | None = None, args: Sequence[str] = (), device: str = "cuda"
 ) -> AbstractContextManager[Loaded]:
     """Build the model that `target` names. Its project stays importable until the block ends."""
-    return _looked_up(
-        target,
-        root,
-        args,
-        lambda lookup: Loaded(*lookup.model(), lookup.file, lookup.assumptions()),
-    )
+
+    def take(lookup: Lookup) -> Loaded:
+        return Loaded(*lookup.model(), lookup.file, lookup.assumptions())
+
+    return _looked_up(target, root, args, device, take)
 
 
 def opened_object(
-    target: str, root: Path | None = None, args: Sequence[str] = ()
+    target: str, root: Path | None = None, args: Sequence[str] = (), device: str = "cuda"
 ) -> AbstractContextManager[Any]:
     """The same for any object, such as a loss function, which is given as it is found."""
-    return _looked_up(target, root, args, lambda lookup: lookup.value())
+    return _looked_up(target, root, args, device, lambda lookup: lookup.value())
 
 
 def buildable_models(target: str, root: Path | None = None, args: Sequence[str] = ()) -> list[str]:
     """The names of a file's instances, and of its classes and factories that need no arguments."""
 
     def find() -> list[str]:
-        with _looked_up(target, root, args, lambda lookup: lookup.models().buildable()) as found:
+        with _looked_up(target, root, args, "cuda", lambda it: it.models().buildable()) as found:
             return found
 
     return sandbox.call_confined(find)
 
 
-def build(model: Any) -> nn.Module:
+def build(model: Any, device: str = "cuda") -> nn.Module:
     """A live module as it is; a class or a factory built on meta, without its weights."""
-    return model if isinstance(model, nn.Module) else construct_alone(model)
+    return model if isinstance(model, nn.Module) else construct_alone(model, device)
 
 
 @contextmanager
 def _looked_up(
-    target: str, root: Path | None, args: Sequence[str], take: Callable[[Lookup], T]
+    target: str, root: Path | None, args: Sequence[str], device: str, take: Callable[[Lookup], T]
 ) -> Iterator[T]:
     # A live model, a class or a factory needs none of the machinery that reads files.
     from shapecheck.load.lookup import Lookup
@@ -74,6 +73,6 @@ def _looked_up(
     root = (root or Path()).resolve()
     parsed = parse_target(target, root)
     with sandbox.redirected(), Project(root, parsed.file, args) as project:
-        with explained(f"load {target}", project.notes), project.running():
-            found = take(Lookup(parsed, project))
+        with explained(f"load {target}", project.notes), project.running(device) as session:
+            found = take(Lookup(parsed, project, session.assumptions))
         yield found

@@ -9,13 +9,12 @@ from typing import Any, TypeGuard
 from torch import nn
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.integrations.weights import UnreadWeights
 from shapecheck.load.failures import explained
 from shapecheck.load.missing import require
-from shapecheck.load.weights import UnreadWeights, without_weights
-from shapecheck.trace import building
 
 
-def construct_alone(factory: Any) -> nn.Module:
+def construct_alone(factory: Any, device: str) -> nn.Module:
     """Build a class or a factory that the caller has imported already."""
     name = getattr(factory, "__name__", "the model")
     if isinstance(owner := getattr(factory, "__self__", None), nn.Module) and name == "forward":
@@ -25,8 +24,10 @@ def construct_alone(factory: Any) -> nn.Module:
             "a function is called with no arguments, to build the model: "
             "to check the function itself, call it from the `forward` of a torch.nn.Module"
         )
+    from shapecheck.load.conditions import loading, settings_restored  # a live model needs neither
+
     notes: list[str] = []
-    with explained(f"build {name}", notes), without_weights(notes), building():
+    with explained(f"build {name}", notes), settings_restored(), loading(device, notes):
         return construct(factory, name, lambda call: f"pass `lambda: {call}`")
 
 

@@ -17,6 +17,7 @@ from shapecheck.load.failures import Training, explain, summary
 from shapecheck.load.missing import Missing, first_cause, require
 from shapecheck.load.search import Found, Search
 from shapecheck.load.statements import HOOKS, Statement, Statements
+from shapecheck.load.unattended import ArgumentsError
 from shapecheck.sandbox.callers import frames, is_library
 from shapecheck.support.files import shown
 
@@ -104,7 +105,7 @@ class Execution:
         if isinstance(error, ImportError):  # whoever imports this file may have a fallback
             places = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
             return not self._statements.tried_imports.isdisjoint(places)
-        return isinstance(error, Found | KeyboardInterrupt | GeneratorExit)
+        return isinstance(error, Found | ArgumentsError | KeyboardInterrupt | GeneratorExit)
 
     def _record(self, statement: Statement, cause: BaseException) -> None:
         place = f"{shown(statement.file)}:{statement.node.lineno}"

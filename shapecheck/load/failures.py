@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.load.missing import MissingError, first_cause
+from shapecheck.load.missing import first_cause
 from shapecheck.sandbox import refusal
 from shapecheck.sandbox.callers import is_library
 from shapecheck.support.files import shown
@@ -29,7 +29,7 @@ def explained(doing: str, notes: Iterable[str] = ()) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit, Training) as error:
-        if isinstance(error, CannotCheckError) and not isinstance(error, MissingError):
+        if isinstance(error, CannotCheckError) and not _places(first_cause(error)):
             raise
         raise CannotCheckError(f"cannot {doing}: {explain(error, notes)}") from error
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-from shapecheck._compat.patches import Patch
+from shapecheck._compat.patches import Patch, patched_all
 from shapecheck.ir.sites import OURS, OWNERS
 from shapecheck.sandbox.callers import frames, is_library
 
@@ -17,15 +18,14 @@ _VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SI
 _ANSWERS = {"init_process_group": None, "barrier": None, "get_rank": 0, "get_world_size": 1}
 
 
-def single_process() -> list[Patch]:
+def single_process() -> AbstractContextManager[None]:
     patches: list[Patch] = [
         (type(os.environ), "__getitem__", _with_variables(type(os.environ).__getitem__)),
-        (torch.cuda, "set_device", _always(None)),
         (nn.parallel.DistributedDataParallel, "__init__", _only_hold),
     ]
     if torch.distributed.is_available():
         patches += [(torch.distributed, name, _always(value)) for name, value in _ANSWERS.items()]
-    return patches
+    return patched_all(patches)
 
 
 def _always(answer: int | None) -> Callable[..., int | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -31,8 +31,8 @@ _CONVENIENCES = SimpleNamespace(torch=torch, nn=nn)
 class Lookup:
     """The module of a MODEL string, once as much of it has run as the expression needs."""
 
-    def __init__(self, target: Target, project: Project) -> None:
-        self._target, self._project = target, project
+    def __init__(self, target: Target, project: Project, assumed: Iterable[str]) -> None:
+        self._target, self._project, self._assumed = target, project, assumed
         self._search = project.execution.search
         path = target.file or project.locate(target.where)
         self.file = str(path) if path else None
@@ -61,7 +61,7 @@ class Lookup:
             for name in self._search.names
             if (line := self._next_construction(name))
         ]
-        return [*self._project.execution.assumptions(), *later]
+        return [*self._project.execution.assumptions(), *self._assumed, *later]
 
     def _run(self, path: Path) -> ModuleType:
         tree, expression = self._tree, self._target.tree.body

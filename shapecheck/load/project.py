@@ -15,19 +15,17 @@ from importlib.util import decode_source, module_from_spec, spec_from_file_locat
 from pathlib import Path
 from types import ModuleType
 
-import torch
-
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OURS, OWNERS
 from shapecheck.load import names
+from shapecheck.load.conditions import loading, settings_restored
 from shapecheck.load.execution import Execution
 from shapecheck.load.notebook import is_notebook, read_notebook
-from shapecheck.load.process import settings_restored
-from shapecheck.load.restraints import restrained
 from shapecheck.sandbox import footprint
 from shapecheck.sandbox.callers import frames, is_library
 from shapecheck.support.files import shown
 from shapecheck.trace import building
+from shapecheck.trace.script_session import ScriptSession
 
 
 class Project(MetaPathFinder, Loader):
@@ -41,7 +39,6 @@ class Project(MetaPathFinder, Loader):
         self._file = file
         self._argv = [str(file or ""), *args]
         self._cwd = file.parent if file and is_notebook(file) else root
-        self._is_running = False
 
     def __enter__(self) -> Project:
         self._outer_path = list(sys.path)
@@ -58,21 +55,17 @@ class Project(MetaPathFinder, Loader):
         self._undo.close()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, device: str) -> Iterator[ScriptSession]:
         """The conditions in which the user's statements and constructors run."""
-        with ExitStack() as stack:
-            if not self._is_running:
-                stack.enter_context(self._as_a_script())
-                stack.enter_context(restrained(self.notes))
-                stack.enter_context(self.execution.search.watching())
-            # `building` puts torch's settings back, but the default dtype must hold in `forward`.
-            stack.callback(lambda: torch.set_default_dtype(default_dtype))
-            default_dtype = torch.get_default_dtype()
-            stack.enter_context(building())
-            try:
-                yield
-            finally:
-                default_dtype = torch.get_default_dtype()
+        cwd, argv = Path.cwd(), sys.argv
+        os.chdir(self._cwd)
+        sys.argv = self._argv
+        try:
+            with loading(device, self.notes) as session, self.execution.search.watching():
+                yield session
+        finally:
+            self._cwd, sys.argv = Path.cwd(), argv
+            os.chdir(cwd)
 
     def parse(self, path: Path) -> ast.Module:
         footprint.record(path)
@@ -129,19 +122,8 @@ class Project(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         tree = self.parse(Path(str(module.__file__)))
-        with self.running():
+        with building():  # an import pauses the tracing, which is meant for libraries
             self.execution.run(tree.body, module, set())
-
-    @contextmanager
-    def _as_a_script(self) -> Iterator[None]:
-        cwd, argv = Path.cwd(), sys.argv
-        os.chdir(self._cwd)
-        sys.argv, self._is_running = self._argv, True
-        try:
-            yield
-        finally:
-            self._cwd, sys.argv, self._is_running = Path.cwd(), argv, False
-            os.chdir(cwd)
 
     def _folders(self) -> list[Path]:
         """Where the project's modules are: by its files, and wherever it has added to the path."""

@@ -9,6 +9,7 @@ from shapecheck.sandbox.refusals import RefusedError, refusal
 from shapecheck.sandbox.state import (
     Sandbox,
     current,
+    has_other_threads,
     mount,
     outside,
     readable,
@@ -22,6 +23,7 @@ __all__ = [
     "call_confined",
     "confined",
     "current",
+    "has_other_threads",
     "mount",
     "outside",
     "readable",

@@ -47,10 +47,12 @@ def call_confined(function: Callable[[], T]) -> T:
     """Call a function under every layer, and leave the calling thread as free as it was."""
 
     def call() -> T:
-        with confined():
+        with confined() as sandbox:
+            sandbox.waiting_threads += needs_thread
             return function()
 
-    return _on_new_thread(call) if landlock.version() and current() is None else call()
+    needs_thread = landlock.version() > 0 and current() is None
+    return _on_new_thread(call) if needs_thread else call()
 
 
 @contextmanager
@@ -89,6 +91,7 @@ def _restrict(sandbox: Sandbox, stack: ExitStack) -> None:
         sandbox.unrestricted = stack.enter_context(ThreadPoolExecutor(1, "shapecheck-outside"))
         # The first task starts the thread, which must be there before this one is restricted.
         temporary = sandbox.unrestricted.submit(process.temporary_folder, sandbox).result()
+        sandbox.waiting_threads += 1
         stack.enter_context(_variable("TMPDIR", temporary))
         landlock.restrict(sandbox.overlay.scratch)
 

@@ -28,6 +28,7 @@ class Sandbox:
         self.process = os.getpid()
         self.is_open = True
         self.unrestricted: Executor | None = None  # a thread that was started before Landlock
+        self.waiting_threads = 0  # that one, and the caller's, which run none of the user's code
         self.log_handlers: set[object] = set()  # the caller's, which go on writing for real
 
     def assumptions(self) -> list[str]:
@@ -47,6 +48,12 @@ _thread = _Membership()
 def current() -> Sandbox | None:
     """The sandbox that this thread is in."""
     return _thread.sandbox
+
+
+def has_other_threads() -> bool:
+    """Whether any thread but this one may be at work, not counting the sandbox's own."""
+    sandbox = current()
+    return threading.active_count() > 1 + (sandbox.waiting_threads if sandbox else 0)
 
 
 @contextmanager

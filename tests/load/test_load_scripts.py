@@ -304,6 +304,11 @@ SCRIPTS = {
             return Net(depth)
         model = make(sizes)
     """,
+    "saved and read back": """
+        model = Net(7)
+        torch.save(model, "whole.pt")
+        model = torch.load("whole.pt", weights_only=False)
+    """,
     "readied for training by a library": """
         prepare = lambda *objects: objects
         model, batches = Net(7), None

@@ -1,0 +1,107 @@
+"""The conditions in which a model is built, and how the process is put back afterwards."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from shapecheck import integrations
+from shapecheck._compat.patches import Patches
+from shapecheck.load.launcher import single_process
+from shapecheck.load.unattended import UNATTENDED
+from shapecheck.trace import building
+from shapecheck.trace.script_session import ScriptSession
+
+_SEEDS = Patches()  # another thread may be drawing from torch's generator
+_SEEDS.replaces("torch:manual_seed", "torch.random:manual_seed")(
+    lambda *args, **kw: torch.Generator()
+)
+
+# What a script sets as it starts up. These hold for the whole check, `forward` included.
+_TORCH_SETTINGS = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+)
+_BACKEND_FLAGS = (
+    (torch.backends.cudnn, "benchmark"),
+    (torch.backends.cudnn, "deterministic"),
+    (torch.backends.cudnn, "enabled"),
+    (torch.backends.cudnn.conv, "fp32_precision"),
+    (torch.backends.cudnn.rnn, "fp32_precision"),
+    (torch.backends.cuda.matmul, "fp32_precision"),
+    (torch.backends.mkldnn.matmul, "fp32_precision"),
+)
+
+
+@contextmanager
+def loading(device: str, notes: list[str]) -> Iterator[ScriptSession]:
+    """Weights are meta and are not read, data is real, and the code is told of `device`."""
+    session = ScriptSession(device)
+    dtype = torch.get_default_dtype()
+    with ExitStack() as stack:
+        # The session puts the default dtype back, but it must hold in `forward`.
+        stack.callback(lambda: torch.set_default_dtype(dtype))
+        stack.enter_context(session.randomness.applied(lambda: session.paused))
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        stack.enter_context(session.running())
+        stack.enter_context(integrations.applied(session))
+        stack.enter_context(UNATTENDED.applied(notes))
+        stack.enter_context(_SEEDS.applied())
+        stack.enter_context(single_process())
+        stack.enter_context(building())
+        try:
+            yield session
+        finally:
+            dtype = torch.get_default_dtype()
+
+
+@contextmanager
+def settings_restored() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(_restore_path, sys.path, list(sys.path))
+        undo.callback(_restore_environment, dict(os.environ))
+        for get, put in _TORCH_SETTINGS:
+            undo.callback(_restore, get, put, get())
+        for owner, name in _BACKEND_FLAGS:
+            undo.callback(
+                _restore,
+                partial(getattr, owner, name),
+                partial(setattr, owner, name),
+                getattr(owner, name),
+            )
+        undo.callback(_restore_logging, list(logging.root.handlers), logging.root.level)
+        yield
+
+
+def _restore(get: Callable[[], Any], put: Callable[[Any], object], value: object) -> None:
+    if get() != value:
+        put(value)
+
+
+def _restore_path(path: list[str], entries: list[str]) -> None:
+    for entry in set(sys.path) - set(entries):
+        sys.path_importer_cache.pop(entry, None)
+    sys.path = path
+    path[:] = entries
+
+
+def _restore_environment(environment: dict[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment.items() - os.environ.items())
+
+
+def _restore_logging(handlers: list[logging.Handler], level: int) -> None:
+    """A handler left by the script's `basicConfig` would make the caller's own do nothing."""
+    for handler in set(logging.root.handlers) - set(handlers):
+        logging.root.removeHandler(handler)
+        handler.close()
+    logging.root.setLevel(level)
