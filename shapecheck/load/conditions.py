@@ -5,10 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
 
 import torch
 
@@ -17,27 +15,12 @@ from shapecheck._compat.patches import Patches
 from shapecheck.load.launcher import single_process
 from shapecheck.load.unattended import UNATTENDED
 from shapecheck.trace import building
+from shapecheck.trace.isolation.settings import torch_settings_restored
 from shapecheck.trace.script_session import ScriptSession
 
 _SEEDS = Patches()  # another thread may be drawing from torch's generator
 _SEEDS.replaces("torch:manual_seed", "torch.random:manual_seed")(
     lambda *args, **kw: torch.Generator()
-)
-
-# What a script sets as it starts up. These hold for the whole check, `forward` included.
-_TORCH_SETTINGS = (
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-)
-_BACKEND_FLAGS = (
-    (torch.backends.cudnn, "benchmark"),
-    (torch.backends.cudnn, "deterministic"),
-    (torch.backends.cudnn, "enabled"),
-    (torch.backends.cudnn.conv, "fp32_precision"),
-    (torch.backends.cudnn.rnn, "fp32_precision"),
-    (torch.backends.cuda.matmul, "fp32_precision"),
-    (torch.backends.mkldnn.matmul, "fp32_precision"),
 )
 
 
@@ -68,22 +51,9 @@ def settings_restored() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_restore_path, sys.path, list(sys.path))
         undo.callback(_restore_environment, dict(os.environ))
-        for get, put in _TORCH_SETTINGS:
-            undo.callback(_restore, get, put, get())
-        for owner, name in _BACKEND_FLAGS:
-            undo.callback(
-                _restore,
-                partial(getattr, owner, name),
-                partial(setattr, owner, name),
-                getattr(owner, name),
-            )
+        undo.enter_context(torch_settings_restored())
         undo.callback(_restore_logging, list(logging.root.handlers), logging.root.level)
         yield
-
-
-def _restore(get: Callable[[], Any], put: Callable[[Any], object], value: object) -> None:
-    if get() != value:
-        put(value)
 
 
 def _restore_path(path: list[str], entries: list[str]) -> None:
