@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from shapecheck import sandbox
 from shapecheck.analysis.expectations import review
 from shapecheck.analysis.pipeline import examine
 from shapecheck.errors import CannotCheckError
-from shapecheck.load import Loaded, build, opened, opened_object
+from shapecheck.load import Loaded, build, libraries_patched, opened, opened_object
 from shapecheck.report import Report
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def check(job: Job) -> Report:
                 opened_object(options.loss, job.root, options.args, options.device)
             )
             options = options._replace(loss=loss)
-        report = examine(model, job.inputs, job.kwargs, options, name=name, file=file)
+        with nullcontext() if name is None else libraries_patched(options.device):
+            report = examine(model, job.inputs, job.kwargs, options, name=name, file=file)
         box = sandbox.current()
         if assumptions := (*assumptions, *(box.assumptions() if box else ())):
             report = replace(report, assumptions=(*report.assumptions, *assumptions))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shapecheck import sandbox
@@ -28,6 +29,18 @@ def _save(
     session: ScriptSession, original: Function, tokenizer: Any, path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     return original(tokenizer, sandbox.writable(path), *args, **kwargs)
+
+
+@PATCHES.replaces("transformers.utils.hub:cached_files?")
+def _find_files(session: ScriptSession, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Tokenizers are built from these paths in native code, by many different functions."""
+    files = original(*args, **kwargs)
+    return files and list(map(_under_its_own_name, files))
+
+
+def _under_its_own_name(file: str) -> str:
+    stored = Path(sandbox.readable(Path(file).parent), Path(file).name)
+    return str(stored) if stored.exists() and stored.samefile(file) else file
 
 
 @PATCHES.replaces("h5py:File.__init__")

@@ -88,8 +88,13 @@ def _read_files(session: ScriptSession, original: Function, *args: Any, **kwargs
     _refuse_quantizing(settings.hf_quantizer)
     tied = set(model.all_tied_weights_keys)  # a file lacks these, and transformers then ties them
     fill_empty(model, one_device(session, settings.device_map), dtype_of, skip=tied)
-    for tensor in model.state_dict(keep_vars=True).values():
+    is_adapter = given.get("expected_keys") is not None
+    for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = True
+        if isinstance(tensor, nn.Parameter) and (not is_adapter or ".modules_to_save." in name):
+            tensor.requires_grad_(
+                tensor.is_floating_point()
+            )  # as transformers leaves what it reads
     outcome = sys.modules["transformers.modeling_utils"].LoadStateDictInfo
     nothing = {field: set() for field in outcome.__dataclass_fields__}  # type: ignore[var-annotated]
     return outcome(

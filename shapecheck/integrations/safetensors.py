@@ -37,7 +37,7 @@ class _Traced(dict[str, Tensor]):
 
 @PATCHES.replaces("safetensors.torch:_flatten?", "safetensors.torch:_flatten_as_ptr?")
 def _flatten(session: ScriptSession, original: Function, tensors: Any, *args: Any) -> Any:
-    values = list(tensors.values()) if isinstance(tensors, dict) else [None]
+    values: list[Any] = list(tensors.values()) if isinstance(tensors, dict) else [None]
     with for_real():
         if all(isinstance(v, Tensor) for v in values) and any(v.is_meta for v in values):
             return _Traced(tensors)

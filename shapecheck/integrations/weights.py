@@ -75,7 +75,7 @@ def fill_empty(
     device: Any,
     dtype_of: Callable[[str], torch.dtype | None] = lambda name: None,
     skip: Collection[str] = (),
-) -> list[Tensor]:
+) -> None:
     """Do what loading does to a model that was built on meta: put its weights on a device."""
     filled: dict[Tensor, Tensor] = {}  # tied weights stay tied
     for name, old in model.state_dict(keep_vars=True).items():
@@ -86,7 +86,6 @@ def fill_empty(
                 filled[old] = nn.Parameter(new, old.requires_grad) if is_weight else new
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, filled[old])
-    return list(filled.values())
 
 
 def one_device(session: ScriptSession, device_map: Any) -> Any:

@@ -62,6 +62,14 @@ def build(model: Any, device: str = "cuda") -> nn.Module:
     return model if isinstance(model, nn.Module) else construct_alone(model, device)
 
 
+def libraries_patched(device: str) -> AbstractContextManager[None]:
+    """A file's `forward` may log, save or fetch through a library, as its top level may."""
+    from shapecheck import integrations
+    from shapecheck.trace.script_session import ScriptSession
+
+    return integrations.applied(ScriptSession(device))
+
+
 @contextmanager
 def _looked_up(
     target: str, root: Path | None, args: Sequence[str], device: str, take: Callable[[Lookup], T]

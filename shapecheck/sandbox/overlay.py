@@ -132,8 +132,8 @@ class Overlay:
         if place.exists:
             raise failure(errno.EEXIST, path)
         self._require_parent(place, path)
-        if place.stored == place.path and self.owns(place.path):
-            return place.path  # a temporary file keeps its name, for native code to find it by
+        if place.stored and self._is_in_own_folder(place):
+            return place.stored  # under its own name, where native code can find it
         self._set(place, own := self._new_name(place))
         return own
 
@@ -162,11 +162,10 @@ class Overlay:
             self._delete(new)
         for folder in self._changed_within(old) if old.is_folder else ():
             self.changes[new.path + folder.removeprefix(old.path)] = self.changes.pop(folder)
-        stored = old.stored
-        if stored and self.owns(stored):
-            vacant = self.locate(new.path, follow=False)
-            os.rename(stored, stored := self.for_creating(vacant, target))
-        self._set(new, stored)
+        if old.stored and self.owns(old.stored):
+            os.rename(old.stored, self.for_creating(self.locate(new.path, follow=False), target))
+        else:
+            self._set(new, old.stored)
         self._set(old, None)
 
     def copy(self, source: Place, target: Place, path: Any) -> None:
@@ -194,6 +193,11 @@ class Overlay:
             return Place(path, changed[name], True)
         return Place(path, folder.stored and os.path.join(folder.stored, name), folder.is_changed)
 
+    def _is_in_own_folder(self, place: Place) -> bool:
+        """Whether a path is stored, under its own name, in a folder that the overlay made."""
+        folder, name = os.path.split(place.path)
+        return self.owns(place.stored) and name not in self.changes.get(folder, {})
+
     def _changed_within(self, place: Place) -> list[str]:
         return [path for path in self.changes if (path + os.sep).startswith(place.path + os.sep)]
 
@@ -204,15 +208,15 @@ class Overlay:
 
     def _set(self, place: Place, stored: str | None) -> None:
         folder, name = os.path.split(place.path)
-        self.changes.setdefault(folder, {})[name] = stored
+        if stored or not self._is_in_own_folder(place):  # in one, what is deleted is simply gone
+            self.changes.setdefault(folder, {})[name] = stored
         _forget_listing(folder)
 
     def _delete(self, place: Place) -> None:
         self.changes.pop(place.path, None)
         if place.stored and self.owns(place.stored):  # or rotating checkpoints would fill the disk
             (shutil.rmtree if place.is_folder else os.unlink)(place.stored)
-        if place.stored != place.path or not self.owns(place.path):
-            self._set(place, None)
+        self._set(place, None)
 
     def _new_name(self, place: Place) -> str:
         suffix = os.path.splitext(place.path)[1]  # native writers choose a format by it
