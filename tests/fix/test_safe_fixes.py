@@ -1,8 +1,12 @@
 """What `--fix` writes, and what it leaves, on models that are written to tempt it."""
 
 # ruff: noqa: E501
+from itertools import pairwise
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from written_models import WrittenModel, source
 
@@ -70,6 +74,10 @@ LEFT = {
     "expand or join": (source("self.fc = nn.Linear(10, 2)", "return self.fc(torch.cat([x, x[:, :1]], 2))"), STEPS),
     "labels that are not one-hot": (source(FC, "return (self.fc(x) - x.argmax(1)).square()"), ROWS),
     "an additive mask": (source("self.fc = nn.Linear(5, 5)", "x = self.fc(x)\nreturn F.scaled_dot_product_attention(x, x, x, torch.zeros(7, 7).double())"), STEPS),
+    "a missing gate": (source("self.a = nn.Linear(5, 2 * n)\nself.b = nn.Linear(n, 2)", CHAIN, "n=4"), ROWS),
+    "a missing direction": (source("self.gru = nn.GRU(5, 6)\nself.fc = nn.Linear(12, 2)", "return self.fc(self.gru(x)[0])"), STEPS),
+    "a mean on the wrong axis": (source(CONV + "self.fc = nn.Linear(4, 2)", "return self.fc(self.conv(x).mean((1, 3)))"), IMAGES),
+    "one cause, two errors": (source("self.a = nn.Linear(5, 8)\nself.b = nn.Linear(4, 4)", "x = self.a(x).relu()\nreturn x + self.b(x)"), ROWS),
     "no batch axis": (source(CONV + "self.fc = nn.Linear(144, 2)", FLAT), (3, 8, 8)),
     "bytes": (source(CONV, "return self.conv(x)"), torch.zeros(IMAGES, dtype=torch.uint8)),
     "one helper, two sizes": ("def fc(n):\n    return nn.Linear(5, n)\n" + source("self.a, self.b = fc(8), fc(2)", CHAIN), ROWS),
@@ -118,3 +126,19 @@ def test_two_likely_repairs_are_both_offered_and_both_run(case, tmp_path):
         model.write(text)
         model.apply(fix)
         model.run_for_real()
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.lists(st.integers(2, 6), min_size=3, max_size=3), st.integers(0, 2), st.integers(2, 9))
+def test_a_slip_in_one_size_is_undone_or_left(tmp_path_factory, widths, slipped, size):
+    sizes = [[takes, gives] for takes, gives in pairwise([5, *widths])]
+
+    def text():
+        layers = ", nn.ReLU(), ".join(f"nn.Linear({takes}, {gives})" for takes, gives in sizes)
+        return source(f"self.net = nn.Sequential({layers})", "return self.net(x)")
+
+    right = text()
+    sizes[slipped][0] = size
+    model = WrittenModel(tmp_path_factory.mktemp("slip") / "model.py", text(), (11, 5))
+    model.find_fixes().write()
+    assert model.text in (right, text())

@@ -66,6 +66,10 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
         if after.trace.failure is None:
             return Recovery(after, _in_order(findings + found), True)
         following, beyond = _diagnosed(after)
+        if not _has_safe_fix(following.findings[0]) and _rests_on_repair(after.crash()):
+            # The two may have one cause, which the first fix would only hide.
+            findings, found = _unsafe(findings), _unsafe(found)
+            diagnosis = diagnosis._replace(findings=_unsafe(diagnosis.findings))
         if _is_cascade(diagnosis, run, after, following):
             break
         findings += found
@@ -75,8 +79,16 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
 
 def _in_order(findings: list[Finding]) -> list[Finding]:
     """Each error was found with the earlier ones repaired, so its fix is no safer than theirs."""
-    safe = len(list(takewhile(lambda found: found.fix and found.fix.safe, findings)))
-    return findings[:safe] + [with_fixes(f, f.fixes, safe=False) for f in findings[safe:]]
+    safe = list(takewhile(_has_safe_fix, findings))
+    return safe + _unsafe(findings[len(safe) :])
+
+
+def _has_safe_fix(finding: Finding) -> bool:
+    return finding.fix is not None and finding.fix.safe
+
+
+def _unsafe(findings: Sequence[Finding]) -> list[Finding]:
+    return [with_fixes(finding, finding.fixes, safe=False) for finding in findings]
 
 
 def _diagnosed(run: Run) -> tuple[Diagnosis, Run | None]:

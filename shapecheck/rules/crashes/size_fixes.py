@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from torch import nn
 
 from shapecheck.ir.arguments import argument
-from shapecheck.ir.families import JOINS, REGROUPS, TRANSPOSES, spatial_axes
+from shapecheck.ir.families import (
+    CONVOLUTIONS,
+    JOINS,
+    RECURRENT,
+    REGROUPS,
+    TRANSPOSES,
+    spatial_axes,
+)
 from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.ir.queries import is_feature_map, shape_origin, trail
 from shapecheck.ir.windows import per_axis
@@ -26,8 +33,10 @@ def resizing(trace: Trace, layer: LayerInput, others: Sequence[Scope]) -> list[F
     merged = phrases.flattened_sizes(flat := shape_origin(layer.x))
     if merged and flat.call and (pooling := global_pooling(trace, flat.call, layer.takes)):
         return [pooling]
-    change = resized(layer, others, edits.size_of(layer.x, layer.axis))
+    size = edits.size_of(layer.x, layer.axis)
+    change = resized(layer, others, size)
     safe = _is_on_the_right_axis(trace, layer) and layer.takes not in merged and is_alone(layer)
+    safe = safe and layer.got > 0 and _is_meant(trace, layer, size)
     return [edits.fix(f"set `{layer.argument}` to {layer.got}", change, safe=safe)]
 
 
@@ -95,6 +104,19 @@ def _next_input_size(scope: Scope) -> int | None:
     later = layers[layers.index(scope.module) :] if scope.module in layers else []
     sizes = (getattr(layer, name, None) for layer in later for name in _INPUT_SIZES)
     return next(filter(None, sizes), None)
+
+
+def _is_meant(trace: Trace, layer: LayerInput, size: edits.Size) -> bool:
+    """Whether a layer or the data chose the size, and no slip such as a mean on the wrong axis."""
+    last = next((call for call in trail(layer.x) if call.macs or call.name == "embedding"), None)
+    if last and last.name in RECURRENT and layer.takes == 2 * layer.got:
+        return False  # it may lack `bidirectional=True`
+    if size.parts or size.chosen_by:
+        return True
+    if last is None:
+        batches = {given.shape[:1] for given in trace.inputs}
+        return origins.made_by(layer.x) not in REGROUPS and layer.x.shape[:1] in batches
+    return last.outputs[0].shape[1 if last.name in CONVOLUTIONS else -1] == layer.got
 
 
 def _is_on_the_right_axis(trace: Trace, layer: LayerInput) -> bool:

@@ -136,6 +136,8 @@ def _changed(demand: Demand, changing: Collection[ast.AST]) -> Change:
     demand = demand._replace(code=code)
     if change := _term_by_term(demand) or _multiplied(demand):
         return change
+    if new.written and code.text in map(ast.unparse, ast.walk(new.written.node)):
+        return None  # `2 * width` and then `width` is meant: a step that halves it is missing
     # A bare number would cut the layer off from the name that it was written to follow.
     is_plain = isinstance(code.node, ast.Name | ast.Attribute | ast.BinOp)
     return text.replaced(code, spelled) if is_plain and any(map(str.isalpha, spelled)) else None

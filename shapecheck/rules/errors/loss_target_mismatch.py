@@ -40,38 +40,24 @@ class Net(nn.Module):
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from math import prod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shapecheck.ir.families import CLASS_LOSSES, RECURRENT, TARGET_LOSSES
-from shapecheck.ir.graph import Call, Value
-from shapecheck.ir.queries import ancestors, is_feature_map, shape_origin, trail
-from shapecheck.ir.shapes import without_ones
-from shapecheck.ir.sites import Site
+from shapecheck.ir.families import CLASS_LOSSES, TARGET_LOSSES
+from shapecheck.ir.graph import Call
+from shapecheck.ir.queries import ancestors
 from shapecheck.ir.spec import Shape, dtype_name
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
-from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.several_outputs import not_one_tensor
-from shapecheck.rules.findings import site_of
+from shapecheck.rules.crashes.targets import advice_for, index_shape
 from shapecheck.rules.wording import listed
 from shapecheck.trace.objective import NotOneTensorError
 
 RULE = "loss-target-mismatch"
-
-
-class Advice(NamedTuple):
-    """One way to make the output and the target fit."""
-
-    help: str
-    output: Callable[[Tensor], Tensor] | None = None  # how it changes the model's output
-    fix: Site | None = None
-    steps: tuple[str, ...] = ()  # the edits that do it, such as "output.squeeze(1)"
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
@@ -94,22 +80,18 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         yield _in_own_loss(crash, call)
 
 
-def _index_shape(scores: Shape) -> Shape:
-    return scores[:1] + scores[2:] if len(scores) > 1 else ()
-
-
 def _shapes_for(loss: Call) -> list[Shape]:
     output, target = loss.inputs[:2]
     if loss.name not in CLASS_LOSSES:
         return [output.shape]
     if loss.name == "cross_entropy" and target.dtype.is_floating_point:  # it may be probabilities
-        return [_index_shape(output.shape), output.shape]
-    return [_index_shape(output.shape)]
+        return [index_shape(output.shape), output.shape]
+    return [index_shape(output.shape)]
 
 
 def _dtype_for(loss: Call) -> torch.dtype:
     output, target = loss.inputs[:2]
-    is_indices = loss.name in CLASS_LOSSES and target.shape == _index_shape(output.shape)
+    is_indices = loss.name in CLASS_LOSSES and target.shape == index_shape(output.shape)
     return torch.int64 if is_indices else output.dtype
 
 
@@ -120,7 +102,7 @@ def _repair(loss: Call, output: Callable[[Tensor], Tensor] | None = None) -> Rep
         scores, target = pending.place.inputs[:2]
         given = pending.change(scores, output or (lambda same: same)).argument("input")
         by_class = loss.name in CLASS_LOSSES
-        shape = _index_shape(tuple(given.shape)) if by_class else given.shape
+        shape = index_shape(tuple(given.shape)) if by_class else given.shape
         dtype = torch.int64 if by_class else given.dtype
         return pending.change(target, lambda old: repairs.with_shape(old, shape).to(dtype)).run()
 
@@ -166,13 +148,11 @@ def _fix(crash: Crash, loss: Call, step: str) -> Fix | None:
 
 def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
     output, target = loss.inputs[:2]
-    by_class = loss.name in CLASS_LOSSES
-    advice = _for_classes(output, target) if by_class else _for_values(output, target)
-    advice = advice or _for_any(output, target, _shapes_for(loss)[0])
+    by_class, advice = loss.name in CLASS_LOSSES, advice_for(loss)
     if by_class and output.ndim > 1 and output.shape[:1] == target.shape[:1]:
         need = (
             f"reads a {output.shape} output as {phrases.counted(output.shape[1], 'score')} on axis "
-            f"1, so it takes a {_index_shape(output.shape)} target, not {target.shape}"
+            f"1, so it takes a {index_shape(output.shape)} target, not {target.shape}"
         )
     else:
         need = f"cannot compare a {output.shape} output with a {target.shape} target"
@@ -185,126 +165,6 @@ def _wrong_shape(crash: Crash, loss: Call) -> Diagnosis:
         repair=_repair(loss, advice.output),
         fixes=[_fix(crash, loss, step) for step in advice.steps],
     )
-
-
-def _for_classes(output: Value, target: Value) -> Advice | None:
-    scores, labels = output.shape, target.shape
-    wanted = _index_shape(scores)
-    if len(scores) < 2:
-        return Advice(
-            "the output must be (batch, classes); for one score a sample, use `BCEWithLogitsLoss`"
-        )
-    if len(scores) > 2 and labels == scores[:-1]:
-        return Advice(
-            f"the {scores[-1]} classes must be on axis 1: pass `output.movedim(-1, 1)`, or "
-            "`output.flatten(0, -2)` and `target.flatten()`",
-            lambda x: x.movedim(-1, 1),
-            steps=("output.movedim(-1, 1)",),
-        )
-    if labels == (scores[0], 1, *scores[2:]):
-        return Advice(
-            "remove the target's axis of size 1: `target.squeeze(1)`", steps=("target.squeeze(1)",)
-        )
-    if labels == scores:
-        return Advice("the target looks one-hot: pass class indices, `target.argmax(1)`")
-    if labels[:-1] == wanted and labels[-1:] in ((1,), scores[1:2]):
-        step = "squeeze" if labels[-1] == 1 else "argmax"
-        return Advice(f"the target must have no class axis: `target.{step}(-1)`")
-    if labels == scores[:1] and prod(scores[2:]) == 1:
-        return Advice(
-            "flatten the output: `output.flatten(1)`",
-            lambda x: x.flatten(1),
-            steps=("output.flatten(1)",),
-        )
-    if labels == scores[:1] and is_feature_map(output):
-        axes = tuple(range(2, len(scores)))
-        return Advice(
-            f"the output has scores for each position: pool them, with `output.mean({axes})`",
-            lambda x: x.mean(axes),
-        )
-    if labels == scores[:1] and len(scores) == 3:
-        return _one_step(output)
-    if len(scores) == 2 and len(labels) > 1 and prod(labels) == scores[0]:
-        return Advice(
-            "flatten the target as the output is: `target.flatten()`", steps=("target.flatten()",)
-        )
-    return None
-
-
-def _one_step(output: Value) -> Advice:
-    if output.shape[1] == 1:
-        return Advice(
-            "remove the output's axis of size 1: `output.squeeze(1)`",
-            lambda x: x[:, 0],
-            steps=("output.squeeze(1)",),
-        )
-    return Advice(
-        f"the output has scores for each of {output.shape[1]} steps, and the target one for each "
-        "sample: keep the last step, `output[:, -1]`, or pool with `output.mean(1)`",
-        lambda x: x[:, -1],
-        steps=("output.select(1, -1)", "output.mean(1)"),
-    )
-
-
-def _for_values(output: Value, target: Value) -> Advice | None:
-    values, labels = output.shape, target.shape
-    if without_ones(values) == without_ones(labels):
-        ones = [axis for axis, size in enumerate(values) if size == 1]
-        if len(values) == len(labels) + 1 and ones:
-            step = f"output.squeeze({ones[-1]})"
-            return Advice(f"remove the output's axis of size 1: `{step}`", steps=(step,))
-        steps = ("output.unsqueeze(-1)",) if labels == (*values, 1) else ()
-        return Advice(
-            "they differ only by axes of size 1: pass `target.view_as(output)`", steps=steps
-        )
-    if len(values) == 2 and without_ones(labels) == values[:1]:
-        return Advice(
-            f"the output has {values[1]} values for each sample, and the target 1: make the last "
-            "layer give 1, or use `CrossEntropyLoss` if the target holds class indices",
-            fix=origins.shaped_at(output),
-        )
-    if len(values) == 3 and labels in ((values[0], values[2]), values[:1]):
-        return _one_step(output)._replace(output=None)
-    return None
-
-
-def _for_any(output: Value, target: Value, wanted: Shape) -> Advice:
-    if output.ndim and target.ndim and output.shape[0] != target.shape[0]:
-        return _changed_batch(output, target.shape[0])
-    if len(wanted) == target.ndim and output.ndim > 3 and wanted[-2:] != target.shape[-2:]:
-        is_upsampled = "transpose" in origins.made_by(output)
-        setting = "`output_padding`" if is_upsampled else "`padding`"
-        return Advice(
-            f"the output is {output.shape[-2]} × {output.shape[-1]}: adjust the {setting}, or "
-            f"resize it with `F.interpolate(output, size={target.shape[2 - output.ndim :]})`"
-        )
-    maker = phrases.origin_of(shape_origin(output))
-    return Advice(
-        f"make {maker} give what the target has, or pass a {wanted} target",
-        fix=origins.shaped_at(output),
-    )
-
-
-def _changed_batch(output: Value, batch: int) -> Advice:
-    rows = f"the output has {output.shape[0]} rows for {batch} targets"
-    calls = list(trail(output))
-    for call in calls:
-        layer = call.scope.module
-        steps_first = call.name in RECURRENT and not getattr(layer, "batch_first", True)
-        if steps_first and call.inputs[0].shape[0] == batch:
-            return Advice(
-                f"{rows}: {phrases.name_of(call)} reads its input as (steps, batch, features); "
-                "build it with `batch_first=True`",
-                fix=building_site(call.scope),
-            )
-    for call in calls:
-        if call.inputs and call.inputs[0].shape[:1] == (batch,):
-            step = f"{call.inputs[0].shape} into {call.outputs[-1].shape}"
-            help = f"{rows}: {phrases.located(call)} turns {step}"
-            if call.name in RECURRENT:
-                return Advice(f"{help}; its final state is (layers, batch, hidden), so take `[-1]`")
-            return Advice(f"{help}; keep the batch axis first", fix=site_of(call))
-    return Advice(f"{rows}: they must come from the same batch, sliced and flattened alike")
 
 
 def _wrong_weight(crash: Crash, loss: Call) -> Iterator[Diagnosis]:

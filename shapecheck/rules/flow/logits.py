@@ -149,7 +149,7 @@ def _removal(trace: Trace, activation: Call, loss: Call) -> Fix | None:
     is_beside_loss = bool(site and loss_site and site.code is loss_site.code)
     is_a_helpers = bool(site and site.code.co_name != "forward")  # such as `predict_proba`
     has_callers = not is_beside_loss and (is_a_helpers or _is_thresholded(activation))
-    safe = not (is_shared or is_returned or has_callers)
+    safe = not (trace.failure or loss.repaired or is_shared or is_returned or has_callers)
     return edits.fix(f"remove {called(activation)}", edits.without(trace, activation), safe=safe)
 
 
