@@ -19,6 +19,8 @@ from shapecheck.trace.devices import CPU, is_accelerator
 from shapecheck.trace.evaluate import for_real
 from shapecheck.trace.state import TraceState
 
+_MASK_ALIGNMENT = 8
+
 
 class _Fused(torch.autograd.Function):
     """Takes, keeps and costs what a `FusedKernel` says."""
@@ -109,8 +111,19 @@ def _attention(
         return result
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = attn_mask.to(query.dtype)
+    if attn_mask is not None and backend == "efficient":
+        attn_mask = _aligned(attn_mask).expand(*query.shape[:3], key.shape[2])
     kernel = attention.attention_kernel(call, backend, state.device)
     return _run_fused(state, kernel, query, key, value, attn_mask)[0]  # type: ignore[no-any-return]
+
+
+def _aligned(mask: Tensor) -> Tensor:
+    """The memory-efficient kernel gets a padded copy of a mask whose rows are not aligned."""
+    if all(stride % _MASK_ALIGNMENT == 0 for stride in mask.stride()[:-1]):
+        return mask
+    length = mask.shape[-1]
+    padded = torch.constant_pad_nd(mask, [0, _MASK_ALIGNMENT - length % _MASK_ALIGNMENT])
+    return padded.narrow(-1, 0, length)
 
 
 def _attention_with_dropout(
