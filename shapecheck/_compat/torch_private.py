@@ -188,12 +188,13 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def single_process_iterator(loader: Any, samples: Any) -> Any:
+def single_process_iterator(loader: Any, samples: Any, indices: Any = None) -> Any:
     """A loader's iterator as it would be with no workers, which takes its items from `samples`."""
     alone = object.__new__(type(loader))
     vars(alone).update(vars(loader), num_workers=0, timeout=0, pin_memory=False)
     iterator: Any = torch.utils.data.dataloader._SingleProcessDataLoaderIter(alone)
     iterator._dataset_fetcher.dataset = samples
+    iterator._sampler_iter = indices or iterator._sampler_iter
     return iterator
 
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from shapecheck.ir.graph import Call, Overwrite, Scope, Value, Weight
 from shapecheck.ir.recording import Event, LoopRun, Position
-from shapecheck.ir.sites import Site
 from shapecheck.ir.storage import Block
 
 
@@ -51,7 +50,8 @@ class Forward(Event):
     scope: Scope
     # The rest is known only in a script.
     model: Model = field(init=False)
-    args: Any = None  # its arguments and keywords, with a Value in place of each tensor
+    args: Any = None  # its arguments and keywords, with Values for tensors; None if not plain
+    precision: str | None = None  # of the autocast around it
     batch: Batch | None = None  # the latest
     has_failed: bool = False
     freed: Position | None = None  # when autograd let go of its graph
@@ -85,6 +85,7 @@ class Update(Event):
     optimizer: OptimizerBuilt | None
     changed: frozenset[Leaf]
     by_gradient: frozenset[Leaf]  # those of `changed` whose gradient was used
+    began: int = 0  # for an optimizer's, the tick at which its own work began
 
 
 @dataclass(eq=False)
@@ -123,6 +124,7 @@ class SchedulerBuilt(Event):
 @dataclass(eq=False)
 class SchedulerStep(Event):
     scheduler: SchedulerBuilt
+    has_epoch: bool  # it is told which step this is
 
 
 @dataclass(eq=False)
@@ -138,6 +140,7 @@ class StateDictTaken(Event):
     """`state_dict()`, whose tensors share their memory with the model's."""
 
     leaves: frozenset[Leaf]
+    follows_guess: bool  # a branch on guessed values has been taken in this turn
 
 
 @dataclass(eq=False)
@@ -168,7 +171,3 @@ class Skip(Event):
     repeats: Sequence[
         tuple[Position, Position, int]
     ]  # stretches that ran, and how often they recur
-
-
-def sites_of(*events: Event | None) -> list[Site]:
-    return [event.site for event in events if event and event.site]

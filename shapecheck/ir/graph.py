@@ -17,6 +17,7 @@ from shapecheck.ir.storage import AllocationLog, Block
 from shapecheck.report import TensorSpec
 
 if TYPE_CHECKING:
+    from shapecheck.ir.interface import Interface
     from shapecheck.ir.kernels import Kernel
 
 PHASES = ("forward", "loss", "backward")
@@ -92,7 +93,10 @@ class Call:
     macs: int = 0
     other_flops: int = 0
     in_place: bool = False
+    returned: Any = torch.Tensor  # unless it is one tensor, the result, with a Value for each
+    autocast: torch.dtype | None = None
     repaired: bool = False
+    added: bool = False  # by a repair: the user's code has no such call
 
     def arg(self, position: int, keyword: str, default: Any = None) -> Any:
         return (
@@ -195,6 +199,7 @@ class Trace:
     allocations: AllocationLog
     calls: list[Call] = field(default_factory=list)  # forward, then the loss; no failed one
     kernels: Sequence[Kernel] = ()
+    interface: Interface | None = None  # once a model's `forward` has returned
     inputs: list[Value] = field(default_factory=list)
     outputs: Sequence[Value] = ()
     targets: list[Value] = field(default_factory=list)

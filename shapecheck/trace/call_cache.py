@@ -22,14 +22,14 @@ from shapecheck.trace.values import VALUE, Values
 _CACHE: dict[Key, CachedCall] = {}
 
 
-def may_repeat(call: Call, key: list[Any], state: TraceState) -> bool:
+def may_repeat(call: Call, tensors: list[Tensor], key: list[Any], state: TraceState) -> bool:
     if key[0] is None or autocast.is_on():
         return False
     if "attention" in call.name and (state.card or not all_attention_kernels_allowed()):
         return False
     if call.kwargs and call.kwargs.get("requires_grad"):
         return False
-    return not (call.grad_enabled and any(value.requires_grad for value in call.inputs))
+    return not (call.grad_enabled and any(tensor.requires_grad for tensor in tensors))
 
 
 class CallCache:

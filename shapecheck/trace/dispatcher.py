@@ -265,7 +265,7 @@ def _frozen(item: Any) -> Any:
         return tuple([element if type(element) is int else _frozen(element) for element in item])
     if kind is Tensor or issubclass(kind, Tensor):
         return spec_of(item)
-    return None if kind is torch.Generator else item
+    return None if issubclass(kind, torch._C.Generator) else item
 
 
 def _fill_of(name: str, args: Any) -> Contents | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -85,7 +86,17 @@ def name_scopes(scopes: Iterable[Scope], names: Mapping[nn.Module, str]) -> None
             continue
         scope.registered = False
         paths = filter(None, (path_from(outer, module) for outer in parent.lineage()))
-        scope.name = next(paths, f"{parent.name}.{type(module).__name__}()".lstrip("."))
+        scope.name = next(paths, f"{parent.name}.{_title(module)}()".lstrip("."))
+
+
+def _title(module: nn.Module) -> str:
+    """Its class's name or, if the class was made to wrap one function, that function's."""
+    forward = type(module).forward
+    if "<locals>" not in type(module).__qualname__ or not inspect.isfunction(forward):
+        return type(module).__name__
+    enclosed = inspect.getclosurevars(forward).nonlocals.values()
+    names = [item.__name__ for item in enclosed if inspect.isfunction(item)]
+    return names[0] if len(names) == 1 and names[0].isidentifier() else type(module).__name__
 
 
 def _held_modules(owner: nn.Module) -> dict[int, str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shapecheck._compat.patches import Patches
 from shapecheck.config.cards import Card, find_card
-from shapecheck.trace.devices import CPU, is_accelerator
+from shapecheck.trace.devices import CPU, CudaGenerator, is_accelerator, label_for
 from shapecheck.trace.state import TraceState
 
 NO_GPU = Patches()
@@ -158,7 +158,7 @@ class _GeneratorType(type):
         return isinstance(instance, torch._C.Generator)
 
     def __call__(cls, device: Any = None) -> torch.Generator:
-        return torch._C.Generator()
+        return CudaGenerator() if is_accelerator(label_for(device or CPU)) else torch._C.Generator()
 
 
 class _LegacyTensorType(type):

@@ -17,14 +17,14 @@ from shapecheck._compat.torch_private import (
 )
 from shapecheck.ir.graph import Call, Scope, Value
 from shapecheck.ir.sites import current_site
-from shapecheck.ir.spec import META
+from shapecheck.ir.spec import META, map_leaves
 from shapecheck.trace.cached_calls import Key
 from shapecheck.trace.call_cache import CallCache, may_repeat
-from shapecheck.trace.devices import CPU, common_label, label_for
+from shapecheck.trace.devices import CPU, label_for, result_label
 from shapecheck.trace.lowering import Lowering
 from shapecheck.trace.plan import MAX_CALLS, CallRepair
 from shapecheck.trace.state import TraceState
-from shapecheck.trace.values import ForeignTensorError, Values
+from shapecheck.trace.values import VALUE, ForeignTensorError, Values
 
 FAILED_CALL = "_shapecheck_call"  # the attribute that ties an exception to its call
 
@@ -84,7 +84,7 @@ class Recorder(TorchFunctionMode):
         try:
             kwargs = self._place(call, kwargs)
             uses_cache = self.caches_beside_autograd or not self.has_backward
-            if run is None and uses_cache and may_repeat(call, key, state):
+            if run is None and uses_cache and may_repeat(call, tensors, key, state):
                 result = self._run_cached(call, (*key, state.device), args, kwargs, tensors)
             else:
                 result = self._run(call, run or self.lowering.run, args, kwargs, tensors)
@@ -94,6 +94,8 @@ class Recorder(TorchFunctionMode):
         finally:
             state.call = None
         if (call.outputs or not state.repeatable) and not state.in_backward:
+            if not isinstance(result, Tensor):
+                call.returned = map_leaves(result, Tensor, lambda made: vars(made).get(VALUE))
             self.scope.steps.append(call)
             state.calls.append(call)
             if self.has_backward:
@@ -114,7 +116,7 @@ class Recorder(TorchFunctionMode):
             state.label = label_for(device)
             return {**kwargs, "device": META}
         if call.inputs:
-            state.label = common_label(call.name, call.inputs)
+            state.label = result_label(call)
         elif (default := torch_private.default_device()) and call.func in torch_private.factories():
             state.label = label_for(default)
             return {**kwargs, "device": META}
@@ -140,6 +142,9 @@ class Recorder(TorchFunctionMode):
         state = self.state
         macs, other_flops = state.macs, state.other_flops
         state.repeatable, state.opaque = True, False
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                call.autocast = torch.get_autocast_dtype(device)
         result = run(call.func, args, kwargs)
         call.macs, call.other_flops = state.macs - macs, state.other_flops - other_flops
         self.values.record_results(call, result, tensors)
@@ -160,3 +165,4 @@ class Recorder(TorchFunctionMode):
             self.repairs = repairs
             for call in self.state.calls[first:]:
                 call.repaired = True
+                call.added |= call.func is not func

@@ -105,7 +105,7 @@ def _from_table(
     except Exception:  # the long way gives torch's own verdict
         return None
     result, *dropped = (known.result,) if type(known.result) is Spec else known.result
-    if 0 in result.shape:
+    if 0 in result.shape or known.cuda_refusal:
         return None
     scratch = allocations.rounded(known.scratch) + sum(
         [allocations.rounded(s.nbytes) for s in dropped]

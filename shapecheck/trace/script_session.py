@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from shapecheck._compat.patches import Patches
 from shapecheck.config.cards import Card
 from shapecheck.trace import pretend_gpu
-from shapecheck.trace.isolation.settings import torch_settings_restored
 from shapecheck.trace.real_data import RealDataMode
 from shapecheck.trace.session import Session
 from shapecheck.trace.state import TraceState
@@ -20,10 +19,6 @@ from shapecheck.trace.values import VALUE
 T = TypeVar("T")
 
 _PATCHES = Patches()
-_PATCHES.replaces("torch.jit:script", "torch.jit:trace", "torch:compile")(
-    lambda session, original, item=None, *args, **kwargs: (lambda f: f) if item is None else item
-)
-_PATCHES.returns(None, "torch.nn:Module.compile")
 
 
 class ScriptSession(Session):
@@ -37,6 +32,7 @@ class ScriptSession(Session):
         self.device = device
         self.devices = devices
         self.assumptions: dict[str, None] = {}  # an ordered set of lines for the report
+        self.untimed: dict[str, None] = {}  # what the script does that no kernel stands for
         self.state.follows_devices = True
         self.dispatcher.record_stray = self.recorder.record_stray
 
@@ -55,9 +51,18 @@ class ScriptSession(Session):
         with (
             pretend_gpu.pretending(self.state, self.device, self.devices, unless=is_paused),
             _PATCHES.applied(self, unless=is_paused),
-            torch_settings_restored(),
         ):
             yield
+
+
+@_PATCHES.replaces(
+    "torch.jit:script", "torch.jit:trace", "torch:compile", "torch.nn:Module.compile"
+)
+def _uncompiled(
+    session: ScriptSession, original: Any, item: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    session.untimed["what compiling would gain: this is the time in eager mode"] = None
+    return (lambda decorated: decorated) if item is None else item
 
 
 @_PATCHES.replaces("torch.nn:Parameter.__new__")

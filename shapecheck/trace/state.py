@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -25,7 +26,7 @@ from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import dense, meta_tensor, spec_of
 from shapecheck.ir.storage import AllocationLog, Block
 from shapecheck.trace.devices import is_accelerator
-from shapecheck.trace.evaluate import Evaluator
+from shapecheck.trace.evaluate import Evaluator, for_real
 
 MAX_GUESSES_AT_ONE_LINE = 5_000  # within one call of a module
 
@@ -58,7 +59,8 @@ class TraceState:
         # Without gradients, a call that is answered from the cache reaches no ATen operator.
         self.keeps_cached_kernels = False
         self.evaluator = Evaluator(signed=second_guess)
-        self.macs = self.other_flops = 0  # running totals
+        self.scale_of_guesses: Callable[[], float] | None = None  # for single floats
+        self.aten_calls = self.macs = self.other_flops = 0  # running totals
         self.arrays_are_guesses = False  # once a guess has gone out to numpy
         self._guess_counts: dict[tuple[Scope, Site | None], int] = defaultdict(int)
 
@@ -104,7 +106,14 @@ class TraceState:
         """A tensor's values, and whether they are exact."""
         self.repeatable = False
         operand = self.operand(tensor)
-        return self.evaluator.values(operand), operand.is_exact
+        values, is_exact = self.evaluator.values(operand), operand.is_exact
+        if self.scale_of_guesses and not is_exact and operand.spec.dtype.is_floating_point:
+            with for_real():
+                values = values * self.scale_of_guesses() if values.numel() == 1 else values
+        return values, is_exact
+
+    def guess_differently(self, second_guess: bool) -> None:
+        self.second_guess, self.evaluator = second_guess, Evaluator(signed=second_guess)
 
     def launch(
         self,
@@ -117,6 +126,7 @@ class TraceState:
         kwargs: tuple[tuple[str, Any], ...] = (),
     ) -> None:
         """Record a kernel, given in specs, and count its cost."""
+        self.aten_calls += 1
         self.macs += macs
         self.other_flops += other_flops
         fields = name, op, args, kwargs, result, macs, other_flops

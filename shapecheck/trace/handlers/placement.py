@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,16 +17,24 @@ from shapecheck.trace.handlers.registry import handles, properties
 from shapecheck.trace.recorder import Recorder
 
 
+def _caller() -> CodeType:
+    """The code that made the torch call which is being handled."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_code
+
+
 @handles(properties.device.__get__)
 def _device(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> torch.device:
-    if sys._getframe(2).f_code.co_name == torch_private.CHECKPOINT_DESCRIBER:
+    if _caller().co_name == torch_private.CHECKPOINT_DESCRIBER:
         return META  # it compares what it saw with the mode off and on
     return label_of(args[0]) or WITH_THE_MODEL
 
 
 @handles(properties.is_cuda.__get__, properties.is_cpu.__get__, properties.is_meta.__get__)
 def _is_on(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
-    if OWNERS[sys._getframe(2).f_code.co_filename] is TORCH:  # it may be about to call cuDNN
+    if OWNERS[_caller().co_filename] is TORCH:  # it may be about to call cuDNN
         return func(*args)
     return f"is_{(label_of(args[0]) or CPU).type}" == func.__self__.__name__
 

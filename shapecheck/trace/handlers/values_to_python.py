@@ -17,6 +17,8 @@ from shapecheck.trace.handlers.registry import handles
 from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import tensors_in
 
+_INDEX_LISTS = (list, range, np.ndarray)
+
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
@@ -51,14 +53,15 @@ def _from_data(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
 def _index(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     """Torch would turn a list of indices into a meta tensor, and lose its values."""
     index = args[1]
-    if isinstance(index, (list, np.ndarray)):
+    if isinstance(index, _INDEX_LISTS):
         args = (args[0], _as_tensor(recorder, index), *args[2:])
-    elif type(index) is tuple and any(isinstance(item, (list, np.ndarray)) for item in index):
+    elif type(index) is tuple and any(isinstance(item, _INDEX_LISTS) for item in index):
         args = (args[0], tuple(_as_tensor(recorder, item) for item in index), *args[2:])
     return recorder.record(func, args, kwargs)
 
 
 def _as_tensor(recorder: Recorder, index: Any) -> Any:
+    index = list(index) if isinstance(index, range) and index else index
     flat = isinstance(index, list) and index and all(type(item) in (int, bool) for item in index)
     if flat or isinstance(index, np.ndarray):
         return _from_data(recorder, torch.tensor, (index,), {})

@@ -1,0 +1,253 @@
+"""What rewritten code calls: once for each loop, each `if` and each operand of a comparison."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from math import gcd, isfinite
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from shapecheck.dry_run.loops.conditions import Comparison
+from shapecheck.dry_run.loops.cursors import Cursor, Surroundings, cursor_for, endless
+from shapecheck.dry_run.loops.loop import Loop, Shortening
+from shapecheck.dry_run.loops.rewrite import Sites
+from shapecheck.dry_run.loops.variables import repeated
+from shapecheck.dry_run.session import DryRunSession
+from shapecheck.ir.recording import LoopRun, LoopSite, Turn
+
+T = TypeVar("T")
+
+_FEW = 8  # a list or a dict of no more holds different things, such as the phases of an epoch
+_MOST_MILESTONES = 64
+_MOST_IDLE_TURNS = 20_000_000
+
+
+class Hooks:
+    """The state of the script's loops and conditions."""
+
+    unused: object = None  # the target of a `while` that has become a `for`
+
+    def __init__(
+        self,
+        session: DryRunSession,
+        shortening: Shortening,
+        around: Callable[[Callable[[Any], Cursor | None]], Surroundings],
+        forced: Collection[tuple[str, int, bool]],
+    ) -> None:
+        self.session = session
+        self.shortening = shortening
+        self.updates = shortening.updates
+        self.sites = Sites()
+        self.running: list[Loop] = []
+        self.loops: list[LoopRun] = []  # those that did something with a model
+        self.turns = 0  # that have run, in all loops
+        self.latest_turn: Turn | None = None
+        self._forced = forced  # branches that go, once, the way that they would not
+        self._around = around(self._loop_in)
+        self._generators: dict[int, list[Cursor]] = {}  # the loops of each, by its frame's id
+
+    def turn(self) -> Turn | None:
+        return self.running[-1].turn if self.running else None
+
+    def loop(self, number: int, iterable: Iterable[T]) -> Iterable[T]:
+        site = self.sites.loops[number]
+        if not (site.yields or self.session.is_at_top):
+            return iterable
+        is_few = type(iterable) in (list, tuple, dict, type({}.items())) and len(iterable) <= _FEW  # type: ignore[arg-type]
+        return self._iterator(site, cursor_for(iterable, self._around), not is_few)
+
+    def endless(self, number: int) -> Iterable[object]:
+        site, cursor = self.sites.loops[number], endless(self._around)
+        if site.yields or not self.session.is_at_top:
+            return self._generating(cursor, sys._getframe(1)) if site.yields else iter(int, 1)
+        return self._iterator(site, cursor, True)
+
+    def _iterator(self, site: LoopSite, cursor: Cursor, may_be_shortened: bool) -> Iterator[Any]:
+        if site.yields:
+            return self._generating(cursor, sys._getframe(2))
+        record = LoopRun(site, self.turn(), cursor.remaining, may_be_shortened)
+        return _Items(self, Loop(self.shortening, record, cursor))
+
+    def _generating(self, cursor: Cursor, frame: object) -> Iterator[Any]:
+        """A generator's loop is skipped only on behalf of the loop that draws from it."""
+        return _Generating(self._generators, id(frame), cursor)
+
+    def _loop_in(self, generator: Any) -> Cursor | None:
+        loops = self._generators.get(id(generator.gi_frame), ())
+        return loops[0] if len(loops) == 1 else None
+
+    def collect(
+        self, number: int, iterable: Iterable[Any], make: Callable[[Any], Iterator[T]]
+    ) -> Iterator[T]:
+        """A comprehension's items. Those of skipped turns repeat the ones before them."""
+        source = self.loop(number, iterable)
+        return _padded(make(source), source.loop) if type(source) is _Items else make(source)
+
+    listed = list
+
+    def left(self, number: int, value: T) -> T:
+        self.sites.comparisons[number].incoming = value if type(value) in _KEPT else type(value)
+        return value
+
+    def modulus(self, number: int, value: Any) -> Any:
+        self.sites.comparisons[number].modulus = value if type(value) is int and value > 0 else 0
+        return value
+
+    def divisor(self, number: int, value: T) -> T:
+        self.modulus(number, value)
+        self.right(number, 0)
+        return value
+
+    def right(self, number: int, value: T) -> T:
+        if self.session.is_at_top and (self.running or self.session.state.guesses):
+            comparison = self.sites.comparisons[number]
+            self.observe(comparison, comparison.incoming, value)
+        return value
+
+    def observe(self, comparison: Comparison, left: Any, right: Any) -> None:
+        """`left` is a number, or else the type of what was compared."""
+        if self.session.state.guesses and (_is_inexact(left) or _is_inexact(right)):
+            comparison.may_be_guessed = True
+        left, right = _number(left), _numbers(right)
+        if left is None or right is None or comparison.modulus == 0:
+            return
+        if type(left) is int and type(comparison.left) is int:
+            comparison.stride = gcd(comparison.stride, left - comparison.left)
+        comparison.left, comparison.right = left, right
+        is_rare = comparison.modulus and left % comparison.modulus == comparison.rare_remainder
+        for loop in self.running:
+            loop.compared[comparison] = None
+            if is_rare:
+                loop.rare.add(comparison)
+
+    def branch(self, number: int, test: object) -> bool:
+        session = self.session
+        if not session.is_at_top:
+            return bool(test)
+        branch, guesses = self.sites.branches[number], len(session.state.guesses)
+        outcome = bool(test)
+        if guesses != len(session.state.guesses) or (
+            guesses and any(comparison.may_be_guessed for comparison in branch.comparisons)
+        ):
+            branch.rests_on_guess, session.guessed_turn = True, self.turn()
+            if branch.raises[outcome] and not branch.raises[not outcome]:
+                outcome = not outcome
+                session.assume_at(branch.file, branch.line, "a check on guessed values was passed")
+            elif (not outcome) not in branch.taken and (
+                branch.file,
+                branch.line,
+                not outcome,
+            ) in self._forced:
+                outcome = not outcome
+        if outcome not in branch.taken:
+            branch.taken.add(outcome)
+            self.shortening.new_branches += 1
+        return outcome
+
+    def wraps(self, name: str, limit: Any) -> Any:
+        if type(limit) is int and limit > 0:
+            self.shortening.finder.limits[name] = lambda size: size % limit
+        return limit
+
+    def saturates(self, name: str, limit: Any) -> Any:
+        if type(limit) in (int, float):
+            self.shortening.finder.limits[name] = lambda size: min(size, limit)
+        return limit
+
+    def forward(self, method: T) -> T:
+        """`model.forward`, which calls a model though it passes its hooks by."""
+        return self.session.as_model_call(method) if self.session.is_at_top else method
+
+    def kept(self, item: T) -> T:
+        """What the script appends to a list."""
+        if type(item) not in _KEPT and self.running and self.session.is_at_top:
+            self.session.note_kept(item)
+        return item
+
+
+_KEPT = frozenset([int, float, np.int64, np.int32, np.float64, np.float32])
+
+
+def _is_inexact(operand: Any) -> bool:
+    return operand is Tensor or isinstance(operand, (float, np.floating, Tensor))
+
+
+def _number(operand: Any) -> int | float | None:
+    if type(operand) not in _KEPT or not isfinite(operand):
+        return None
+    return int(operand) if isinstance(operand, (int, np.integer)) else float(operand)
+
+
+def _numbers(operand: Any) -> Any:
+    """A number, or the milestones after an `in`."""
+    if type(operand) in (list, tuple, set, frozenset, range, dict):
+        is_short = len(operand) <= _MOST_MILESTONES
+        return tuple(operand) if is_short and all(type(x) is int for x in operand) else None
+    return _number(operand)
+
+
+class _Items:
+    """The iterator that a rewritten loop holds. Python drops it as soon as the loop is left."""
+
+    def __init__(self, hooks: Hooks, loop: Loop) -> None:
+        self.hooks = hooks
+        self.loop = loop
+        self._events = hooks.session.model_events
+        hooks.running.append(loop)
+
+    def __iter__(self) -> _Items:
+        return self
+
+    def __next__(self) -> Any:
+        loop = self.loop
+        self.hooks.turns += 1
+        if loop.index > _MOST_IDLE_TURNS + loop.record.turns_skipped:
+            self.hooks.session.state.give_up(f"a loop has not ended after {loop.index:,} turns")
+        return loop.next(sys._getframe(1))
+
+    def __del__(self) -> None:
+        hooks, loop = self.hooks, self.loop
+        if self._events != hooks.session.model_events:
+            loop.record.turns = loop.index + 1
+            hooks.loops.append(loop.record)
+            if parent := loop.record.parent:
+                parent.loop.has_inner_loop = True
+            if hooks.latest_turn is None or loop.turn not in hooks.latest_turn.lineage():
+                hooks.latest_turn = loop.turn
+        hooks.running.remove(loop)
+
+
+class _Generating:
+    """The iterator of a loop that yields."""
+
+    def __init__(self, generators: dict[int, list[Cursor]], frame: int, cursor: Cursor) -> None:
+        self.generators, self.frame, self.cursor = generators, frame, cursor
+        generators.setdefault(frame, []).append(cursor)
+
+    def __iter__(self) -> _Generating:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.cursor)
+
+    def __del__(self) -> None:
+        loops = self.generators[self.frame]
+        loops.remove(self.cursor)
+        if not loops:
+            del self.generators[self.frame]
+
+
+def _padded(items: Iterator[T], loop: Loop) -> Iterator[T]:
+    latest: list[T] = []
+    turn = -1
+    for item in items:
+        if skipped := loop.just_skipped:
+            loop.just_skipped = 0
+            yield from repeated(latest, skipped * len(latest))
+        if turn != loop.index:
+            latest, turn = [], loop.index
+        latest.append(item)
+        yield item

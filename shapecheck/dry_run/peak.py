@@ -1,0 +1,72 @@
+"""The most memory that a whole script has allocated at once, and at which line and turn."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+from shapecheck.config.cards import Card
+from shapecheck.cost import script_memory
+from shapecheck.cost.distributed import Replication, Sharding
+from shapecheck.cost.occupancy import Pass
+from shapecheck.ir.events import Backward, Forward, Update
+from shapecheck.ir.recording import Event, Recording
+from shapecheck.report import Moment
+from shapecheck.report.script import ScriptMemory
+from shapecheck.rules.findings import running_site
+
+
+class ScriptPeak:
+    """Of the GPU's memory; or, where the script is told that there is none, of traced tensors."""
+
+    def __init__(
+        self, recording: Recording, card: Card | None, wrapped: Sequence[Replication | Sharding]
+    ) -> None:
+        self.recording = recording
+        passes = list(_passes(recording.events))
+        self.use = script_memory.ScriptMemory(recording.allocations, passes, card, wrapped)
+
+    def summary(self) -> ScriptMemory:
+        if not self.use.occupancy.blocks:
+            return ScriptMemory()
+        memory, tick = self.use.summary(), self.use.peak_tick
+        block, event = self.use.occupancy.block_at(tick), self._event_at(tick)
+        call = block.call if block and memory.peak_phase in ("forward", "loss") else None
+        sites = [call and running_site(call), event and event.site]
+        site = next((site for site in sites if site and site.is_users), None)
+        epoch, step = event.turn.epoch_and_step() if event and event.turn else (None, None)
+        layer = None if memory.peak_phase == "optimizer" else memory.peak_layer
+        file, line = (site.file, site.line) if site else (None, None)
+        return ScriptMemory(
+            memory.peak,
+            memory.peak_phase,
+            layer,
+            file,
+            line,
+            epoch,
+            step,
+            memory.at_peak,
+            memory.overhead,
+        )
+
+    def _event_at(self, tick: int) -> Event | None:
+        """An update is recorded as it ends, and all else as it starts."""
+        events = self.recording.events
+        position = bisect_right(events, tick, key=lambda event: event.start.tick)
+        around = events[max(position - 1, 0) : position + 1]
+        running = (e for e in around if isinstance(e, Update) and e.began <= tick < e.end.tick)
+        return next(running, around[0] if around else None)
+
+    def timeline(self) -> tuple[Moment, ...]:
+        return tuple(self.use.occupancy.timeline()) if self.use.occupancy.blocks else ()
+
+
+def _passes(events: Sequence[Event]) -> Iterator[Pass]:
+    for event in events:
+        if isinstance(event, Forward):
+            yield Pass("forward", event.start.tick, event.end.tick)
+            yield Pass("loss", event.end.tick, event.end.tick)
+        elif isinstance(event, Backward):
+            yield Pass("backward", event.start.tick, event.end.tick)
+        elif isinstance(event, Update) and event.optimizer:
+            yield Pass("optimizer", event.began, event.end.tick)

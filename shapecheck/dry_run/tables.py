@@ -1,0 +1,108 @@
+"""The table of layers for each of a script's models."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+
+from shapecheck.cost.details import RunDetails
+from shapecheck.cost.layers import LayerTable
+from shapecheck.dry_run import steps
+from shapecheck.dry_run.steps import Step
+from shapecheck.ir.events import Forward
+from shapecheck.ir.graph import Call, Failure, Trace, Value
+from shapecheck.report import Layer, Report
+from shapecheck.report.script import ScriptModel
+from shapecheck.rules.script.history import History
+
+
+def models_of(history: History, failure: Failure | None) -> list[ScriptModel]:
+    """Each by its costliest call, and by one in training if there is any."""
+    costliest: dict[tuple[str, str, str], tuple[tuple[bool, bool, int], Step]] = {}
+    for forward in history.of_kind(Forward):
+        step, model = steps.step_of(history, forward), forward.model
+        macs = sum(call.macs for call in history.calls_of(forward))
+        rank = not forward.has_failed, step.backward is not None, macs
+        key = model.owner, model.owner_type, model.name
+        if key not in costliest or rank > costliest[key][0]:
+            costliest[key] = rank, step
+    owners: dict[tuple[str, str], dict[str, Report]] = defaultdict(dict)
+    for (owner, kind, name), (_, step) in costliest.items():
+        owners[owner, kind][name] = _report(history, step, failure)
+    return [
+        ScriptModel(owner, parts.get(owner) or _joined(owner, kind, parts))
+        for (owner, kind), parts in owners.items()
+    ]
+
+
+def _report(history: History, step: Step, failure: Failure | None) -> Report:
+    assert step.forward is not None
+    has_failed = step.forward.has_failed
+    with steps.viewing(history, step, failure if has_failed else None) as trace:
+        layers = LayerTable(trace, _saved(trace))
+        flow = RunDetails(trace, layers, None, Value.summary).flow  # type: ignore[arg-type]
+    parameters = [weight for weight in trace.weights if weight.is_parameter]
+    return Report(
+        model=type(trace.model).__name__,
+        mode="train" if step.backward else "eval",
+        inputs=tuple(map(Value.summary, trace.inputs)),
+        outputs=tuple(map(Value.summary, trace.outputs)),
+        params=sum(weight.numel for weight in parameters),
+        trainable_params=sum(weight.numel for weight in parameters if weight.trainable),
+        macs=layers.rows[0].total_macs,
+        other_flops=sum(row.other_flops for row in layers.rows),
+        layers=tuple(layers.rows),
+        complete=not has_failed,
+        details=SimpleNamespace(flow=flow),
+    )
+
+
+def _saved(trace: Trace) -> dict[Call, int]:
+    """The bytes that each call keeps for backward."""
+    saved: dict[Call, int] = defaultdict(int)
+    for block, call in trace.savers.items():
+        if block.kind in (None, "weight copies") and block.born >= trace.phase_starts["forward"]:
+            saved[call] += block.nbytes
+    return saved
+
+
+def _joined(owner: str, kind: str, parts: dict[str, Report]) -> Report:
+    """For a module that is never called itself, but only in its parts."""
+    outermost = {
+        name.removeprefix(f"{owner}."): part
+        for name, part in parts.items()
+        if not any(name.startswith(f"{other}.") for other in parts)
+    }
+    rows = [
+        row._replace(name=f"{path}.{row.name}".rstrip("."), depth=row.depth + 1)
+        for path, part in outermost.items()
+        for row in part.layers
+    ]
+    reports = list(outermost.values())
+    return replace(
+        reports[0],
+        model=kind,
+        outputs=reports[-1].outputs,
+        params=sum(report.params for report in reports),
+        trainable_params=sum(report.trainable_params for report in reports),
+        macs=sum(report.macs for report in reports),
+        other_flops=sum(report.other_flops for report in reports),
+        layers=(_total(kind, reports), *rows),
+        details=None,
+    )
+
+
+def _total(kind: str, reports: Sequence[Report]) -> Layer:
+    tops = [report.layers[0] for report in reports]
+    return Layer(
+        "",
+        kind,
+        0,
+        reports[0].inputs,
+        reports[-1].outputs,
+        total_params=sum(row.total_params for row in tops),
+        total_macs=sum(row.total_macs for row in tops),
+        total_saved_bytes=sum(row.total_saved_bytes for row in tops),
+    )

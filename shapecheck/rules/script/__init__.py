@@ -1,0 +1,1 @@
+"""What the rules about whole scripts share. Such a rule defines `check_script(history)`."""
