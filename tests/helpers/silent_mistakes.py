@@ -140,6 +140,14 @@ SCRAMBLED_RESHAPE = {
         return self.norm(self.mix(x).«view(2, 6, 10)¦transpose(1, 2)»).«view(2, 10, 6)¦transpose(1, 2)»"""),
     "pooled tokens": Case("x=2,10,4", "self.mix = nn.Linear(4, 6)", """
         return self.mix(x).«view(2, 6, 10)¦transpose(1, 2)».mean(2)"""),
+    "as many heads as tokens": Case("x=2,8,32", "self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)", """
+        q, k, v = self.qkv(x).view(2, 8, 3, 8, 4).permute(2, 0, 3, 1, 4)
+        return self.out(((q @ k.mT).softmax(-1) @ v)«¦.transpose(1, 2)».reshape(2, 8, 32))"""),
+    "as many channels as pixels": Case("x=2,3,4,4", "self.conv, self.mix = nn.Conv2d(3, 16, 1), nn.Linear(16, 2)", """
+        n, c, h, w = (maps := self.conv(x)).shape
+        return self.mix(maps«¦.permute(0, 2, 3, 1)».reshape(n, h * w, c))"""),
+    "as many features as tokens": Case("x=2,3,4,4", "self.mix, self.conv = nn.Linear(3, 16), nn.Conv2d(16, 2, 1)", """
+        return self.conv(self.mix(x.flatten(2).mT)«¦.mT».reshape(2, 16, 4, 4))"""),
 }  # fmt: skip
 
 SOFTMAX_WRONG_AXIS = {
@@ -168,6 +176,13 @@ SOFTMAX_WRONG_AXIS = {
         both = torch.stack([self.a(x), self.b(x)], 1)
         share = self.pick(both.sum(1).mean((2, 3))).view(3, 2, 8, 1, 1).softmax(«2¦1»)
         return (both * share).sum(1)"""),
+    "with a causal mask": attention("weights = scores.masked_fill(torch.ones(t, t).triu(1) > 0, -1e9).softmax(«2¦3»)"),
+    "pooling heads": Case("x=3,10,8", "self.score = nn.Linear(8, 4)", """
+        return torch.einsum("bth,bthd->bhd", self.score(x).softmax(«-1¦1»), x.view(3, 10, 4, 2))"""),
+    "channels": Case("x=2,8,20", "self.q = nn.Conv1d(8, 8, 1)", """
+        return (self.q(x) @ self.q(x).mT).softmax(«1¦2») @ x"""),
+    "likelihood by hand": Case("x=3,10,8 y=3,10:int64", "self.head = nn.Linear(8, 5)", """
+        return -self.head(x).log_softmax(«1¦2»).gather(2, y[..., None]).mean()"""),
 }  # fmt: skip
 
 INEFFECTIVE_MASK = {
@@ -206,6 +221,8 @@ INEFFECTIVE_MASK = {
         scores = self.score(x).squeeze(-1).masked_fill(~mask, «-1e-8¦-1e9»)
         return (scores.softmax(1).unsqueeze(-1) * x).sum(1)"""),
     "actions": Case("x=3,8 legal=3,5:bool", "self.head = nn.Linear(8, 5)", "return F.log_softmax(self.head(x)« * legal¦.masked_fill(~legal, -1e9)», -1)"),
+    "triangle of scores": attention("weights = «scores.tril()¦scores.masked_fill(torch.ones(t, t).tril() == 0, -1e9)».softmax(-1)"),
+    "sign": attention("scores = scores «-¦+» (1 - mask[:, None, None].float()) * -1e9", SOFTMAX, inputs="x=3,10,24 mask=3,10:int64"),
 }  # fmt: skip
 
 
@@ -238,6 +255,7 @@ WRONG_RNN_STATE = {
             out, «_¦state» = self.b(x[:, t : t + 1], state)
             outs.append(out)
         return torch.cat(outs, 1)"""),
+    "cell state not carried": recurrent("LSTMCell(4, 6)", 6, "h = c = x.new_zeros(3, 6)", "for step in x.unbind(1):", "    h, «_¦c» = self.rnn(step, (h, c))", "return self.head(h)"),
 }  # fmt: skip
 
 
@@ -260,6 +278,8 @@ DISCARDED_RESULT = {
     "overwritten": Case("x=4,6", "self.a, self.b = nn.Linear(6, 8), nn.Linear(8, 2)", lines("h = self.a(x)", "out = h.relu()", "out = self.b(«h¦out»)", "return out")),
     "layer built and not called": two_layers("«nn.ReLU()(h)¦h = nn.ReLU()(h)»"),
     "dropout in eval mode": two_layers("h = h.tanh()", "«¦h = »F.dropout(h, 0.5, self.training)"),
+    "own module": two_layers("«¦h = »self.shift(h)", init=lines("class Shift(nn.Module):", "    def forward(self, h):", "        return h + torch.arange(8.0)", "self.shift = Shift()")),
+    "indexed twice": two_layers("h = h.tanh().clone()", "h[torch.tensor([0, 2])«][:¦», 0] = 0"),
 }  # fmt: skip
 
 
@@ -302,6 +322,7 @@ SUSPICIOUS_ARGUMENT = {
     "bounds": two_layers("h = h.clamp(«1, -1¦-1, 1»)"),
     "size": Case("x=2,3,8,8", "self.up = nn.Upsample(«¦scale_factor=»2)", "return self.up(x)"),
     "batch first for a dropout": Case("x=10,3,8", "self.attend = nn.MultiheadAttention(8, 2, «True¦0.0»)", "return self.attend(x, x, x)[0]"),
+    "one recurrent layer": recurrent("LSTM(4, 6, «¦2, »batch_first=True, dropout=0.3)", 6, RUN, "return self.head(out)"),
 }  # fmt: skip
 
 UNSAVED_TENSOR = {
@@ -313,6 +334,7 @@ UNSAVED_TENSOR = {
     "list": two_layers("h = (h + self.shifts[0]).tanh() + self.shifts[1]", init="«self.shifts = [torch.randn(8) for _ in range(2)]¦self.register_buffer('shifts', torch.randn(2, 8))»"),
     "running mean": two_layers("if self.training:", "    self.mean = 0.9 * self.mean + 0.1 * h.mean(0).detach()", "h = (h - self.mean).tanh()", init="«self.mean = torch.zeros(8)¦self.register_buffer('mean', torch.zeros(8))»"),
     "running mean, in place": two_layers("if self.training:", "    self.mean.lerp_(h.detach().mean(0), 0.1)", "h = (h - self.mean).tanh()", init="«self.mean = torch.zeros(8)¦self.register_buffer('mean', torch.zeros(8))»"),
+    "from a helper": two_layers("h = (h @ self.mix).tanh()", init=lines("def draw():", "    return torch.randn(8, 8) / 3", "«self.mix = draw()¦self.register_buffer('mix', draw())»")),
 }  # fmt: skip
 
 MISTAKES = {
@@ -385,4 +407,8 @@ SOUND = {
     "seeded": two_layers("h = (h @ self.mix).tanh()", init="self.mix = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))"),
     "sized by a probe": two_layers("h = (h + self.zero).tanh()", init=lines("probe = torch.randn(1, 6)", "self.zero = torch.zeros(self.a(probe).shape[1])")),
     "carried state": Case("x=3,10,4", "self.rnn, self.state = nn.GRU(4, 6, batch_first=True), torch.randn(1, 3, 6)", lines("out, state = self.rnn(x, self.state)", "self.state = state.detach()", "return out")),
+    "zeroed and then hidden": attention("scores = scores * mask[:, None, None]", "weights = scores.masked_fill(scores == 0, -1e9).softmax(-1)", inputs=MASKED),
+    "groups of a codebook": Case("x=2,6,8", "self.a, self.codes = nn.Linear(8, 12), nn.Parameter(torch.randn(6, 4))", "return (self.a(x).view(-1, 6).softmax(-1) @ self.codes).view(2, 6, 8)"),
+    "samples of one step": Case("x=3,1,4", "self.rnn = nn.GRU(4, 6, batch_first=True)", "return sum(self.rnn(x + torch.randn_like(x))[0] for _ in range(4))"),
+    "empty sequence of features": Case("x=3,0,4", "self.rnn = nn.GRU(4, 6)", "return self.rnn(x)[0][-1]"),
 }  # fmt: skip

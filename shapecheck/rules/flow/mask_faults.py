@@ -24,6 +24,7 @@ class Attention(NamedTuple):
 
     call: Call
     maskings: Sequence[Masking]
+    may_have_more: bool  # it is causal, or has what may be a mask that cannot be read
 
     @property
     def is_fused(self) -> bool:
@@ -56,7 +57,7 @@ def varying_axes(masks: Masks, mask: Value) -> list[int]:
 
 
 def hides_keys(masks: Masks, attention: Attention) -> bool:
-    return bool(argument(attention.call, "is_causal")) or any(
+    return attention.may_have_more or any(
         m.hides_where is not None and attention.key_axis in varying_axes(masks, m.mask.value)
         for m in attention.maskings
     )
@@ -70,6 +71,11 @@ def is_weak(masking: Masking) -> bool:
     if masking.how == "fill":
         return all(level >= -1 for level in levels)
     return levels == {0, 1} or max(map(abs, levels)) < 1e-3
+
+
+def swamps_scores(masking: Masking) -> bool:
+    """Whether it adds so much that rounding leaves nothing of the scores that stay in view."""
+    return masking.how == "add" and any((level or 0) >= 1e7 for level in masking.levels)
 
 
 def applied_after(trace: Trace, masks: Masks, softmax: Call) -> Iterator[Masking]:
@@ -123,10 +129,10 @@ def triangle(attention: Attention, masking: Masking) -> tuple[str, int] | None:
     queries, keys = attention.sizes
     if not isinstance(condition, Tensor) or where is None or condition.ndim < 2:
         return None
-    if masking.mask.value.shape[-2:] != (keys, keys) or queries != keys or attention.key_axis < -2:
+    if masking.mask.value.shape[-2:] != (keys, keys) or queries != keys or attention.key_axis != -1:
         return None
     with for_real():
-        hidden = (condition == where).transpose(-1, attention.key_axis)
+        hidden = condition == where
         steps = torch.arange(hidden.shape[-1], device="cpu")
         ahead = steps - steps[:, None]
         for offset in (0, 1, -1):

@@ -156,21 +156,30 @@ class Masks:
         result: Tensor = call.func(*args, **kwargs)
         return result
 
-    def before(self, scores: Value) -> Iterator[Masking]:
-        """What was applied to the scores of a softmax, latest first."""
+    def before(self, scores: Value) -> Iterator[Masking | None]:
+        """What was applied to the scores of a softmax. None may be a mask that cannot be read."""
         while (call := scores.call) and call.inputs:
             if found := self.applied_by(call):
                 masking, scores = found
-                yield masking
+                yield (
+                    masking if masking.mask.is_certain or masking.hides_where is not None else None
+                )
             elif _hands_on_scores(call):
                 scores = max(call.inputs, key=lambda v: (v.spec.numel, v in self.layouts))
+                if any(_may_hide(call, other) for other in call.inputs if other is not scores):
+                    yield None
             else:
+                if call.name in ("where", "setitem", "scatter", "index_put", "index_fill"):
+                    yield None
                 return
 
     def applied_by(self, call: Call) -> tuple[Masking, Value] | None:
         """How a call applies a mask, and to what."""
         if call.name in ("masked_fill", "where", "setitem"):
             return self._filling(call)
+        if call.name in ("tril", "triu") and call.inputs[0] in self.layouts:
+            whole = Mask(call.inputs[0], (1, 0), torch.ones((), dtype=torch.bool, device="cpu"))
+            return Masking(call, whole, "multiply", (1, 0)), call.inputs[0]
         if call.name not in ("add", "sub", "mul") or len(call.inputs) != 2:
             return None
         for scores, other in (call.inputs, call.inputs[::-1])[: 1 if call.name == "sub" else 2]:
@@ -198,13 +207,16 @@ class Masks:
         first, second = (number if bool(level) == where else None for level in mask.levels)
         return Masking(call, mask, "fill", (first, second)), scores
 
-    def given_to(self, attention: Call) -> Iterator[Masking]:
+    def given_to(self, attention: Call) -> Iterator[Masking | None]:
         """True keeps a score in `scaled_dot_product_attention`, and hides it in the layers."""
         hides = attention.name == "multi_head_attention_forward"
         for name in ("attn_mask", "key_padding_mask"):
-            if not (mask := self.read(_as_passed(argument(attention, name)))):
+            if (given := argument(attention, name)) is None:
                 continue
-            if mask.value.dtype == torch.bool:
+            mask = self.read(_as_passed(given))
+            if mask is None or (not mask.is_certain and min(mask.levels) > HIDING):
+                yield None
+            elif mask.value.dtype == torch.bool:
                 first, second = (-torch.inf if bool(n) == hides else None for n in mask.levels)
                 yield Masking(attention, mask, "fill", (first, second))
             else:
@@ -222,6 +234,11 @@ def _stored_as(value: Value) -> object:
     """Buffers of one name in modules of one class are taken to be alike, as blocks are."""
     weight = value.weight
     return (type(weight.module), weight.name.rpartition(".")[2]) if weight else value.call or value
+
+
+def _may_hide(call: Call, other: Value) -> bool:
+    is_bias = other.requires_grad or other.is_exact or other.spec.numel == 1
+    return call.name == "masked_fill" or (call.name in ("add", "sub") and not is_bias)
 
 
 def _hands_on_scores(call: Call) -> bool:

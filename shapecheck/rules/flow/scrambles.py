@@ -22,7 +22,7 @@ from shapecheck.ir.axes.factors import (
 from shapecheck.ir.axes.flow import AxisFlow, Meeting, Use
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import downstream, is_feature_map
-from shapecheck.rules import edits
+from shapecheck.rules.flow.transpositions import written_sizes
 from shapecheck.rules.grouping import first_of_each
 
 _READS_AXIS = ("weights", "classes", "window", "recurrent", "attention", "product", "softmax")
@@ -44,9 +44,13 @@ class Tear(NamedTuple):
     reshape: Call
     pieces: frozenset[Factor]
     axes: list[int]  # of the result, which hold the pieces
-    has_impostor: bool  # one of them has the size of an old axis, and other contents
+    impostors: list[int]  # those that have the size of an old axis, and other contents
     is_uneven: bool  # a cut divides no axis, so that each row starts somewhere else
     has_channels: bool  # a layer's features are among what it cut or merged
+
+    @property
+    def has_impostor(self) -> bool:
+        return bool(self.impostors)
 
 
 def scrambles_in(trace: Trace, flow: AxisFlow) -> Iterator[Scramble]:
@@ -73,11 +77,12 @@ def _tear(flow: AxisFlow, reshape: Call) -> Tear | None:
     if not has_data(block) or any(factor.origin.kind == "unknown" for factor in block):
         return None
     impostors = [at for at in axes if _is_impostor(after[at], block)]
-    has_impostor = bool(impostors) and not any(_is_worked_out(reshape, at) for at in impostors)
+    if any(_is_worked_out(reshape, at) for at in impostors):
+        impostors = []
     is_uneven = any(origin.kind == "fused" and origin.is_data for origin in torn)
     makers = (f.origin.value.call for f in block if f.origin.kind == "features")
     has_channels = any(call and call.name in families.LAYERS for call in makers)
-    return Tear(reshape, pieces, axes, has_impostor, is_uneven, has_channels)
+    return Tear(reshape, pieces, axes, impostors, is_uneven, has_channels)
 
 
 def _is_impostor(axis: Axis, block: list[Factor]) -> bool:
@@ -93,10 +98,8 @@ def _is_impostor(axis: Axis, block: list[Factor]) -> bool:
 
 def _is_worked_out(reshape: Call, axis: int) -> bool:
     """A size written as `t // 2` or `2 * c` only happens to equal that of another axis."""
-    code = edits.expression_of(reshape) if reshape.site else None
-    given = code.node.args if code and code.callee else []
-    sizes = getattr(given[-1], "elts", given) if given else []
-    match sizes[axis] if len(sizes) == reshape.outputs[0].ndim else None:
+    sizes = written_sizes(reshape)
+    match sizes[axis].node if sizes else None:
         case ast.BinOp(op=ast.FloorDiv()) | ast.BinOp(ast.Constant(), ast.Mult()):
             return True
         case ast.BinOp(_, ast.Mult(), ast.Constant()):
@@ -179,7 +182,8 @@ def _is_wrong(flow: AxisFlow, tear: Tear) -> bool:
     maps, result = tear.reshape.inputs[0], tear.reshape.outputs[0]
     is_map = maps.ndim == result.ndim and is_feature_map(maps)
     wraps = is_map and any(_wraps_around(flow.layouts[result][at], tear) for at in tear.axes)
-    return tear.has_impostor or tear.is_uneven or wraps or _lists_rows(flow, tear)
+    has_impostor = any(has_data(flow.layouts[result][at]) for at in tear.impostors)
+    return has_impostor or tear.is_uneven or wraps or _lists_rows(flow, tear)
 
 
 def _clash(flow: AxisFlow, meeting: Meeting) -> Scramble | None:

@@ -94,7 +94,7 @@ def _keeps(layouts: Mapping[Value, Layout], call: Call, axis: Axis) -> bool:
 
 def _covered(view: Value, start: int, stride: int, count: int) -> frozenset[int]:
     """The indices that a view touches, along its base's axis of this stride and size."""
-    if count == 1 or not stride:
+    if count < 2 or not stride:
         return frozenset(range(count))
     period = stride * count
     offsets = {start % period}

@@ -89,7 +89,7 @@ def _swaps_sides(attempt: _Attempt) -> bool:
     moved = [
         f.origin for at, axis in enumerate(attempt.layout) if attempt.order[at] != at for f in axis
     ]
-    return all(origin.is_data and origin.axis for origin in moved)
+    return all(origin.is_data for origin in moved)
 
 
 def _orders(own: Sequence[int], other: Sequence[int]) -> list[tuple[int, ...]]:
@@ -138,14 +138,19 @@ def transposing_fix(trace: Trace, reshape: Call, found: Transposition) -> Fix | 
     )
 
 
+def written_sizes(reshape: Call) -> list[edits.Syntax]:
+    """The user's expression for each size of the result; none if they are not listed one by one."""
+    code = edits.expression_of(reshape) if reshape.site else None
+    if code is None or not code.callee or not code.node.args:
+        return []
+    nodes = getattr(code.node.args[-1], "elts", code.node.args)
+    is_listed = len(nodes) == reshape.outputs[0].ndim and ast.Starred not in map(type, nodes)
+    return [code.child(node) for node in nodes] if is_listed else []
+
+
 def _resized(reshape: Call, found: Transposition) -> edits.Change:
     """Put the written sizes in the order that the data has."""
-    code = edits.expression_of(reshape)
-    if code is None or not code.callee or not code.node.args:
+    if not (written := written_sizes(reshape)):
         return None
-    nodes = getattr(code.node.args[-1], "elts", code.node.args)
-    if len(nodes) != len(found.order) or any(isinstance(node, ast.Starred) for node in nodes):
-        return None
-    written = [code.child(node) for node in nodes]
     pairs = zip(written, found.sizes([size.text for size in written]), strict=True)
     return edits.together(*(edits.replaced(old, str(new)) for old, new in pairs if old.text != new))

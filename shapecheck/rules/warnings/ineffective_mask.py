@@ -75,6 +75,7 @@ from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.axis_names import axis_name
 from shapecheck.rules.flow.mask_faults import Attention
 from shapecheck.rules.flow.masks import MOVES, Masking, Masks
+from shapecheck.rules.flow.weighted_sums import wrong_sum
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.wording import called
 
@@ -96,13 +97,15 @@ def check(context: Context) -> Iterator[Finding]:
     is_causal = any(faults.triangle(a, m) == ("after", 0) for a in distinct for m in a.maskings)
     found = [each for a in distinct for each in _faults(context, masks, a, is_causal)]
     yield from first_of_each(found, lambda each: (each.file, each.line))
-    if not any(a.maskings or _takes_a_mask(a) for a in attentions):
+    if not any(a.maskings or a.may_have_more for a in attentions):
         yield from _unused(trace, masks, distinct)
 
 
 def _with_masks(masks: Masks, call: Call) -> Attention:
     is_fused = call.name in families.ATTENTIONS
-    return Attention(call, [*(masks.given_to(call) if is_fused else masks.before(call.inputs[0]))])
+    found = [*(masks.given_to(call) if is_fused else masks.before(call.inputs[0]))]
+    is_causal = is_fused and argument(call, "is_causal")
+    return Attention(call, [*filter(None, found)], None in found or bool(is_causal))
 
 
 def _line(attention: Attention) -> object:
@@ -116,11 +119,16 @@ def _faults(
 ) -> Iterator[Finding]:
     trace, call = context.trace, attention.call
     is_softmax = call.name in families.SOFTMAXES
+    if is_softmax and attention.maskings and wrong_sum(trace, call):
+        return  # the mask may well be right, which `softmax-wrong-axis` will show
     later = [*faults.applied_after(trace, masks, call)] if is_softmax else []
     is_covered = faults.hides_keys(masks, attention)
     for masking in attention.maskings:
-        if masking.hides_where is None:
-            if masking.mask.is_certain and faults.is_weak(masking) and not (is_covered or later):
+        if faults.swamps_scores(masking):
+            words = "adds a huge positive number, so the scores that it meets get all the weight"
+            yield _finding(trace, masking, words, "add a negative one, at the positions to hide")
+        elif masking.hides_where is None:
+            if faults.is_weak(masking) and not (is_covered or later):
                 yield _weak(trace, masking)
         elif not (is_covered or later) and _is_along_queries(masks, attention, masking):
             yield _along_queries(trace, attention, masking)
@@ -274,11 +282,6 @@ def _is_too_late(trace: Trace, masks: Masks, attention: Attention, masking: Mask
 def _too_late(trace: Trace, masking: Masking) -> Finding:
     words = "comes after the softmax, so the hidden scores have already changed every other weight"
     return _finding(trace, masking, words, _FILL)
-
-
-def _takes_a_mask(attention: Attention) -> bool:
-    names = ("attn_mask", "key_padding_mask", "is_causal")
-    return any(argument(attention.call, name) for name in names)
 
 
 def _unused(trace: Trace, masks: Masks, attentions: list[Attention]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ right, but an axis now holds pieces of others. The usual causes are:
 Each axis is followed from its origin. A reshape is reported only if a later call, or the output,
 takes such an axis for what it is not. Pixel shuffle, window partition, channel shuffle, stacked
 frames and a group norm written by hand are fine. One that moves values between samples is
-`batch-mixing`. Swapping two axes of equal size changes no shape, and is not seen.
+`batch-mixing`. A swap of two equally long axes is seen only for heads, pixels and channels.
 
 ## Wrong
 
@@ -63,6 +63,7 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.axis_names import axis_name, origins_in
+from shapecheck.rules.flow.equal_sizes import missed_swaps
 from shapecheck.rules.flow.mixing.verdict import blamed_for_mixing
 from shapecheck.rules.flow.scrambles import Scramble, scrambles_in
 from shapecheck.rules.flow.transpositions import advice, transposing_fix, transposition_for
@@ -77,7 +78,9 @@ def check(context: Context) -> Iterator[Finding]:
     reshapes = (call for name in families.REGROUPS for call in trace.calls_named.get(name, ()))
     if trace.failure or not any(map(is_users_choice, reshapes)):
         return
-    found = sorted(scrambles_in(trace, axes_of(trace)), key=lambda each: each.reshape.index)
+    flow = axes_of(trace)
+    found = [*scrambles_in(trace, flow), *missed_swaps(trace, flow)]
+    found.sort(key=lambda scramble: scramble.reshape.index)
     found = first_of_each(found, lambda scramble: scramble.reader or scramble.reshape)
     for scramble in first_of_each(found, lambda scramble: site_of(scramble.reshape)):
         reshape, reader = scramble.reshape, scramble.reader

@@ -8,10 +8,10 @@
 | `nn.Upsample(2)` | `size=2` | the map shrinks |
 | `x.norm(-1)`, `F.normalize(x, -1)` | `p=-1` | no length is measured |
 | `x.clamp(1, 0)` | `min` above `max` | a constant |
+| `nn.LSTM(a, b, dropout=0.5)` | dropout between layers | none, with one layer |
 
 A large `eps` or a small `size` that is passed by keyword is taken to be meant. A BatchNorm
-`momentum` near 1, which is how Keras counts it, and `dropout` on a single recurrent layer get a
-note.
+`momentum` near 1, which is how Keras counts it, gets a note.
 
 ## Wrong
 
@@ -74,6 +74,7 @@ RULE = "suspicious-argument"
 
 _LARGE_EPS = 0.1
 _KERAS_MOMENTUM = 0.9
+_LARGEST_SCALE = 8
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
@@ -105,9 +106,10 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _slope(call: Call, given: dict[str, Any]) -> Suspicion | None:
     slope = given["negative_slope"]
-    if not isinstance(slope, int | float) or (slope <= 1 and slope is not True):
+    if not isinstance(slope, int | float) or (0 <= slope <= 1 and slope is not True):
         return None
-    effect = "it changes nothing" if slope == 1 else "it magnifies negative values"
+    effect = "it magnifies negative values" if slope > 1 else "negative values come out positive"
+    effect = "it changes nothing" if slope is True else effect
     meant = "inplace" if slope is True else None
     advice = "the first argument is the slope below 0, such as 0.2"
     return Suspicion("negative_slope", slope, effect, meant, advice, slope is not True)
@@ -168,13 +170,13 @@ def _bounds(call: Call, given: dict[str, Any]) -> Suspicion | None:
 
 
 def _size(call: Call, given: dict[str, Any]) -> Suspicion | None:
-    size, is_layer = given["size"], isinstance(call.scope.module, nn.Upsample) and not call.site
-    if not (is_layer and type(size) is int and 1 < size < min(call.inputs[0].shape[2:])):
+    size, (old, new) = given["size"], (call.inputs[0].shape, call.outputs[0].shape)
+    if not (type(size) is int and 1 < size <= _LARGEST_SCALE and size < min(old[2:])):
         return None
-    effect = f"it shrinks {call.inputs[0].shape} to {call.outputs[0].shape}"
-    return (
-        Suspicion("size", size, effect, "scale_factor", is_fine_by_name=True) if size <= 4 else None
+    found = Suspicion(
+        "size", size, f"it shrinks {old} to {new}", "scale_factor", is_fine_by_name=True
     )
+    return found if _is_literal(_written(call, "size")) else None
 
 
 def _between_layers(call: Call, given: dict[str, Any]) -> Suspicion | None:
@@ -182,7 +184,14 @@ def _between_layers(call: Call, given: dict[str, Any]) -> Suspicion | None:
         return None
     effect = "nothing is dropped, since it has one layer"
     advice = "this dropout acts between stacked layers: use an `nn.Dropout` after it"
-    return Suspicion("dropout", given["dropout"], effect, advice=advice, severity="note")
+    layers = _written(call, "num_layers")  # with a setting for it, other runs may stack layers
+    is_sure = _is_literal(_written(call, "dropout")) and (layers is None or _is_literal(layers))
+    severity: Severity | None = None if is_sure else "note"
+    return Suspicion("dropout", given["dropout"], effect, advice=advice, severity=severity)
+
+
+def _is_literal(code: Syntax | None) -> bool:
+    return code is not None and isinstance(code.node, ast.Constant)
 
 
 _CHECKS: dict[str, Callable[[Call, dict[str, Any]], Suspicion | None]] = {

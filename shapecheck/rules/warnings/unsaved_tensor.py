@@ -47,18 +47,18 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from shapecheck._compat.torch_private import unsaved_buffers
 from shapecheck.ir.axes import axes_of
 from shapecheck.ir.axes.factors import has_data
-from shapecheck.ir.contents import Contents
+from shapecheck.ir.contents import UNWRITTEN, Contents
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import upstream, walk
-from shapecheck.ir.sites import USER
+from shapecheck.ir.sites import USER, Site
 from shapecheck.ir.storage import Block, block_of
 from shapecheck.report import Finding
 from shapecheck.rules import edits
@@ -75,7 +75,7 @@ RULE = "unsaved-tensor"
 _DRAWS = frozenset(
     """rand randn randint randperm rand_like randn_like normal normal_ uniform uniform_ bernoulli
     bernoulli_ multinomial standard_normal permutation choice orthogonal_ trunc_normal_
-    xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_""".split()
+    xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_ sample""".split()
 )
 _SEEDS = frozenset(["manual_seed", "seed", "default_rng", "RandomState", "Generator", "generator"])
 
@@ -137,16 +137,38 @@ def _updated_from(trace: Trace, attribute: Attribute) -> Value | None:
 
 
 def _is_random(attribute: Attribute, value: Value) -> bool:
-    """By the calls that filled it, if it was built on meta, or else by the line that makes it."""
-    statement = edits.statement_at(assigning_site(attribute.module, attribute.name))
-    function = statement.enclosing(ast.FunctionDef) if statement else None
-    if not (statement and function) or _SEEDS & _names(function.node):
-        return False
+    """A tensor that was built on meta from constants alone needs no look at the source."""
     history = walk(filter(None, [value.contents]), _sources)
-    if any(torch.Tag.nondeterministic_seeded in getattr(c.func, "tags", ()) for c in history):
-        return True
-    made = (node for each in _statements_behind(statement, function) for node in ast.walk(each))
-    return any(statement.child(node).callee in _DRAWS for node in made)
+    if value.is_exact and not any(map(_is_opaque, history)):
+        return False
+    site = assigning_site(attribute.module, attribute.name)
+    return site is not None and _draws(site)
+
+
+def _is_opaque(contents: Contents) -> bool:
+    """Whether the values came from a real tensor, or were left for an initialiser to fill."""
+    return contents is UNWRITTEN or any(isinstance(given, Tensor) for given in contents.args)
+
+
+@lru_cache(maxsize=256)
+def _draws(site: Site) -> bool:
+    """Whether an assignment draws unseeded numbers, itself or in a function of its file."""
+    statement = edits.statement_at(site)
+    function = statement.enclosing(ast.FunctionDef) if statement else None
+    if not (statement and function):
+        return False
+    nodes = ast.walk(statement.file.tree)
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+
+    def callees(node: ast.AST) -> list[str]:
+        return [statement.child(each).callee for each in ast.walk(node) if type(each) is ast.Call]
+
+    def helpers(node: ast.AST) -> list[ast.AST]:
+        return [functions[name] for name in callees(node) if name in functions]
+
+    code = list(walk(_statements_behind(statement, function), helpers))
+    is_seeded = any(_SEEDS & _names(node) for node in (function.node, *code))
+    return not is_seeded and any(_DRAWS.intersection(callees(node)) for node in code)
 
 
 def _sources(contents: Contents) -> list[Contents]:
@@ -160,7 +182,7 @@ def _names(node: ast.AST) -> set[str]:
 
 def _statements_behind(statement: Syntax, function: Syntax) -> Iterator[ast.AST]:
     """An assignment, and the statements that assign or fill its target or the names it reads."""
-    writes = [(node, _written_by(node)) for node in ast.walk(function.node)]
+    writes = [(n, _written_by(n)) for n in ast.walk(function.node) if isinstance(n, ast.stmt)]
 
     def feeding(node: ast.AST) -> list[ast.AST]:
         names = [n for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load]

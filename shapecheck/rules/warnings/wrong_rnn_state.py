@@ -7,7 +7,8 @@
 - `(c, h)` passed where an LSTM takes `(h, c)`.
 - A loop over the steps that never passes the state on.
 
-A model that also reads the whole output, as attention does, gets a note at most.
+A model that takes one state and also reads the whole output, as attention does, gets a note at
+most.
 
 ## Wrong
 
@@ -50,13 +51,13 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shapecheck.ir import families
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.axes import axes_of
 from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.ir.queries import calls_in, source, upstream
+from shapecheck.ir.queries import ancestors, calls_in, source, upstream
 from shapecheck.report import Finding, Severity
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
@@ -70,6 +71,7 @@ RULE = "wrong-rnn-state"
 
 _BOTH_ENDS = "take `torch.cat([h_n[-2], h_n[-1]], dim=-1)`, where each direction has read it all"
 _LEAST_TURNS = 3
+_PICKS = families.SPLITS | {"getitem", "select", "unbind", "narrow"}
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -159,9 +161,12 @@ def _wrong_rows(trace: Trace, layer: Call) -> Finding | None:
         f"states {'are' if taken[1:] else 'is'} read: {listed(names)}"
     )
     help = _BOTH_ENDS if directions > 1 else "take `h_n[-1]`, which is the last layer's"
-    if directions > 1 and len(taken) == rows // 2 > 1:
+    is_half = directions > 1 and len(taken) == rows // 2 > 1  # as if the directions came first
+    if is_half:
         help += "\nfor one state per layer, join the forward `h_n[0::2]` with `h_n[1::2]`"
-    return _finding(trace, layer, reads[0], message, help, "note" if has_output else None)
+    return _finding(
+        trace, layer, reads[0], message, help, "note" if has_output and not is_half else None
+    )
 
 
 def _row_name(row: int, directions: int, rows: int) -> str:
@@ -200,25 +205,30 @@ def _swapped(trace: Trace, layer: Call) -> Finding | None:
 
 def _restarted(trace: Trace, runs: list[Call]) -> Finding | None:
     """Whether each turn of a loop starts from a state that no earlier turn has touched."""
-    if len(runs) < _LEAST_TURNS or not _is_stepped(runs):
+    if len(runs) < _LEAST_TURNS or not _is_stepped(runs) or not _moves_on(*runs[:2]):
         return None
-    first = runs[0]
+    first, turns, layouts = runs[0], set(runs), axes_of(trace).layouts
 
-    def is_later(call: Call) -> bool:
-        return call.index > first.index
+    def is_lost(states: Sequence[Value]) -> bool:
+        behind = upstream(states, lambda call: call.index > first.index)
+        if any(value.call in turns or value.block.version for value in behind):
+            return False
+        # A cell that gets another state at each turn, as from a tree's leaves, is no time loop.
+        return len({source(state) for state in states if state in layouts}) < 2
 
-    states = [state for call in runs[1:] for state in _initial_states(call)]
-    turns = set(runs)
-    if any(value.call in turns or value.block.version for value in upstream(states, is_later)):
+    lost = [is_lost(states) for states in zip(*map(_initial_states, runs[1:]), strict=True)]
+    if not any(lost):
         return None
-    # A cell that gets another state at each turn, as from a tree's leaves, is not looping in time.
-    layouts = axes_of(trace).layouts
-    if len({source(state) for state in states if state in layouts}) > 2:
-        return None
+    kind = "state" if all(lost) else "hidden state" if lost[0] else "cell state"
     message = (
-        f"{called(first)} runs {len(runs)} times on one step each, and never gets its own state "
-        "back, so it remembers nothing"
+        f"{called(first)} runs {len(runs)} times on one step each, and never gets its {kind} back"
     )
     return finding(
         trace, RULE, message, "pass the state that it returns to its next call", at=first
     )
+
+
+def _moves_on(first: Call, second: Call) -> bool:
+    """Whether the second turn reads another step, or what the first has made."""
+    new = ancestors(second.inputs[:1]) - ancestors(first.inputs[:1])
+    return any(value.call and (value.call is first or value.call.name in _PICKS) for value in new)
