@@ -27,6 +27,8 @@ try:
     next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
     current_autograd_node = _C._current_autograd_node
     in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev
+    enter_autocast: Any = torch.amp.autocast_mode._enter_autocast  # the forms that fx graphs call
+    exit_autocast: Any = torch.amp.autocast_mode._exit_autocast
     set_grad_enabled = _C._set_grad_enabled
     pack_sequences = _C._VariableFunctions._pack_padded_sequence
     unpack_sequences = _C._VariableFunctions._pad_packed_sequence

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -25,4 +25,4 @@ class Interface(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     output: Any
-    held_tensors: Callable[[], dict[Block, Tensor]]  # the user's own, by their meta copies' blocks
+    held_tensors: dict[Block, Tensor]  # the user's own, by their meta copies' blocks

@@ -22,6 +22,7 @@ from shapecheck._compat.torch_private import CALL_HOOKS, HOOK_TABLES, SIDE_TABLE
 from shapecheck.ir.contents import MAX_GUESSED_FLOATS, copied_from
 from shapecheck.ir.graph import Value
 from shapecheck.ir.spec import META, axis_order, dense, is_strided, spec_of
+from shapecheck.ir.storage import Block
 from shapecheck.trace.devices import label_of
 from shapecheck.trace.isolation.places import ABSENT, Fields, attributes_of, fields_of
 from shapecheck.trace.isolation.saved_state import (
@@ -53,6 +54,7 @@ class MetaCopies:
         self.dtype = dtype  # for all floating tensors
         self.copies: dict[int, Any] = {}
         self.originals: dict[int, Any] = {}  # by the copy's id
+        self.held_tensors: dict[Block, Tensor] = {}  # the originals, by their copies' blocks
         self.saved: SavedState | None = None
         self._classes: set[type] = set()
         self._side_tables: dict[str, Any] = {name: OrderedDict() for name in SIDE_TABLES}
@@ -84,6 +86,8 @@ class MetaCopies:
         for key, between in self.originals.items():
             original = self.originals[key] = earlier.originals.get(id(between), between)
             self.copies[id(original)] = self.copies[id(between)]
+        for block, between in self.held_tensors.items():
+            self.held_tensors[block] = earlier.originals.get(id(between), between)
         self._earlier = earlier  # ids are keys here, so their objects must live on
 
     def _note(self, original: Any, copied: T) -> T:
@@ -157,6 +161,7 @@ class MetaCopies:
         if is_parameter:
             copied.__class__ = nn.Parameter  # as a lazy parameter does, and with no second tensor
         block = self.state.allocations.open(copied, label_of(tensor), None)
+        self.held_tensors[block] = tensor
         if not is_parameter or block.nbytes <= MAX_GUESSED_FLOATS:
             block.contents = copied_from(tensor, spec, exact=not is_parameter)
         setattr(copied, VALUE, Value(spec, 0, block, None, learns))

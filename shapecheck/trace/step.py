@@ -17,6 +17,7 @@ from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.events import Backward
 from shapecheck.ir.graph import LOSS, Failure, Scope, Trace, Weight
+from shapecheck.ir.interface import Interface
 from shapecheck.ir.sites import raising_sites
 from shapecheck.trace import autocast, guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
@@ -30,6 +31,7 @@ from shapecheck.trace.plan import Plan
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.session import FAILED_SCOPE, Session, building, call_as_root
 from shapecheck.trace.state import CannotFollow, TraceState
+from shapecheck.trace.structure import structure_of
 from shapecheck.trace.values import VALUE, returned_tensors
 
 WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -180,11 +182,16 @@ class _Step:
 
     def _forward(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         trace = self.trace
+        with functions_off():
+            given = structure_of(args), structure_of(kwargs)
         output = self.session.call_model(trace.model, *args, **kwargs)
         if iscoroutine(output):
             output.close()
             raise CannotFollow("its `forward` is async, and runs only when it is awaited")
         trace.outputs = self.session.values.all_in(returned_tensors(output))
+        with functions_off():
+            held_tensors = self.session.copies.held_tensors
+            trace.interface = Interface(*given, structure_of(output), held_tensors)
         if not trace.outputs:
             trace.assumptions.append(f"`forward` returns no tensor, but {type(output).__name__}")
         return output
