@@ -25,17 +25,13 @@ def _unseeded(original: Callable[..., Any], seed: int) -> torch.Generator:
     return torch.Generator()
 
 
-@GUARDS.replaces("torch.jit:script", "torch.jit:trace", "torch:compile")
+UNCOMPILED = Patches()
+UNCOMPILED.returns(None, "torch.nn:Module.compile")
+
+
+@UNCOMPILED.replaces("torch.jit:script", "torch.jit:trace", "torch:compile")
 def _uncompiled(original: Callable[..., Any], item: Any = None, *args: Any, **kwargs: Any) -> Any:
     return (lambda decorated: decorated) if item is None else item
-
-
-def _legacy_cuda_tensor(original: type, *args: Any) -> torch.Tensor:
-    return getattr(torch, original.__name__)(*args).cuda()  # type: ignore[no-any-return]
-
-
-if not torch.backends.cuda.is_built() or not torch.cuda.device_count():
-    GUARDS.replaces("torch.cuda:FloatTensor", "torch.cuda:LongTensor")(_legacy_cuda_tensor)
 
 
 @contextmanager

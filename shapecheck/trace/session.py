@@ -23,7 +23,7 @@ from shapecheck.ir.events import Forward
 from shapecheck.ir.graph import BUILT_AT, Scope, Weight
 from shapecheck.ir.sites import building_sites, current_site
 from shapecheck.ir.spec import Shape
-from shapecheck.trace import autocast, guards, native_attention
+from shapecheck.trace import autocast, guards, native_attention, pretend_gpu
 from shapecheck.trace.dispatcher import Dispatcher
 from shapecheck.trace.function_mode import FunctionMode
 from shapecheck.trace.isolation.randomness import SeededRandomness
@@ -64,6 +64,7 @@ class Session:
         self.new_modules: dict[int, nn.Module] = {}
         self.module_repairs: Sequence[ModuleRepair] = ()
         self.randomness = SeededRandomness()
+        self.told_device: str | None = None  # what the code is told it has; None: the truth
         self.paused = False
         self._entering: nn.Module | None = None  # a model whose scope is open already
 
@@ -97,9 +98,11 @@ class Session:
         def is_paused() -> bool:
             return self.paused
 
-        on_cuda = self.state.device == "cuda"
+        on_cuda, told = self.state.device == "cuda", self.told_device
         with (
             guards.GUARDS.applied(unless=is_paused),
+            guards.UNCOMPILED.applied(unless=is_paused),
+            pretend_gpu.pretending(self.state, told, unless=is_paused) if told else nullcontext(),
             autocast.BOTH_SWITCHES.applied(unless=is_paused) if on_cuda else nullcontext(),
             torch_settings_restored(),
             self.randomness.applied(is_paused),

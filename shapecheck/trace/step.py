@@ -89,6 +89,8 @@ class _Step:
         session.names = {id(module): name for module, name in trace.modules.items()}
         input_maker = InputMaker(plan, session, trace.weights)
         args, kwargs = input_maker.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
+        # A live model that is bound to its device must be told of the machine that it is on.
+        session.told_device = None if input_maker.devices_bind else plan.device
         loss_call = LossCall(plan, session, trace, input_maker)
         if plan.accumulating and plan.training:
             self._give_gradients()
