@@ -2,6 +2,6 @@
 
 from shapecheck.trace.plan import Input, Plan
 from shapecheck.trace.retries import follow
-from shapecheck.trace.session import building
+from shapecheck.trace.session import building, built_alone
 
-__all__ = ["Input", "Plan", "building", "follow"]
+__all__ = ["Input", "Plan", "building", "built_alone", "follow"]

@@ -70,7 +70,7 @@ class _Exporter:
         self._layouts_vary = not (ATTENTIONS | RECURRENT).isdisjoint(trace.calls_named)
         for weight in trace.weights:
             if weight.original is None or isinstance(weight.original, UninitializedTensor):
-                self.obstacles.append(f"`{weight.name}` does not exist until the model has run once")
+                self.obstacles.append(f"`{weight.name}` exists only once the model has run")
         self._add_inputs()
         self._add_calls([call for call in trace.calls if call.scope.name != LOSS])
         self.graph.output(self._argument(self._output()))
@@ -206,7 +206,7 @@ class _Exporter:
         return item if type(item) in _LITERALS else self._attribute(None, item)
 
     def _first_use(self, value: Value) -> fx.Node:
-        """A value that no call made: a tensor that the model holds, or a new object for a known one."""
+        """A value that no call made: a tensor that the model holds, or an alias of a known one."""
         known = self._in_block.get(value.block, [])
         for other in reversed(known):
             if (other.spec, other.offset) == (value.spec, value.offset):

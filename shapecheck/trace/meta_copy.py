@@ -7,7 +7,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from copy import copy
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from itertools import filterfalse
 from logging import Logger
 from operator import is_not
@@ -24,7 +24,7 @@ from shapecheck.ir.graph import Value
 from shapecheck.ir.spec import META, axis_order, dense, is_strided, spec_of
 from shapecheck.ir.storage import Block
 from shapecheck.trace.devices import label_of
-from shapecheck.trace.isolation.places import ABSENT, Fields, attributes_of, fields_of
+from shapecheck.trace.isolation.places import ABSENT, Fields, attributes_of, fields_of, per_class
 from shapecheck.trace.isolation.saved_state import (
     ATOMS,
     MAX_ITEMS,
@@ -293,7 +293,7 @@ _BY_BASE: list[tuple[Any, _Maker]] = [
 ]
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def _how_to_copy(kind: Any) -> tuple[_Maker, bool]:
     """And whether it is plain data or one of torch's own layers."""
     is_torchs = kind.__module__.startswith("torch.nn.modules.")

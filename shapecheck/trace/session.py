@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -26,7 +26,9 @@ from shapecheck.ir.spec import Shape
 from shapecheck.trace import autocast, guards, native_attention, pretend_gpu
 from shapecheck.trace.dispatcher import Dispatcher
 from shapecheck.trace.function_mode import FunctionMode
+from shapecheck.trace.isolation.leaks import NO_COLLECTING, Leaks
 from shapecheck.trace.isolation.randomness import SeededRandomness
+from shapecheck.trace.isolation.saved_state import restoring
 from shapecheck.trace.isolation.settings import torch_settings_restored
 from shapecheck.trace.meta_copy import MetaCopies
 from shapecheck.trace.plan import ModuleRepair
@@ -223,12 +225,33 @@ def resize_weight(weight: Weight, shape: Shape) -> torch.Tensor:
 
 
 @contextmanager
-def building() -> Iterator[None]:
+def built_alone(
+    factory: Any, build: Callable[[Any], nn.Module], device: str
+) -> Iterator[nn.Module]:
+    """`build(factory)` on meta. Whatever else the factory changes is undone as the block ends."""
+    start: list[None] = []
+    with ExitStack() as afterwards, restoring(factory):
+        with guards.collector_paused(), NO_COLLECTING.applied(), building(device):
+            session: Session = _thread.session
+            try:
+                model = build(factory)
+            finally:
+                modules = list(filter(torch_private.is_initialised, session.new_modules.values()))
+                weights = (w for m in modules for w in torch_private.own_parameters(m).values())
+                own = {*map(id, modules), *map(id, weights)}
+                afterwards.callback(Leaks(session.state, own, start).remove)
+        yield model
+
+
+@contextmanager
+def building(told_device: str | None = None) -> Iterator[None]:
     """Build modules on meta, keeping the values of small tensors and each module's line."""
     session: Session | None = getattr(_thread, "session", None)
     try:
         if session is None:
-            with Session(TraceState("cpu"), building=True).running():
+            session = Session(TraceState("cpu"), building=True)
+            session.told_device = told_device
+            with session.running():
                 yield
         else:
             with session.pausing(False), torch_private.modes_on():

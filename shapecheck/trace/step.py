@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from inspect import iscoroutine
+from types import CodeType
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ from shapecheck.trace import autocast, guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
 from shapecheck.trace.endless_loops import LoopWatch
 from shapecheck.trace.inputs import InputMaker
-from shapecheck.trace.isolation.leaks import NO_COLLECTING, remove_leaks
-from shapecheck.trace.isolation.saved_state import SavedState
+from shapecheck.trace.isolation.leaks import NO_COLLECTING, Leaks
+from shapecheck.trace.isolation.saved_state import SavedState, names_in
 from shapecheck.trace.loss_call import LossCall
 from shapecheck.trace.meta_copy import MetaCopies
 from shapecheck.trace.plan import Plan
@@ -36,6 +37,8 @@ from shapecheck.trace.values import VALUE, returned_tensors
 
 WEIGHT_DTYPES = {"32": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+_GPU_NAMES = frozenset(["cuda", "accelerator", "Generator"])
 
 
 def run(plan: Plan) -> Trace:
@@ -66,21 +69,27 @@ class _Step:
         session.recorder.max_calls = plan.max_calls
         session.module_repairs = plan.module_repairs
         self.loop_watch = LoopWatch()
+        self.names_a_gpu = False
         self.outside = session.recorder.scope
 
     def run(self) -> Trace:
         copies = self.session.copies
-        copies.saved = saved = SavedState(self.loop_watch.notice)
+        copies.saved = saved = SavedState(self._notice)
         start: list[None] = []
         try:
-            self._trace()
+            self._trace(saved)
         finally:
             saved.restore()
             if self._runs_code_beyond_torchs():
-                remove_leaks(self.state, copies.originals, start)
+                Leaks(self.state, copies.originals, start).remove()
         return self.trace
 
-    def _trace(self) -> None:
+    def _notice(self, code: CodeType) -> None:
+        """Watching loops and pretending to have a GPU are dear, and most models need neither."""
+        self.loop_watch.notice(code)
+        self.names_a_gpu |= not _GPU_NAMES.isdisjoint(names_in(code))
+
+    def _trace(self, saved: SavedState) -> None:
         plan, session = self.plan, self.session
         model, loss_scope = self._meta_copy(), Scope(None, None, None)
         trace = Trace(model, plan.training, self.outside, loss_scope, self.state.allocations)
@@ -89,8 +98,10 @@ class _Step:
         session.names = {id(module): name for module, name in trace.modules.items()}
         input_maker = InputMaker(plan, session, trace.weights)
         args, kwargs = input_maker.feed((list(plan.args), dict(plan.kwargs)), trace.inputs)
+        saved.protect(plan.loss)
         # A live model that is bound to its device must be told of the machine that it is on.
-        session.told_device = None if input_maker.devices_bind else plan.device
+        if not input_maker.devices_bind and (self.names_a_gpu or input_maker.home):
+            session.told_device = plan.device
         loss_call = LossCall(plan, session, trace, input_maker)
         if plan.accumulating and plan.training:
             self._give_gradients()

@@ -178,7 +178,7 @@ def test_another_path_is_an_error_and_never_a_wrong_result(forward):
     [
         (nn.Linear(5, 2), {}, "had to repair"),
         (Runs(lambda m, x: {}[1]), {}, "did not get to its end"),
-        (nn.LazyLinear(2), {}, "until the model has run once"),
+        (nn.LazyLinear(2), {}, "only once the model has run"),
         (nn.Linear(4, 2), {"precision": "bf16-true"}, "bfloat16 weights"),
     ],
 )

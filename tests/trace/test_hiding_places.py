@@ -376,7 +376,8 @@ def test_the_loss_and_the_batch_are_left_alone():
     assert (loss.calls, loss.__kwdefaults__) == (0, {"history": []})
 
 
-def test_torchs_settings_are_put_back():
+def test_torchs_settings_are_put_back(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # other tests may leave some
     backends = torch.backends
 
     def settings():
@@ -431,3 +432,18 @@ def test_another_threads_draws_go_on_undisturbed():
     draws.append((random.random(), np.random.rand()))
     pythons, numpys = random.Random(7), np.random.RandomState(7)
     assert draws == [(pythons.random(), numpys.rand()) for _ in range(2)]
+
+
+def test_building_a_class_leaves_nothing_behind(tmp_path, module_in):
+    module_in("site-packages", "library", LIBRARY)
+    setup = "import library\nBUILT = []\n@functools.cache\n" + TABLE
+    held = "BUILT.append(torch.ones(4)) or table(4) + library.constant(4)[1] + library.unbounded(4)"
+    (file := tmp_path / "model.py").write_text(source_of(setup, held, "return y + BUILT[0]"))
+    names = runpy.run_path(str(file))
+    runs(names["Net"], (2, 4))
+    assert not names["BUILT"] and not names["Net"]().held.is_meta
+
+
+def test_building_makes_no_search_of_the_heap(monkeypatch):
+    monkeypatch.setattr(gc, "get_referrers", None)
+    runs(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.utils.spectral_norm(nn.Linear(4, 4))), (2, 4))

@@ -246,3 +246,24 @@ def test_an_adaptation_changes_only_the_copy():
     trace, _ = follow(replace(plan_of(model, (3, 4)), adaptations=(narrow,)))
     assert (trace.outputs[0].shape, model[1].out_features) == ((3, 2), 9)
     assert trace.weights[0].original is model[0].weight and not trace.made_in_forward
+
+
+def asks_for_a_gpu(m, x):
+    return m.fc(x).to("cuda" if torch.cuda.is_available() else "cpu") + torch.zeros(2, 3)
+
+
+@pytest.mark.parametrize(("device", "rules"), [("cuda", ["device-mismatch"]), ("cpu", [])])
+def test_the_code_is_told_of_the_device_that_is_checked(device, rules):
+    def made_for_either():
+        model = Runs(lambda m, x: m.fc(x + torch.zeros(2, 4)), fc=nn.Linear(4, 3))
+        return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    for model in (made_for_either, Runs(asks_for_a_gpu, fc=nn.Linear(4, 3))):
+        assert [
+            error.rule for error in errors(shapecheck.analyze(model, (2, 4), device=device))
+        ] == rules
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="then the mismatch is real")
+def test_a_live_model_with_a_real_batch_is_told_the_truth():
+    runs(Runs(asks_for_a_gpu, fc=nn.Linear(4, 3)), torch.ones(2, 4))

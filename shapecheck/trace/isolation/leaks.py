@@ -37,19 +37,30 @@ NO_COLLECTING.returns(0, "gc:collect")
 _TENSORS = frozenset([Tensor, nn.Parameter])
 
 
-def remove_leaks(state: TraceState, own: Container[int], start: list[None]) -> None:
-    """`own` has the ids of the meta copy's parts, and `start` is a list made as the run began.
+class Leaks:
+    """The tensors of a run that older objects hold.
 
     The collector is paused during a run, so its youngest generation lists all that the run made.
     """
-    with for_real():
+
+    def __init__(self, state: TraceState, own: Container[int], start: list[None]) -> None:
+        """`own` has the ids of the model's parts, and `start` is a list made as the run began."""
+        self._state = state
+        self._references: _References | None = None
         made = gc.get_objects(0)
         del made[: next(compress(count(), map(is_, made, repeat(start))), 0)]
-        if _survivors(made, state, own):
-            references = _References(made, state, own)
-            for tensor in references.tensors_held_from_outside():
-                _make_real(tensor, state)
-            references.evict_meta_tensors()
+        with for_real():
+            if _survivors(made, state, own):
+                references = _References(made, state, own)
+                self._tensors = references.tensors_held_from_outside()
+                self._references = references if self._tensors else None
+
+    def remove(self) -> None:
+        if self._references:
+            with for_real():
+                for tensor in self._tensors:
+                    _make_real(tensor, self._state)
+                self._references.evict_meta_tensors()
 
 
 def _survivors(objects: list[Any], state: TraceState, own: Container[int]) -> list[Tensor]:
@@ -80,16 +91,15 @@ class _References:
             for held in gc.get_referents(holder):
                 self.holders[id(held)].append(key)
         self.tensors = _survivors(made, state, own)
+        self.exposed = set(filter(self._is_held_from_outside, self._above(self.tensors)))
 
     def tensors_held_from_outside(self) -> list[Tensor]:
-        return [t for t in self.tensors if any(map(self._is_held_from_outside, self._above([t])))]
+        return [t for t in self.tensors if self.exposed and self.exposed & set(self._above([t]))]
 
     def evict_meta_tensors(self) -> None:
         above = set(self._above(t for t in self.tensors if t.is_meta))
-        for key in above:
+        for key in above & self.exposed:
             item = self.objects[key]
-            if not self._is_held_from_outside(key):
-                continue
             if (
                 type(item) is dict
             ):  # one that was empty is new to the collector, but not to the user

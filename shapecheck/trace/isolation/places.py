@@ -8,12 +8,19 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from operator import is_
 from types import CellType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
+
 ABSENT: Any = object()
 CACHED_FUNCTION: Any = type(lru_cache(len))
+
+
+def per_class(answer: Callable[[Any], T]) -> Callable[[type], T]:
+    """Cache a function of a class."""
+    return lru_cache(maxsize=1024)(answer)
 
 
 class Place:
@@ -180,7 +187,7 @@ def attributes_of(item: Any) -> dict[str, Any] | None:
     return attributes if isinstance(attributes, dict) else None
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def fields_of(kind: type) -> list[Any]:
     """The descriptors of a class's slots."""
     if kind is CellType:

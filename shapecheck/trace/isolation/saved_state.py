@@ -36,7 +36,14 @@ import torch
 
 from shapecheck.ir.sites import LIBRARY, OURS, OWNERS, PYTHON, USER
 from shapecheck.trace.isolation import places
-from shapecheck.trace.isolation.places import ABSENT, Bindings, Data, Place, attributes_of
+from shapecheck.trace.isolation.places import (
+    ABSENT,
+    Bindings,
+    Data,
+    Place,
+    attributes_of,
+    per_class,
+)
 from shapecheck.trace.isolation.stand_ins import StandIns, is_large_array
 
 ATOMS = frozenset(
@@ -124,7 +131,7 @@ class SavedState:
         owner = OWNERS[function.__code__.co_filename]
         if owner is USER or namespace.get("__name__") in self._modules:
             self._on_code(function.__code__)
-            names = _names_in(function.__code__)
+            names = names_in(function.__code__)
             self._globals(namespace, None if "globals" in names else names)
             self._save(places.Fields(function, _DEFAULTS), LIBRARY_DEPTH)
             self._reach([vars(function), function.__kwdefaults__, *cells], LIBRARY_DEPTH)
@@ -210,6 +217,17 @@ class SavedState:
         pass
 
 
+@contextmanager
+def restoring(item: Any) -> Iterator[None]:
+    """Put back all that the item leads to, once the block ends."""
+    saved = SavedState()
+    try:
+        saved.protect(item)
+        yield
+    finally:
+        saved.restore()
+
+
 Saver = Callable[[SavedState, Any, int], None]
 
 
@@ -247,7 +265,7 @@ _SAVERS: list[tuple[Any, Saver]] = [
 ]
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def _saver_for(kind: type) -> Saver:
     if _owner_of(kind.__module__) is OURS:
         return SavedState._nothing
@@ -264,8 +282,8 @@ def _owner_of(module: Any) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> frozenset[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if type(constant) is CodeType)
+def names_in(code: CodeType) -> frozenset[str]:
+    nested = (names_in(constant) for constant in code.co_consts if type(constant) is CodeType)
     return frozenset(code.co_names).union(*nested)
 
 

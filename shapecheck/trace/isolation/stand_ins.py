@@ -7,7 +7,6 @@ import random
 import signal
 import warnings
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from io import BytesIO, IOBase
 from itertools import islice
 from threading import get_ident
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 
 from shapecheck.trace.evaluate import for_real
+from shapecheck.trace.isolation.places import per_class
 from shapecheck.trace.state import CannotFollow
 
 MAX_ARRAY_BYTES = 2**26  # a larger array is not copied, but made read-only
@@ -72,13 +72,13 @@ def _read_only(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return view
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def _may_need_stand_in(kind: type) -> bool:
     is_plain = kind is tuple or kind in _METHODS
     return is_plain or issubclass(kind, np.ndarray) or _is_builtin_iterator(kind)
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def _is_builtin_iterator(kind: type) -> bool:
     """A generator, or an iterator such as `count` or `zip`. None of these can be wound back."""
     advance = next((vars(b)["__next__"] for b in kind.__mro__ if "__next__" in vars(b)), None)
