@@ -18,6 +18,7 @@ from shapecheck.config.arguments import Verbatim
 from shapecheck.config.options import Options
 from shapecheck.config.shapes import InputSpec, parse_spec
 from shapecheck.errors import CannotCheckError
+from shapecheck.integrations.lightning_module import defines
 from shapecheck.ir.graph import Trace
 from shapecheck.ir.spec import dense, is_strided
 from shapecheck.ops import MAX_ELEMENTS
@@ -38,7 +39,7 @@ def plan_for(
     _check_arguments(signature, positional, named)
     names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     names += [f"input{position}" for position in range(len(names), len(positional))]
-    if options.target is not None and options.loss is None:
+    if options.target is not None and options.loss is None and not defines(model, "training_step"):
         raise CannotCheckError("a `target` needs a `loss` to be given to")
     return Plan(
         model,

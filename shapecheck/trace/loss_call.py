@@ -49,6 +49,16 @@ class LossCall:
         trace.objectives = self.session.values.all_in(losses)
         return losses
 
+    def batch_of(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """What a loader would yield: the inputs, and then the target if there is one."""
+        if self.plan.target is not None:
+            self._feed(self.plan.target)
+            return (*args, *kwargs.values(), self.target)
+        if kwargs and not args:
+            return kwargs
+        parts = (*args, *kwargs.values())
+        return parts[0] if len(parts) == 1 else parts
+
     def _given_loss(self, output: Any) -> Any:
         plan = self.plan
         loss: Any = self.session.meta_copy_of(plan.loss)
@@ -71,7 +81,7 @@ class LossCall:
         is_sequence = by_class and objective.has_classes_last(
             self.session.values.all_in(prediction)[0]
         )
-        self._feed(objective.inferred_target(prediction, by_class, is_sequence))
+        self._feed(objective.inferred_target(tuple(prediction.shape), by_class, is_sequence))
         self.trace.assumptions.append(f"the target was taken to be {self.trace.targets[0].spec}")
         if is_sequence and is_torchs:
             self.trace.assumptions.append(

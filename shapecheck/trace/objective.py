@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shapecheck.ir.graph import Value
 from shapecheck.ir.queries import trail
-from shapecheck.ir.spec import RefusalError
+from shapecheck.ir.spec import RefusalError, Shape
 from shapecheck.trace.plan import Input
 from shapecheck.trace.values import returned_tensors
 
@@ -100,8 +100,7 @@ def has_classes_last(scores: Value) -> bool:
     return scores.ndim == 3 and not is_transposed
 
 
-def inferred_target(prediction: Tensor, by_class: bool, classes_last: bool) -> Input:
-    shape = tuple(prediction.shape)
+def inferred_target(shape: Shape, by_class: bool, classes_last: bool) -> Input:
     if not by_class:
         return Input("target", shape)
     positions = shape[:-1] if classes_last or len(shape) < 2 else shape[:1] + shape[2:]

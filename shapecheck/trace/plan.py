@@ -63,6 +63,8 @@ class Plan:
     card: Card | None = None  # the GPU decides which kernel attention takes
     adaptations: tuple[Callable[[nn.Module], None], ...] = ()  # each alters the meta copy first
     accumulating: bool = False  # earlier batches have left gradients, to which backward adds
+    own_step: Callable[[nn.Module, Any], Any] | None = None  # gives the model's loss on a batch
+    assumptions: tuple[str, ...] = ()  # for the report
     program: Callable[[Plan], Trace] | None = None  # None: one step of the model
 
     # What an earlier run has taught.

@@ -143,12 +143,14 @@ class Session:
             vars(module)[BUILT_AT] = building_sites(frame, module)
             self.new_modules[id(module)] = module
 
-    def call_model(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's scope covers its own `__call__`, and the body of a generator too."""
+    def call_model(
+        self, call: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`call(model, ...)`, as one scope that also covers the body of a generator."""
 
         def run(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._entering = model
-            output = model(*args, **kwargs)
+            output = call(model, *args, **kwargs)
             return list(output) if isinstance(output, Iterator) else output
 
         return call_as_root(self._on_module_call, run, model, *args, **kwargs)

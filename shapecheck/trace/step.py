@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from inspect import iscoroutine
@@ -17,7 +17,7 @@ from shapecheck._compat import torch_private
 from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.events import Backward
-from shapecheck.ir.graph import LOSS, Failure, Scope, Trace, Weight
+from shapecheck.ir.graph import LOSS, Failure, Scope, Trace, Value, Weight
 from shapecheck.ir.interface import Interface
 from shapecheck.ir.sites import raising_sites
 from shapecheck.trace import autocast, guards, naming, objective
@@ -94,6 +94,7 @@ class _Step:
         model, loss_scope = self._meta_copy(), Scope(None, None, None)
         trace = Trace(model, plan.training, self.outside, loss_scope, self.state.allocations)
         self.trace = trace
+        trace.assumptions += plan.assumptions
         self._take_census()
         session.names = {id(module): name for module, name in trace.modules.items()}
         input_maker = InputMaker(plan, session, trace.weights)
@@ -180,7 +181,10 @@ class _Step:
         dtype = AUTOCAST_DTYPES.get(plan.precision or "")
         with autocast.mixed_precision(plan.device, dtype) if dtype else nullcontext():
             self._enter("forward")
-            output = self._forward(args, kwargs)
+            if plan.own_step:
+                output = self._own_step(plan.own_step, loss_call.batch_of(args, kwargs))
+            else:
+                output = self._forward(type(self.trace.model).__call__, args, kwargs)
             if plan.loss is None and not plan.training:
                 return
             self._enter("loss")
@@ -193,11 +197,25 @@ class _Step:
             self._enter("backward")
             self._backward([loss for loss in losses if loss.requires_grad])
 
-    def _forward(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _own_step(self, own_step: Callable[..., Any], batch: Any) -> Any:
+        """The report's outputs are still those of `forward`, if the step calls it."""
+        seen: list[list[Value]] = []
+
+        def note(model: nn.Module, args: Any, output: Any) -> None:
+            seen.append(self.session.values.all_in(returned_tensors(output)))
+
+        with self.trace.model.register_forward_hook(note):
+            loss = self._forward(own_step, [batch], {})
+        root = self.outside.steps[-1]
+        root.inputs = self.trace.inputs
+        root.outputs = self.trace.outputs = seen[0] if seen else self.trace.outputs
+        return loss
+
+    def _forward(self, call: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         trace = self.trace
         with functions_off():
             given = structure_of(args), structure_of(kwargs)
-        output = self.session.call_model(trace.model, *args, **kwargs)
+        output = self.session.call_model(call, trace.model, *args, **kwargs)
         if iscoroutine(output):
             output.close()
             raise CannotFollow("its `forward` is async, and runs only when it is awaited")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from shapecheck._compat.patches import Patches
+from shapecheck.sandbox import has_other_threads
 
 _PRIVATE_DRAWS = Patches()
 
@@ -25,7 +25,7 @@ class SeededRandomness:
     @contextmanager
     def applied(self, is_paused: Callable[[], bool]) -> Iterator[None]:
         """Seeding reaches even code that holds the generators, but other threads too."""
-        if threading.active_count() > 1:
+        if has_other_threads():
             with _PRIVATE_DRAWS.applied(self, unless=is_paused):
                 yield
             return
@@ -38,7 +38,7 @@ class SeededRandomness:
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Wind the global generators back afterwards, unless another thread may draw from them."""
-        if threading.active_count() > 1:
+        if has_other_threads():
             yield
             return
         pythons, numpys = random.getstate(), np.random.get_state(legacy=False)

@@ -35,6 +35,7 @@ import numpy as np
 import torch
 
 from shapecheck.ir.sites import LIBRARY, OURS, OWNERS, PYTHON, USER
+from shapecheck.sandbox import has_other_threads
 from shapecheck.trace.isolation import places
 from shapecheck.trace.isolation.places import (
     ABSENT,
@@ -218,12 +219,12 @@ class SavedState:
 
 
 @contextmanager
-def restoring(item: Any) -> Iterator[None]:
+def restoring(item: Any) -> Iterator[SavedState]:
     """Put back all that the item leads to, once the block ends."""
     saved = SavedState()
     try:
         saved.protect(item)
-        yield
+        yield saved
     finally:
         saved.restore()
 
@@ -289,7 +290,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 def is_shared_by_threads(attributes: dict[str, Any]) -> bool:
     """Putting back a queue, say, would undo another thread's work."""
-    return threading.active_count() > 1 and any(
+    return has_other_threads() and any(
         issubclass(type(item), _LOCKS) for item in attributes.values()
     )
 
