@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 from shapecheck.analysis.figures import summarise
 from shapecheck.config.options import Options
 from shapecheck.cost.memory import Hardware
+from shapecheck.ir.batch import batch_name
 from shapecheck.ir.graph import Trace, Value
 from shapecheck.report import Finding, NamedSizes, Report, TensorSpec
 from shapecheck.rules import Examined, is_ignored
 from shapecheck.symbolic import conditions, defaults
 from shapecheck.symbolic.alignment import Step
-from shapecheck.symbolic.expressions import Expr, text
+from shapecheck.symbolic.expressions import Expr, Sizes, text
 from shapecheck.symbolic.fixed_batch import fixed_in_a_view, fixed_silently, refused_batch
 from shapecheck.symbolic.formulas import Formulas, Typed
 from shapecheck.symbolic.inference import Inference
@@ -33,50 +35,100 @@ def examine_named(
     name: str, plan: Plan, options: Options, hardware: Hardware, check: Callable[[Plan], Examined]
 ) -> tuple[Examined, Report]:
     inputs = inputs_in((plan.args, plan.kwargs, plan.target))
-    prober = Prober(plan)
     usual = defaults.usual_sizes(inputs, options.dim)
-    chosen, anchor = choose_sizes(prober, usual, options.dim, defaults.batch_name(inputs))
-    accepted = _accepted_sizes(prober, anchor) if anchor else None
-    chosen, fixed = _mind_the_batch(chosen, accepted, inputs, options)
-    examined = check(resized(prober.plan, chosen.sizes))
-    if fixed and not is_ignored(fixed, options.ignore):
-        examined = _with_finding(examined, fixed, stopped=not chosen.runs)
-    trace, typed = examined.trace, _typed_dims(examined.trace, inputs)
-
-    remarks = list(conditions.accepted_sizes(accepted)) if accepted else []
-    if accepted is None or chosen is not anchor or trace.failure or examined.repaired:
-        report = summarise(name, examined, hardware, partial(_as_typed, typed))
-        totals = {}
-        remarks.append("there are no formulas, since the model does not work at the sizes used")
+    search = _Search(Prober(plan), inputs, options, check)
+    answer = search.for_a_plain_batch(usual) or search.in_full(usual)
+    examined, formulas, remarks = answer.examined, answer.formulas, answer.remarks
+    if formulas is None:
+        typed = _typed_dims(examined.trace, inputs)
+        report, totals = summarise(name, examined, hardware, partial(_as_typed, typed)), {}
     else:
-        formulas, valid = Inference(trace, typed, prober).widest(accepted)
         writers = partial(_in_names, formulas), partial(_macs_formula, formulas)
         report = summarise(name, examined, hardware, *writers)
-        totals = _totals(formulas.macs[trace.root])
-        remarks += [*conditions.formula_limits(valid, accepted), *_what_is_missing(report, totals)]
-    return examined, replace(report, named=NamedSizes(dict(chosen.sizes), totals, tuple(remarks)))
+        totals = _totals(formulas.macs[examined.trace.root])
+        remarks = [*remarks, *_what_is_missing(report, totals)]
+    return examined, replace(report, named=NamedSizes(dict(answer.sizes), totals, tuple(remarks)))
 
 
-def _accepted_sizes(prober: Prober, anchor: Probe) -> Region:
-    assert anchor.trace is not None
-    # Enough for a loop to turn a few times as often, but no more: each turn takes time.
-    prober.max_calls = 4 * len(anchor.trace.calls) + 2000
-    return Region(prober, anchor)
+class _Answer(NamedTuple):
+    """The check at the sizes that are reported, and what is known of the other sizes."""
+
+    examined: Examined
+    sizes: Sizes
+    formulas: Formulas | None
+    remarks: Sequence[str] = ()
 
 
-def _mind_the_batch(
-    chosen: Probe, accepted: Region | None, inputs: Sequence[Input], options: Options
-) -> tuple[Probe, Finding | None]:
-    """A model that takes just one batch size is wrong: at a `view`, or as another size shows."""
-    batch = defaults.batch_name(inputs)
-    if accepted is None or batch is None:
-        return chosen, None
-    if (refused := refused_batch(accepted, batch, inputs)) is None:
-        return chosen, fixed_silently(accepted, batch)
-    fixed = fixed_in_a_view(accepted.anchor, refused, batch)
-    if fixed or batch in options.dim or not chosen.runs:
-        return chosen, fixed
-    return refused, None
+class _Search:
+    """Chooses the sizes to report at, checks the model there, and looks for its formulas."""
+
+    def __init__(
+        self,
+        prober: Prober,
+        inputs: Sequence[Input],
+        options: Options,
+        check: Callable[[Plan], Examined],
+    ) -> None:
+        self.prober, self.inputs, self.options = prober, inputs, options
+        self.batch = batch_name([given.dims for given in inputs])
+        self._check = cache(lambda sizes: check(resized(prober.plan, dict(sizes))))
+
+    def checked_at(self, sizes: Sizes) -> Examined:
+        return self._check(frozenset(sizes.items()))
+
+    def for_a_plain_batch(self, usual: Sizes) -> _Answer | None:
+        """The commonest case, in few runs: only the batch is named, and any size will do."""
+        if [self.batch] != list(usual):
+            return None
+        sizes = {**usual, **self.options.dim}
+        examined = self.checked_at(sizes)
+        if examined.trace.failure or examined.repaired:
+            return None
+        anchor = self.prober.adopt(sizes, examined.trace, examined.plan)
+        if not anchor.runs:
+            return None
+        region = self._accepted(anchor, cursory=True)
+        if not region.is_unlimited or self._mind_the_batch(anchor, region) != (anchor, None):
+            return None
+        formulas = self._inference(examined).proportional(region)
+        return formulas and _Answer(examined, sizes, formulas)
+
+    def in_full(self, usual: Sizes) -> _Answer:
+        chosen, anchor = choose_sizes(self.prober, usual, self.options.dim, self.batch)
+        accepted = self._accepted(anchor) if anchor else None
+        chosen, fixed = self._mind_the_batch(chosen, accepted)
+        examined = self.checked_at(chosen.sizes)
+        if fixed and not is_ignored(fixed, self.options.ignore):
+            examined = _with_finding(examined, fixed, stopped=not chosen.runs)
+        remarks = list(conditions.accepted_sizes(accepted)) if accepted else []
+        if accepted is None or chosen is not anchor or examined.trace.failure or examined.repaired:
+            remarks.append("there are no formulas, since the model does not work at the sizes used")
+            return _Answer(examined, chosen.sizes, None, remarks)
+        formulas, valid = self._inference(examined).widest(accepted)
+        remarks += conditions.formula_limits(valid, accepted)
+        return _Answer(examined, chosen.sizes, formulas, remarks)
+
+    def _inference(self, examined: Examined) -> Inference:
+        return Inference(examined.trace, _typed_dims(examined.trace, self.inputs), self.prober)
+
+    def _accepted(self, anchor: Probe, cursory: bool = False) -> Region:
+        # Enough for a loop to turn a few times as often, but no more: each turn takes time.
+        self.prober.max_calls = 4 * len(anchor.calls) + 2000
+        return Region(self.prober, anchor, cursory=cursory)
+
+    def _mind_the_batch(
+        self, chosen: Probe, accepted: Region | None
+    ) -> tuple[Probe, Finding | None]:
+        """A model that takes just one batch size is wrong: at a `view`, or as another shows."""
+        batch = self.batch
+        if accepted is None or batch is None:
+            return chosen, None
+        if (refused := refused_batch(accepted, batch, self.inputs)) is None:
+            return chosen, fixed_silently(accepted, batch)
+        fixed = fixed_in_a_view(accepted.anchor, refused, batch)
+        if fixed or batch in self.options.dim or not chosen.runs:
+            return chosen, fixed
+        return refused, None
 
 
 def _with_finding(examined: Examined, found: Finding, stopped: bool) -> Examined:

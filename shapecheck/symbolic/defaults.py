@@ -6,6 +6,7 @@ import keyword
 from collections.abc import Sequence
 
 from shapecheck.errors import CannotCheckError
+from shapecheck.ir.batch import batch_name
 from shapecheck.support.spelling import unknown
 from shapecheck.symbolic.expressions import Sizes
 from shapecheck.trace import Input
@@ -13,18 +14,8 @@ from shapecheck.trace import Input
 BATCH, LENGTH, CHANNELS, IMAGE_SIDE, VOLUME_SIDE = 8, 128, 3, 224, 64
 TURNS = 32  # for a name that a Python loop runs over
 
-_BATCH_NAMES = ("b", "batch", "batch_size", "batchsize", "bs", "bsz")
 _CHANNEL_NAMES = ("c", "ch", "channels")
 _RESERVED = ("min", "max", "__debug__", *keyword.kwlist)
-
-
-def batch_name(inputs: Sequence[Input]) -> str | None:
-    names = [size for given in inputs for size in given.dims if isinstance(size, str)]
-    if plain := [name for name in names if name.lower() in _BATCH_NAMES]:
-        return plain[0]
-    # Torch's docs write an image as (N, C, H, W), and a sequence as (L, N, E).
-    leading = inputs[0].dims[:2] if inputs[0].dims[1:] else ()
-    return "N" if "N" in leading and isinstance(leading[0], str) else None
 
 
 def usual_sizes(inputs: Sequence[Input], asked: Sizes) -> dict[str, int]:
@@ -35,7 +26,7 @@ def usual_sizes(inputs: Sequence[Input], asked: Sizes) -> dict[str, int]:
             if isinstance(name, str):
                 sizes.setdefault(name, _usual_size(name, axis, len(given.dims)))
     _check_names(sizes, asked)
-    if batch := batch_name(inputs):
+    if batch := batch_name([given.dims for given in inputs]):
         sizes[batch] = BATCH
     return sizes
 

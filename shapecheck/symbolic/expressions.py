@@ -62,6 +62,13 @@ def without_coefficient(expr: Expr) -> Expr:
     return rest if content.is_Integer or not expr.is_Add else expr
 
 
+def is_product(expr: Expr | None) -> bool:
+    """Whether it is a whole number times some of the names, or none of them."""
+    if expr is None:
+        return False
+    return all(part.is_Integer or part.is_Symbol for part in sympy.Mul.make_args(expr))
+
+
 def kinks(expr: Expr, sizes: Sizes) -> Iterator[tuple[str, int]]:
     """Where each `min` or `max` changes sides, as one name grows and the others stay."""
     for clamp in expr.atoms(sympy.Min, sympy.Max):

@@ -22,6 +22,8 @@ Typed = Mapping[Value, Sequence[int | str]]  # the inputs' shapes, as the user w
 
 
 class Evidence(NamedTuple):
+    """What a run at other sizes shows of the reported one."""
+
     sizes: Sizes
     run: Alignment
 
@@ -37,9 +39,8 @@ class Formulas:
     @property
     def gaps(self) -> int:
         """How many of the figures in the table of layers lack a formula."""
-        shown = (value for step in self.macs for value in (*step.inputs, *step.outputs))
-        axes = (axis for value in shown for axis in self.axes[value])
-        return sum(formula is None for formula in chain(self.macs.values(), axes))
+        shown = (self.axes[value] for step in self.macs for value in (*step.inputs, *step.outputs))
+        return sum(formula is None for formula in chain(self.macs.values(), *shown))
 
     def copy(self) -> Formulas:
         return Formulas(dict(self.axes), dict(self.macs))
@@ -79,6 +80,8 @@ class Derivation:
         self._names = [symbol(name) for name in evidence[0].sizes]
         self._known = dict.fromkeys(self._names)  # an ordered set
         self._fitters: dict[tuple[bool, ...], Fitter] = {}
+        self._shapes: dict[object, Axes] = {}
+        self._costs: dict[object, Expr | None] = {}
         self._searched: dict[object, Expr | None] = {}
         for value, dims in typed.items():
             self.formulas.axes[value] = tuple(
@@ -107,12 +110,20 @@ class Derivation:
         if value not in axes:
             fitter, shapes = self._observe(lambda run: run.shapes.get(value))
             if shapes:
-                axes[value] = tuple(self._axis(fitter, n, call) for n in zip(*shapes, strict=True))
+                axes[value] = self._fitted(fitter, tuple(shapes), call)
             elif call and call.inputs and call.inputs[0].shape == value.shape:  # an "updated"
                 axes[value] = axes[call.inputs[0]]
             else:
                 axes[value] = (None,) * value.ndim
         return axes[value]
+
+    def _fitted(self, fitter: Fitter, shapes: tuple[Numbers, ...], call: Call | None) -> Axes:
+        """Like calls on like operands get the same answer, so repeated blocks cost little."""
+        key = fitter, shapes, call and (call.name, *map(self._axes, call.inputs))
+        if key not in self._shapes:
+            sizes = zip(*shapes, strict=True)
+            self._shapes[key] = tuple(self._axis(fitter, each, call) for each in sizes)
+        return self._shapes[key]
 
     def _axis(self, fitter: Fitter, observed: Numbers, call: Call | None) -> Expr | None:
         if len(set(observed)) == 1:
@@ -146,15 +157,19 @@ class Derivation:
         steps = step.steps if isinstance(step, Scope) else []
         parts = [self._macs(part) for part in steps if isinstance(part, Scope) or part.macs]
         fitter, observed = self._observe(lambda run: run.macs.get(step))
+        tensors = [*step.outputs, *step.inputs]
 
         def candidates() -> Iterator[Expr | None]:
             if isinstance(step, Scope):
                 yield _sum(parts)
                 yield _sum(list(self._macs_by_place(step)))
-            yield self._work(fitter, tuple(observed), self._varied([*step.outputs, *step.inputs]))
+            yield self._work(fitter, tuple(observed), self._varied(tensors))
 
-        forms = (shortest(expr) for expr in candidates() if expr is not None)
-        self.formulas.macs[step] = found = fitter.first_match(tuple(observed), forms)
+        key = fitter, tuple(observed), type(step), tuple(parts), *map(self._axes, tensors)
+        if self._costs.get(key) is None:
+            forms = (shortest(expr) for expr in candidates() if expr is not None)
+            self._costs[key] = fitter.first_match(tuple(observed), forms)
+        self.formulas.macs[step] = found = self._costs[key]
         return found
 
     def _work(self, fitter: Fitter, observed: Numbers, nearby: Sequence[Expr]) -> Expr | None:

@@ -8,7 +8,7 @@ from itertools import product
 
 from shapecheck.ir.graph import Trace
 from shapecheck.symbolic.alignment import Alignment
-from shapecheck.symbolic.expressions import Sizes, kinks, next_steps
+from shapecheck.symbolic.expressions import Sizes, is_product, kinks, next_steps
 from shapecheck.symbolic.formulas import Derivation, Evidence, Formulas, Typed
 from shapecheck.symbolic.probes import Probe, Prober
 from shapecheck.symbolic.region import Region
@@ -20,11 +20,24 @@ _LARGE_SIZES = (1301, 2902)
 
 
 class Inference:
+    """Finds the formulas for one run's tensors and calls."""
+
     def __init__(self, trace: Trace, typed: Typed, prober: Prober) -> None:
         self._trace = trace
         self._typed = typed
         self._prober = prober
         self._evidence = cache(self._aligned)
+
+    def proportional(self, region: Region) -> Formulas | None:
+        """Formulas from a few runs, if they all go one way and each axis is a mere product.
+
+        With no rounding, offset or branch in sight, more runs would have nothing to settle.
+        """
+        if any(len(probe.calls) != len(region.anchor.calls) for probe in region.members):
+            return None
+        formulas = self._derived(region)
+        axes = {axis for axes in set(formulas.axes.values()) for axis in axes}
+        return formulas if not formulas.gaps and all(map(is_product, axes)) else None
 
     def widest(self, accepted: Region) -> tuple[Formulas, Region]:
         """Formulas for all the accepted sizes if there are any, or else for the anchor's branch."""
@@ -63,17 +76,20 @@ class Inference:
         assert probe.trace is not None
         return Evidence(probe.sizes, Alignment(self._trace, probe.trace))
 
+    def _derived(self, region: Region) -> Formulas:
+        evidence = [*map(self._evidence, region.members)]
+        return Derivation(self._trace, self._typed, evidence, region.multiples).formulas
+
     def _verified(self, region: Region) -> Formulas:
         """A fresh run that refutes a formula joins those that the next attempt is derived from."""
         for attempt in range(_ROUNDS):
-            evidence = [*map(self._evidence, region.members)]
-            formulas = Derivation(self._trace, self._typed, evidence, region.multiples).formulas
+            known, formulas = len(region.members), self._derived(region)
             region.sample(_FRESH_PROBES)
             region.visit(_telling_sizes(formulas, region.anchor.sizes))
             if formulas.gaps:  # a coarse rounding shows its steps only at large sizes
                 for wanted in product(region.anchor.sizes, _LARGE_SIZES):
                     region.visit([wanted])
-            fresh = [*region.members][len(evidence) :]
+            fresh = [*region.members][known:]
             refuted = [formulas.drop_refuted(self._evidence(probe)) for probe in fresh]
             if not any(refuted) and (attempt or not formulas.gaps):  # more runs may fill a gap
                 break

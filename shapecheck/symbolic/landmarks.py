@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType
 
 from torch import nn
@@ -39,11 +40,19 @@ def compared_numbers(trace: Trace) -> list[int]:
 
 
 def _compared_in(code: CodeType, module: nn.Module | None) -> Iterator[int]:
+    for loading in _before_comparisons(code):
+        yield from _whole_numbers(_loaded(loading, module))
+
+
+@lru_cache(maxsize=1024)
+def _before_comparisons(code: CodeType) -> list[dis.Instruction]:
     instructions = list(dis.get_instructions(code))
-    for position, instruction in enumerate(instructions):
-        if instruction.opname in ("COMPARE_OP", "CONTAINS_OP"):
-            for loading in instructions[max(0, position - _OPERAND_SPAN) : position]:
-                yield from _whole_numbers(_loaded(loading, module))
+    return [
+        loading
+        for position, instruction in enumerate(instructions)
+        if instruction.opname in ("COMPARE_OP", "CONTAINS_OP")
+        for loading in instructions[max(0, position - _OPERAND_SPAN) : position]
+    ]
 
 
 def _loaded(instruction: dis.Instruction, module: nn.Module | None) -> object:

@@ -25,6 +25,8 @@ _OVERFLOW = re.compile("overflow|too large to", re.IGNORECASE)
 
 @dataclass(frozen=True, eq=False)
 class Probe:
+    """One forward run, at some sizes of the names."""
+
     sizes: Sizes
     trace: Trace | None  # None if it could not be followed, which says nothing of the model
     refusal: Refusal | None = None
@@ -64,6 +66,8 @@ class Probe:
 
 
 class Prober:
+    """Runs a plan at the sizes that it is asked for, each only once."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.max_calls = plan.max_calls
@@ -75,6 +79,12 @@ class Prober:
             self._probes[key] = self._run(sizes)
             gc.collect(0)  # the run's own garbage only, which may hold real tensors
         return self._probes[key]
+
+    def adopt(self, sizes: Sizes, trace: Trace, plan: Plan) -> Probe:
+        """Take a run that was made for another purpose, and did not fail."""
+        self.plan = plan
+        probe = self._probes[frozenset(sizes.items())] = Probe(sizes, trace, refusal_in(trace))
+        return probe
 
     def looped_names(self, probe: Probe, names: Iterable[str]) -> list[str]:
         """Those that a Python loop runs over, as in a recurrent cell that is unrolled."""

@@ -26,7 +26,8 @@ _DRAWS_EACH = 3  # for a sample, since one may be known already, or lie outside
 class Region:
     """The sizes whose probes are `inside`: a span for each name, and exceptions to those.
 
-    Sizes that are not `in_bounds` lie outside, and the model is not run to learn so.
+    Sizes that are not `in_bounds` lie outside, and the model is not run to learn so. A
+    `cursory` region tries only one size near the anchor, the extremes and the landmarks.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Region:
         anchor: Probe,
         inside: Callable[[Probe], bool] = lambda probe: probe.runs,
         in_bounds: Callable[[Sizes], bool] = lambda sizes: True,
+        cursory: bool = False,
     ) -> None:
         assert anchor.trace is not None
         self.anchor = anchor
@@ -48,19 +50,25 @@ class Region:
         self._compared = compared_numbers(anchor.trace)
         self._looped = prober.looped_names(anchor, anchor.sizes)
         self._reach = cache(self._farthest)
-        self._outsiders = [probe for probe in self._nudged() if self._is_outside(probe)]
+        nudged = islice(self._nudged(), 1 if cursory else None)
+        self._outsiders = [probe for probe in nudged if self._is_outside(probe)]
         # A slice's bound that changes with the sizes is no landmark.
         tables = (table_sizes(probe.trace) for probe in self.members if probe.trace)
         self._landmarks = {*self._compared, *set.intersection(*tables)}
         self._settled = set() if self._outsiders else set(self._harmless_extremes())
         self._survey()
-        self.sample(_FIRST_SAMPLES)
+        if not cursory:
+            self.sample(_FIRST_SAMPLES)
 
     @property
     def multiples(self) -> dict[str, int]:
         """The names that are always a multiple of some number."""
         steps = {name: span.multiple_of for group, span in self.spans.items() for name in group}
         return {name: step for name, step in steps.items() if step > 1}
+
+    @property
+    def is_unlimited(self) -> bool:
+        return not self._outsiders and all(span == Span() for span in self.spans.values())
 
     def probe(self, group: Group, size: int) -> Probe:
         """With the other names as they are at the anchor."""
