@@ -18,6 +18,8 @@ _SCALARS = frozenset([int, float, bool, type(None)])
 
 
 class Spec(NamedTuple):
+    """A tensor's shape, strides and dtype."""
+
     shape: Shape
     strides: Shape
     dtype: torch.dtype

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from shapecheck.ir.graph import Call, Scope, Trace, Value
-from shapecheck.symbolic.calls import calls_in
+from shapecheck.symbolic.calls import calls_within
 
 Step: TypeAlias = Call | Scope
 
@@ -61,4 +61,4 @@ def _keys(scope: Scope) -> list[object]:
 
 
 def _macs_of(step: Step) -> int:
-    return step.macs if isinstance(step, Call) else sum(call.macs for call in calls_in(step))
+    return step.macs if isinstance(step, Call) else sum(call.macs for call in calls_within(step))

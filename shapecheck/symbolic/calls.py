@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from shapecheck.ir.graph import Call, Scope, Trace
+from shapecheck.ir.graph import Call, Scope
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import map_leaves
 
 Place: TypeAlias = tuple[str, Site | None, str]
 
-RESHAPES = ("view", "reshape")  # those that are given their sizes as numbers
+SIZED_VIEWS = ("view", "reshape")  # those that are given their sizes as numbers
 
 
 def place_of(call: Call) -> Place:
@@ -18,12 +18,8 @@ def place_of(call: Call) -> Place:
     return call.scope.name, call.site, call.name
 
 
-def calls_in(scope: Scope) -> list[Call]:
+def calls_within(scope: Scope) -> list[Call]:
     return [step for inner in scope.walk() for step in inner.steps if isinstance(step, Call)]
-
-
-def reshapes_in(trace: Trace) -> list[Call]:
-    return [call for call in trace.calls if call.name in RESHAPES]
 
 
 def numbers_given(call: Call) -> list[int]:

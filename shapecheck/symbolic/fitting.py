@@ -23,6 +23,8 @@ _DIVISORS = (*range(2, 129), 160, 192, 200, 224, 256, 320, 384, 400, 500, 512, 1
 
 
 class Fitter:
+    """Searches for expressions that match observations at a fixed list of sizes."""
+
     def __init__(self, points: Sequence[Sizes]) -> None:
         self.loose: list[Expr] = []  # roundings whose steps might lie a little to one side
         self._points = points

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shapecheck.ir.graph import Call, Trace
+from shapecheck.ir.queries import calls_in
 from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.symbolic.calls import numbers_given, place_of, reshapes_in
+from shapecheck.symbolic.calls import SIZED_VIEWS, numbers_given, place_of
 from shapecheck.symbolic.probes import Probe
 from shapecheck.symbolic.region import Region
 from shapecheck.trace import Input
@@ -46,11 +47,11 @@ def fixed_in_a_view(right: Probe, other: Probe, batch: str) -> Finding | None:
     trace, size = right.trace, right.sizes[batch]
     if trace is None or other.trace is None:
         return None
-    calls = reshapes_in(other.trace)
+    calls = calls_in(other.trace, SIZED_VIEWS)
     if other.failed_call:
         calls.append(other.failed_call)
     partners = {place_of(call): call for call in reversed(calls)}
-    for call in reshapes_in(trace):
+    for call in calls_in(trace, SIZED_VIEWS):
         partner = partners.get(place_of(call))
         if partner and (axis := _fixed_axis(call, partner)) is not None:
             found = _finding(trace, call, axis, batch, size)

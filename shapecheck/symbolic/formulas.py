@@ -13,7 +13,7 @@ import sympy
 from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.symbolic.alignment import Alignment, Step
 from shapecheck.symbolic.arithmetic import Axes, proposals
-from shapecheck.symbolic.calls import Place, calls_in, place_of
+from shapecheck.symbolic.calls import Place, calls_within, place_of
 from shapecheck.symbolic.expressions import Expr, Sizes, divided_out, shortest, symbol
 from shapecheck.symbolic.fitting import Fitter, Numbers
 
@@ -184,7 +184,7 @@ class Derivation:
         """For each operator in the source, the total over however many times it runs."""
         fitter, partners = self._observe(lambda run: run.scopes.get(scope))
         tallies = [_tally(partner) for partner in partners]
-        firsts = {place_of(call): call for call in reversed(calls_in(scope)) if call.macs}
+        firsts = {place_of(call): call for call in reversed(calls_within(scope)) if call.macs}
         for place, call in firsts.items():
             turns = self._axis(fitter, tuple(counts[place] for counts, _ in tallies), None)
             nearby = self._varied([*call.outputs, *call.inputs])
@@ -205,7 +205,7 @@ def _tally(scope: Scope) -> tuple[Counter[Place], Counter[Place]]:
     """How often each place runs, and its MACs in all."""
     counts: Counter[Place] = Counter()
     macs: Counter[Place] = Counter()
-    for call in calls_in(scope):
+    for call in calls_within(scope):
         counts[place_of(call)] += 1
         macs[place_of(call)] += call.macs
     return counts, macs

@@ -17,6 +17,8 @@ _LARGEST = 2**18
 
 
 class Moves:
+    """The probes to try after one that failed, each run as it is iterated over."""
+
     def __init__(self, prober: Prober, stuck: Probe, free: Sequence[str]) -> None:
         assert stuck.trace is not None and stuck.refusal is not None
         self._prober, self._stuck, self._refusal = prober, stuck, stuck.refusal

@@ -6,15 +6,20 @@ import re
 from math import prod
 from typing import NamedTuple
 
-from shapecheck.ir.graph import Call, Failure, Trace, Value, Weight, ancestors
+from shapecheck.ir.arguments import argument
+from shapecheck.ir.families import CONVOLUTIONS
+from shapecheck.ir.graph import Call, Failure, Trace, Value, Weight
+from shapecheck.ir.queries import calls_in, is_feature_map, upstream
+from shapecheck.ir.windows import SLIDING, conv_channels
 from shapecheck.rules.findings import best_site, site_of
-from shapecheck.symbolic.arithmetic import slides_a_window
-from shapecheck.symbolic.calls import RESHAPES, Place, numbers_given, place_of, reshapes_in
+from shapecheck.symbolic.calls import SIZED_VIEWS, Place, numbers_given, place_of
 
 _LONGEST_MESSAGE = 160
 
 
 class Refusal(NamedTuple):
+    """Where and why a run at some sizes stopped."""
+
     place: Place
     progress: int  # how many places in the source ran before it
     reason: str
@@ -24,7 +29,7 @@ class Refusal(NamedTuple):
 
 
 def refusal_in(trace: Trace) -> Refusal | None:
-    for call in reshapes_in(trace):
+    for call in calls_in(trace, SIZED_VIEWS):
         if scrambled := _scrambled(trace, call):
             return scrambled
     return _failed(trace, trace.failure) if trace.failure else None
@@ -56,7 +61,7 @@ def _located(call: Call) -> str:
 
 def _rejected_shapes(call: Call) -> str:
     shapes = " and ".join(str(value.shape) for value in call.inputs[:2])
-    if call.name in RESHAPES:
+    if call.name in SIZED_VIEWS:
         return f"{_located(call)} cannot turn {shapes} into {tuple(numbers_given(call))}"
     return f"{_located(call)} cannot take {shapes}"
 
@@ -70,7 +75,7 @@ def _refusal(
 
 
 def _numbers(call: Call | None, failure: Failure) -> tuple[list[int], list[int]]:
-    if call and call.name in RESHAPES:
+    if call and call.name in SIZED_VIEWS:
         return _reshape_numbers(call)
     if call and (channels := _channels(call)) and channels[0] != channels[1]:
         return [channels[0]], [channels[1]]
@@ -106,12 +111,12 @@ def _features(call: Call) -> tuple[int, int] | None:
 
 def _channels(call: Call) -> tuple[int, int] | None:
     """How many a convolution got, and how many it takes."""
-    if not (call.name.startswith("conv") and slides_a_window(call) and call.inputs[1:]):
+    if not (call.name in CONVOLUTIONS and call.inputs[1:]):
         return None
     given, weight = (value.shape for value in call.inputs[:2])
     if not 2 < len(weight) <= len(given) + 1:
         return None
-    takes = weight[0] if "transpose" in call.name else weight[1] * call.arg(6, "groups", 1)
+    takes, _ = conv_channels(weight, argument(call, "groups", 1), "transpose" in call.name)
     return given[1 - len(weight)], takes
 
 
@@ -123,7 +128,7 @@ def _requirement(call: Call) -> str | None:
             return f"{layer} takes {sizes[1]} {unit}"
     if call.name == "embedding":
         return f"{layer} has {call.inputs[-1].shape[0]} rows"
-    if slides_a_window(call):
+    if call.name in SLIDING:
         return f"a smaller input leaves too little for {layer}"
     if len(call.inputs) > 2:
         return None
@@ -133,7 +138,7 @@ def _requirement(call: Call) -> str | None:
 
 def _table_behind(value: Value) -> Weight | None:
     """The parameter or buffer that sets a size of a value that no input went into."""
-    sources = [source for source in ancestors([value]) if source.call is None]
+    sources = [source for source in upstream([value]) if source.call is None]
     if any(source.name for source in sources):
         return None
     tables = (s.weight for s in sources if s.weight and max(s.shape, default=0) in value.shape)
@@ -159,12 +164,3 @@ def _scrambled(trace: Trace, call: Call) -> Refusal | None:
         return None  # too narrow to have been meant for a whole sample
     before = trace.calls[: call.index]
     return _refusal(before, place_of(call), reason, True, *_reshape_numbers(call))
-
-
-def is_feature_map(value: Value) -> bool:
-    """Whether it comes from a convolution or a pooling, with its shape unchanged since."""
-    while (call := value.call) and call.inputs and not slides_a_window(call):
-        if call.inputs[0].shape != value.shape:
-            return False
-        value = call.inputs[0]
-    return call is not None and slides_a_window(call)

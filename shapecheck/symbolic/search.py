@@ -9,12 +9,12 @@ from math import prod
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import Call
+from shapecheck.ir.queries import is_feature_map
 from shapecheck.rules import Examined, find_mistakes
 from shapecheck.symbolic.defaults import TURNS
 from shapecheck.symbolic.expressions import Sizes
 from shapecheck.symbolic.moves import Moves
 from shapecheck.symbolic.probes import Probe, Prober, quiet, resized
-from shapecheck.symbolic.refusals import is_feature_map
 
 # A size that gets past one of these does so by accident.
 _MISTAKES_AT_ANY_SIZE = frozenset(
