@@ -67,6 +67,8 @@ def _changes(old: Mapping[str, int | str], new: Mapping[str, int | str]) -> tupl
 def _tree(rows: Iterable[Row]) -> _Node:
     root = _Node(Row("", "", 0, 0))
     for row in rows:
+        if row.name.endswith("()") and not (row.params or row.macs):
+            continue  # a module that the model does not hold, used as a function would be
         node = root
         for part in filter(None, row.name.split(".")):
             path = f"{node.row.name}.{part}".lstrip(".")

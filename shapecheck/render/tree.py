@@ -91,6 +91,8 @@ class LayerTree:
         """The row's name and its type; an operator has only the one, written as a call."""
         if "operator" in self.marks(row):
             return f"{row.type}()", ""
+        if row.name.endswith("()"):  # a module that is called where it is made, or is a global
+            return row.name, ""
         return (row.name, row.type) if row.name else (row.type, "")
 
     def marks(self, row: Row) -> tuple[str, ...]:

@@ -161,13 +161,22 @@ class NamedSizes:
     conditions: tuple[str, ...] = ()  # the sizes that the model accepts, or that formulas hold for
 
 
+class FlowTensor(NamedTuple):
+    """One tensor in the data flow."""
+
+    maker: int  # the index of its node
+    position: int  # among that node's results
+    spec: TensorSpec
+
+
 class FlowNode(NamedTuple):
     """An input, an operator or the model's return, in the data flow."""
 
     kind: Literal["input", "operator", "output"]
     label: str
     layer: int | None  # an index into `Report.layers`; None for inputs, outputs and the loss
-    sources: tuple[tuple[int, TensorSpec], ...]  # earlier nodes, with the tensor that each sends
+    sources: tuple[FlowTensor, ...]  # what it reads, besides weights and constants
+    added: bool = False  # by a repair
 
 
 class Moment(NamedTuple):

@@ -20,7 +20,7 @@ from shapecheck._compat.self_test import verify_hooks
 from shapecheck._compat.torch_private import MODULE_RUN, dispatch_off, functions_off
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.events import Forward
-from shapecheck.ir.graph import BUILT_AT, Scope, Weight
+from shapecheck.ir.graph import BUILT_AT, Call, Scope, Weight
 from shapecheck.ir.sites import building_sites, current_site
 from shapecheck.ir.spec import Shape
 from shapecheck.trace import autocast, guards, native_attention, pretend_gpu
@@ -205,8 +205,34 @@ class Session:
         for repair in reversed(self.module_repairs):
             if repair.applies(scope):
                 scope.repaired = True
-                run = partial(repair.instead, module, run)
+                run = partial(self._run_repair, repair, module, run)
         return run
+
+    def _run_repair(
+        self,
+        repair: ModuleRepair,
+        module: nn.Module,
+        run: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The calls that the repair makes around the module's own are marked as added."""
+        calls, own = self.state.calls, set[Call]()
+
+        def run_module(*args: Any, **kwargs: Any) -> Any:
+            start = len(calls)
+            try:
+                return run(*args, **kwargs)
+            finally:
+                own.update(calls[start:])
+
+        first = len(calls)
+        try:
+            return repair.instead(module, run_module, *args, **kwargs)
+        finally:
+            for call in calls[first:]:
+                call.added |= call not in own
 
 
 def call_as_root(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from shapecheck.report import FlowNode, Layer, Memory, Moment, Report, TensorSpec
+from shapecheck.report import FlowNode, FlowTensor, Layer, Memory, Moment, Report, TensorSpec
 
 SPEC = TensorSpec((32, 64, 56, 56), "float32")
 
@@ -35,7 +35,9 @@ def report_of(*children, own_params=0, **fields):
     layers, flow = [], [FlowNode("input", "x", None, ())]
 
     def operate(label, layer, *sources):
-        flow.append(FlowNode("operator", label, layer, tuple((s, SPEC) for s in sources)))
+        flow.append(
+            FlowNode("operator", label, layer, tuple(FlowTensor(s, 0, SPEC) for s in sources))
+        )
 
     def call(module, name, depth):
         index, source = len(layers), len(flow) - 1
@@ -58,7 +60,7 @@ def report_of(*children, own_params=0, **fields):
         )
 
     call(Module("", "Net", own_params, children=children), "", 0)
-    flow.append(FlowNode("output", "output", None, ((len(flow) - 1, SPEC),)))
+    flow.append(FlowNode("output", "output", None, (FlowTensor(len(flow) - 1, 0, SPEC),)))
     timeline = [Moment(1024, "forward", None), Moment(4096, "backward", layers[-1].name)]
     report = Report(
         "model.py:Net",

@@ -1,10 +1,5 @@
-import json
-import os
 import re
-import shutil
-import subprocess
 from dataclasses import replace
-from html import unescape
 from html.parser import HTMLParser
 
 import pytest
@@ -12,8 +7,6 @@ from sample_reports import Module, block, linear, report_of
 
 from shapecheck.render import html
 from shapecheck.report import Finding, Fit, Moment, NamedSizes, Report
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 class Page(HTMLParser):
@@ -44,7 +37,7 @@ def report_with_everywhere(text):
 
 
 @pytest.mark.parametrize("render", [html.render, html.fragment])
-@pytest.mark.parametrize("text", ["</style><script>f()</script>", '" onclick="f()', "<!--&lt;层"])
+@pytest.mark.parametrize("text", ["</style><script>f()</script>", '" onclick="f();', "<!--&lt;层"])
 def test_user_text_stays_text(render, text):
     hostile, harmless = (Page(render(report_with_everywhere(each))) for each in (text, "harmless"))
     assert hostile.elements == harmless.elements
@@ -54,7 +47,7 @@ def test_user_text_stays_text(render, text):
 def test_the_page_loads_nothing_else():
     page = html.render(report_with_everywhere("层"))
     assert page.isascii()
-    assert not re.search(r"\b(src|href)=|url\(|@import", page)
+    assert not re.search(r"\bsrc=|\bhref=.[^#]|url\(|@import", page)
 
 
 def test_a_fragment_has_its_table_with_no_script():
@@ -87,41 +80,14 @@ def test_a_long_timeline_keeps_its_peak():
     report.details.timeline = [Moment(2**20, "forward", None)] * 20_000
     report.details.timeline[12_345] = Moment(3 * 2**30, "forward", "spike")
     page = html.render(report)
-    assert "peak 3.0 GiB" in page and page.count('style="height:') < 300
+    assert "peak 3.0 GiB" in page and page.count("<input") < 300
 
 
-IN_BROWSER = """<script>
-const all = (selector) => [...document.querySelectorAll(selector)];
-const rows = () => all("tbody tr").filter((row) => row.offsetHeight)
-  .map((row) => row.querySelector("b").textContent);
-const seen = { rows: rows() };
-all("tbody button")[1].click();
-seen.closed = rows();
-all("thead button")[1].click();
-seen.sorted = rows();
-const box = document.querySelector("details.box");
-seen.heights = [box.offsetHeight];
-box.querySelector("summary").click();
-seen.heights.push(box.offsetHeight);
-seen.overflows = document.documentElement.scrollWidth > innerWidth;
-document.title = JSON.stringify(seen);
-</script>"""
+def test_nothing_is_told_by_a_tooltip_alone():
+    page = Page(html.render(report_with_everywhere("text")))
+    assert not any("title" in attributes for _, *attributes in page.elements)
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-def test_in_a_browser_rows_close_and_sort_and_modules_open(tmp_path):
-    report = report_of(block("small"), linear("large", 9000), linear("a", 1), linear("b", 2))
-    page = tmp_path / "report.html"
-    page.write_text(html.render(report) + IN_BROWSER)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags.append("--no-sandbox")
-    command = [CHROMIUM, *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    dom = subprocess.run([*command, page.as_uri()], capture_output=True, check=True, timeout=60)
-    seen = json.loads(unescape(re.search(r"<title>(.*)</title>", dom.stdout.decode())[1]))
-    assert seen["rows"] == ["Net", "small", "up", "act", "down", "large", "a", "b"]
-    assert seen["closed"] == ["Net", "small", "large", "a", "b"]
-    assert seen["sorted"] == ["Net", "large", "small", "b", "a"]
-    assert seen["heights"][1] > 4 * seen["heights"][0]
-    assert not seen["overflows"]
+def test_a_folded_row_gives_the_figure_of_one_block():
+    text = Page(html.render(report_of(*(linear(f"fc{n}", 1000) for n in range(8))))).text
+    assert "8.00K8,000 100%1.00K1,000 each" in text

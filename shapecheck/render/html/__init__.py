@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
-from shapecheck.render import changes, diagnostics, status, summary
+from shapecheck.render import changes, status, summary
 from shapecheck.render.html.boxes import Flow
 from shapecheck.render.html.chart import chart, makeup
+from shapecheck.render.html.findings import finding_card
 from shapecheck.render.html.layer_table import layer_table
 from shapecheck.render.html.markup import Content, Markup, prose, tag
-from shapecheck.render.html.picture import graph
+from shapecheck.render.html.picture import Picture
+from shapecheck.render.overview import overview
 from shapecheck.render.tree import LayerTree
-from shapecheck.report import Finding, Report
+from shapecheck.report import Finding, Moment, Report
+
+if TYPE_CHECKING:
+    from shapecheck.report.script import ScriptReport
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -22,9 +28,9 @@ _HEAD = Markup(
 )
 
 
-def render(report: Report) -> str:
+def render(report: Report | ScriptReport) -> str:
     """A whole page, which loads nothing else."""
-    return _page(report.model, _sections(report, is_page=True))
+    return _page(overview(report).title, _sections(report, is_page=True))
 
 
 def failure(reason: str) -> str:
@@ -35,11 +41,11 @@ def failure(reason: str) -> str:
 
 def _page(title: str, content: Content) -> str:
     head = tag("head", _HEAD, tag("title", f"{title} · shapecheck"), _style())
-    body = tag("body.shapecheck.page", content, tag("script", _asset("layers.js")))
+    body = tag("body.shapecheck.page", content, tag("script", _asset("page.js")))
     return _ascii(f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n")
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Report | ScriptReport) -> str:
     """An element with no script, whose styles reach nothing outside it."""
     return _ascii(tag("div.shapecheck", _style(), _sections(report, is_page=False)))
 
@@ -51,53 +57,78 @@ def _ascii(html: str) -> str:
 
 @cache
 def _style() -> Markup:
-    return tag("style", _asset("report.css"), _asset("graph.css"), _asset("chart.css"))
+    return tag("style", [_asset(f"{name}.css") for name in ("report", "table", "graph", "chart")])
 
 
 def _asset(name: str) -> Markup:
     return Markup(files(__name__).joinpath(name).read_text(encoding="ascii"))
 
 
-def _sections(report: Report, is_page: bool) -> Iterator[Content]:
-    verdict = summary.verdict(report)
-    yield tag(
-        "header",
-        tag("div", tag("h1", report.model), tag("p", " · ".join(summary.conditions(report)))),
-        tag(f"p.verdict.{verdict.style}", verdict.text),
-    )
-    yield map(_finding, report.findings)
-    if caveat := summary.caveat(report):
-        yield tag("p.caveat" + ".warning" * (report.repaired or not report.complete), caveat)
-    yield tag("dl.totals", map(_total, summary.totals(report)))
-    yield tag("div.panels", _panels(report, is_page))
-    for title, lines in (*summary.remarks(report), *_review(report)):
+def _sections(report: Report | ScriptReport, is_page: bool) -> Iterator[Content]:
+    words = overview(report)
+    verdict = tag(f"p.verdict.{words.verdict.style}", words.verdict.text)
+    yield tag("header", _heading("h1", words.title, words.conditions), verdict)
+    linked: set[int] = set()
+    if isinstance(report, Report):
+        timeline = report.details.timeline if report.details else ()
+        flow = _flow(report, report.findings)
+        linked = {fault.number for fault in flow.all_faults if is_page}
+        body = [_panels(report, flow, _memory(report, timeline, is_page), is_page)]
+    else:
+        body = _memory(report, report.timeline, is_page)
+    for model in words.models:
+        heading = _heading("h2", model.title, model.conditions)
+        body += [
+            tag("header", heading),
+            _panels(model.report, _flow(model.report, ()), [], is_page),
+        ]
+    for number, finding in enumerate(report.findings):
+        yield finding_card(finding, number if number in linked else None)
+    if words.caveat:
+        yield tag("p.caveat" + ".warning" * words.is_partial, words.caveat)
+    yield tag("dl.totals", map(_total, words.totals))
+    yield body
+    for title, lines in (*words.remarks, *_review(report)):
         yield _panel(title, tag("ul.remarks", [tag("li", prose(line)) for line in lines]))
 
 
-def _review(report: Report) -> Iterator[summary.Remarks]:
+def _heading(level: str, title: str, conditions: Sequence[str]) -> Markup:
+    return tag("div", tag(level, title), tag("p", " · ".join(conditions)))
+
+
+def _review(report: Report | ScriptReport) -> Iterator[summary.Remarks]:
     if report.budgets:
         yield summary.Remarks("Budgets", status.usages(report))
+    if not isinstance(report, Report):
+        return
     if report.checkpoint and report.checkpoint.loads:
         yield summary.Remarks("Checkpoint", [f"`{report.checkpoint.file}` loads into this model"])
     if report.diff:
         yield summary.Remarks("Changes since the baseline", changes.lines(report.diff))
 
 
-def _panels(report: Report, is_page: bool) -> Iterator[Markup]:
+def _flow(report: Report, findings: Sequence[Finding]) -> Flow:
+    return Flow(report.details.flow if report.details else (), LayerTree(report.layers), findings)
+
+
+def _memory(
+    report: Report | ScriptReport, timeline: Sequence[Moment], is_page: bool
+) -> list[Markup]:
+    if not timeline:
+        return []
+    at_peak = makeup(report.memory.at_peak) if report.memory.at_peak else None
+    return [_panel("Memory over time", chart(timeline), at_peak, is_open=is_page)]
+
+
+def _panels(report: Report, flow: Flow, above_table: Sequence[Markup], is_page: bool) -> Markup:
     """A notebook's cell is small, so there the pictures start closed."""
-    tree = LayerTree(report.layers)
-    nodes = report.details.flow if report.details else ()
-    timeline = report.details.timeline if report.details else ()
-    figures = []
-    if timeline:
-        at_peak = makeup(report.memory.at_peak) if report.memory.at_peak else None
-        figures.append(_panel("Memory over time", chart(timeline), at_peak, is_open=is_page))
+    figures, picture = list(above_table), None
     if report.layers:
-        figures.append(_panel("Layers", layer_table(report, tree, interactive=is_page)))
-    if nodes:
-        picture = graph(Flow(nodes, tree, report.problems))
-        yield tag("div.picture", _panel("Data flow", picture, is_open=is_page))
-    yield tag("div.figures", figures)
+        figures.append(_panel("Layers", layer_table(report, flow.tree, interactive=is_page)))
+    if flow.nodes:
+        graph = Picture(flow, links=is_page).draw()
+        picture = tag("div.picture", _panel("Data flow", graph, is_open=is_page))
+    return tag("div.panels", picture, tag("div.figures", figures))
 
 
 def _panel(title: str, *content: Content, is_open: bool = True) -> Markup:
@@ -111,27 +142,3 @@ def _total(total: summary.Total) -> Markup:
     ]
     style = f"--length:{sum(map(len, total.details))}"  # so that all are about equally tall
     return tag("div", tag("dt", total.label), tag("dd.value", total.value), details, style=style)
-
-
-def _finding(finding: Finding) -> Markup:
-    title = tag(
-        "h2", tag("span", f"{finding.severity}[{finding.rule}]"), " ", prose(finding.message)
-    )
-    fault = diagnostics.excerpt(finding.source or "", finding.column, finding.end_column)
-    quotes = [_quote(diagnostics.fault_location(finding), fault, finding.label, "fault")]
-    if where := diagnostics.fix_location(finding):
-        fix = diagnostics.excerpt(finding.fix_source or "")
-        quotes.append(_quote(where, fix, "the line to change", "fix"))
-    advice = tag("p.help", tag("b", "help"), " ", prose(finding.help)) if finding.help else None
-    return tag(f"article.finding.{finding.severity}", title, tag("div.quotes", quotes), advice)
-
-
-def _quote(where: str, code: diagnostics.Excerpt, label: str, kind: str) -> Markup | None:
-    if not (where or code.fault or label):
-        return None
-    line = tag(
-        "code", code.before.lstrip(), tag("mark", code.fault) if code.fault else None, code.after
-    )
-    return tag(
-        f"div.quote.{kind}", tag("cite", prose(where)), tag("p", line, " ", tag("em", prose(label)))
-    )

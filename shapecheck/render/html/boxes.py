@@ -7,21 +7,23 @@ blocks, only the first is ever looked into.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise, takewhile
 from math import ceil
 from typing import Literal, NamedTuple
 
 from shapecheck.render.tree import LayerTree, longest_repeat, name_span
-from shapecheck.report import Finding, FlowNode, TensorSpec
+from shapecheck.report import Finding, FlowNode, FlowTensor
 
 _FEWEST_PLAIN_REPEATS = 4  # three alike are usually q, k and v, which read better side by side
 _MOST_BOXES = 120  # side by side; more than this are bundled
 _BUNDLE = 40
-_MOST_PORTS = 6
 
 
 class Box(NamedTuple):
+    """Something drawn in the graph, and the nodes of the flow that it stands for."""
+
     # "port" is where a tensor enters or leaves the enclosing box.
     kind: Literal["input", "operator", "output", "module", "bundle", "port"]
     name: str
@@ -29,52 +31,90 @@ class Box(NamedTuple):
     layers: tuple[int, ...] = ()  # those whose figures add up to the box's
     repeats: int = 1
     parts: tuple[Box, ...] = ()  # of a bundle, or one round of a repeat
+    in_series: bool = False  # each repeat reads the one before it
 
 
-class Edge(NamedTuple):
-    tensors: list[TensorSpec]
-    faults: list[Finding]  # about the operators that it feeds
+class Fault(NamedTuple):
+    """A finding, and the operator or the module's operators that it is about."""
 
-
-class Scene(NamedTuple):
-    """The inside of a box."""
-
-    boxes: list[Box]
-    edges: dict[tuple[int, int], Edge]  # by the positions in `boxes` of the sender and the reader
+    number: int  # its position among the report's findings
+    finding: Finding
+    nodes: range
 
 
 class Flow:
+    """A model's nodes, with their readers, their faults and the boxes that group them."""
+
     def __init__(
         self, nodes: Sequence[FlowNode], tree: LayerTree, findings: Sequence[Finding]
     ) -> None:
         self.nodes = nodes
         self.tree = tree
-        self._faults = [finding for finding in findings if finding.node is not None]
-        self._last_reader = {
-            source: index for index, node in enumerate(nodes) for source, _ in node.sources
-        }
+        self.readers: dict[FlowTensor, list[int]] = defaultdict(list)
+        self.results: dict[int, list[FlowTensor]] = defaultdict(list)  # those that are read
+        for index, node in enumerate(nodes):
+            for tensor in node.sources:
+                if tensor not in self.readers:
+                    self.results[tensor.maker].append(tensor)
+                self.readers[tensor].append(index)
+        self.all_faults = [
+            Fault(number, finding, span)
+            for number, finding in enumerate(findings)
+            if finding.severity != "note" and (span := self._nodes_of(finding))
+        ]
 
-    def faults(self, nodes: range) -> list[Finding]:
-        return [finding for finding in self._faults if finding.node in nodes]
+    def faults(self, nodes: range) -> list[Fault]:
+        """Those that lie within these nodes."""
+        return [f for f in self.all_faults if f.nodes[0] in nodes and f.nodes[-1] in nodes]
 
-    def whole(self) -> Scene:
-        return self._connect(self._arrange(list(self._split(range(len(self.nodes)), 0))))
+    def whole(self) -> list[Box]:
+        return self._arrange(list(self._split(range(len(self.nodes)), 0)))
 
-    def inside(self, box: Box) -> Scene | None:
-        """None for a box that holds nothing but what its label says."""
+    def inside(self, box: Box) -> list[Box]:
+        """Nothing for a box that holds only what its label says."""
         if box.kind == "bundle":
-            return self._connect(self._bundle(list(box.parts)))
+            return self._bundle(list(box.parts))
         first = box.parts[0] if box.parts else box
         if first.kind != "module":
-            return None
+            return []
         parts = list(self._split(first.nodes, first.layers[0]))
-        if len(parts) == 1 and parts[0].kind == "operator":
-            return None
-        return self._connect(self._arrange(parts))
+        if len(parts) == 1 and parts[0].kind == "operator" and not self.is_added(parts[0]):
+            return []
+        return self._arrange(parts)
+
+    def is_added(self, box: Box) -> bool:
+        return box.kind == "operator" and self.nodes[box.nodes.start].added
+
+    def modules_around(self, index: int) -> list[int]:
+        """From the innermost out."""
+        layer = self.nodes[index].layer or 0
+        return [layer, *self.tree.ancestors(layer)]
+
+    def _nodes_of(self, finding: Finding) -> range:
+        """The finding's operator or, if it has none, the first call of its module."""
+        if finding.node is not None:
+            return (
+                range(finding.node, finding.node + 1)
+                if finding.node < len(self.nodes)
+                else range(0)
+            )
+        names = [layer.name for layer in self.tree.layers]
+        if not finding.module or finding.module not in names:
+            return range(0)
+        layer = names.index(finding.module)
+        connected = filter(self._is_connected, range(len(self.nodes)))
+        within = [index for index in connected if layer in self.modules_around(index)]
+        return range(within[0], within[-1] + 1) if within else range(0)
+
+    def _is_connected(self, index: int) -> bool:
+        """False for bookkeeping that no tensor reaches or leaves, such as BatchNorm's counter."""
+        node = self.nodes[index]
+        return node.kind != "operator" or bool(node.sources) or index in self.results
 
     def _split(self, nodes: range, parent: int) -> Iterator[Box]:
         """One box for each child of `parent` that ran, and for each operator between them."""
-        for child, run in groupby(nodes, lambda index: self._child_holding(index, parent)):
+        shown = (i for i in nodes if self._is_connected(i) or self.faults(range(i, i + 1)))
+        for child, run in groupby(shown, lambda index: self._child_holding(index, parent)):
             indices = list(run)
             if child is not None and "operator" not in self.tree.layers[child].marks:
                 span = range(indices[0], indices[-1] + 1)
@@ -86,7 +126,7 @@ class Flow:
                 yield Box(node.kind, node.label, range(index, index + 1), layers)
 
     def _child_holding(self, index: int, parent: int) -> int | None:
-        around = self._modules_around(index)
+        around = self.modules_around(index)
         return around[around.index(parent) - 1] if parent in around[1:] else None
 
     def _arrange(self, boxes: Sequence[Box]) -> list[Box]:
@@ -97,21 +137,32 @@ class Flow:
         start = 0
         while start < len(boxes):
             period, repeats = longest_repeat(signatures, start)
+            in_series, repeats = self._wiring(boxes[start : start + period * repeats], period)
             run = boxes[start : start + period * repeats]
             has_blocks = any(self.tree.children[i] for box in run for i in box.layers)
-            if repeats < (2 if has_blocks else _FEWEST_PLAIN_REPEATS):
+            if repeats < (2 if has_blocks and in_series else _FEWEST_PLAIN_REPEATS):
                 run = run[:1]
                 yield run[0]
             else:
-                yield _repeated(run, period)
+                yield _repeated(run, period)._replace(in_series=in_series)
             start += len(run)
+
+    def _wiring(self, run: Sequence[Box], period: int) -> tuple[bool, int]:
+        """Whether the second round reads the first, and how many rounds are wired that way."""
+        rounds = [_span(run[start : start + period]) for start in range(0, len(run), period)]
+        links = [
+            any(tensor.maker in earlier for index in later for tensor in self.nodes[index].sources)
+            for earlier, later in pairwise(rounds)
+        ]
+        return any(links[:1]), 1 + len(list(takewhile(lambda link: link == links[0], links)))
 
     def _signature(self, box: Box) -> object:
         if box.kind in ("input", "output") or self.faults(box.nodes):
             return box.nodes  # like no other
         if box.kind == "module":
             return self.tree.signatures[box.layers[0]], len(box.nodes)
-        return box.name, [spec for _, spec in self.nodes[box.nodes.start].sources]
+        node = self.nodes[box.nodes.start]
+        return node.label, node.added, [tensor.spec for tensor in node.sources]
 
     def _bundle(self, boxes: list[Box]) -> list[Box]:
         if len(boxes) <= _MOST_BOXES:
@@ -119,63 +170,6 @@ class Flow:
         size = max(_BUNDLE, ceil(len(boxes) / _BUNDLE))
         runs = (boxes[start : start + size] for start in range(0, len(boxes), size))
         return [_together(f"{run[0].name} … {run[-1].name}", run) for run in runs]
-
-    def _connect(self, boxes: Sequence[Box]) -> Scene:
-        """Join the boxes, with a port for each tensor from outside and one for all that leave."""
-        nodes = range(boxes[0].nodes.start, boxes[-1].nodes.stop)
-        uses = [(s, index, spec) for index in nodes for s, spec in self.nodes[index].sources]
-        entrances = self._entrances((s for s, _, _ in uses if s < nodes.start), nodes.start)
-        ports = list(dict.fromkeys(entrances.values()))
-        scene = Scene([*ports, *boxes], {})
-        positions = {source: ports.index(port) for source, port in entrances.items()}
-        for position, box in enumerate(boxes, len(ports)):
-            positions |= dict.fromkeys(box.nodes, position)
-
-        def join(sender: int, reader: int, spec: TensorSpec, node: int) -> None:
-            edge = scene.edges.setdefault((sender, reader), Edge([], []))
-            if spec not in edge.tensors:
-                edge.tensors.append(spec)
-            edge.faults.extend(self.faults(range(node, node + 1)))
-
-        for source, index, spec in uses:
-            if positions[source] != positions[index]:
-                join(positions[source], positions[index], spec, index)
-        leaving = list(self._leaving(nodes))
-        for source, index, spec in leaving:
-            join(positions[source], len(scene.boxes), spec, index)
-        if leaving:
-            scene.boxes.append(Box("port", "out", range(0)))
-        return scene
-
-    def _leaving(self, nodes: range) -> Iterator[tuple[int, int, TensorSpec]]:
-        """Each tensor that is read after these nodes, with its maker and its last reader."""
-        for maker in nodes:
-            reader = self._last_reader.get(maker, 0)
-            if reader >= nodes.stop:
-                sources = self.nodes[reader].sources
-                yield from ((maker, reader, spec) for source, spec in sources if source == maker)
-
-    def _entrances(self, sources: Iterable[int], first: int) -> dict[int, Box]:
-        """A port for each source, named for the largest module around it but not around `first`."""
-        enclosing = set(self._modules_around(first))
-        ports = {}
-        for source in sources:
-            apart = [layer for layer in self._modules_around(source) if layer not in enclosing]
-            if apart:
-                name = self.tree.layers[apart[-1]].name.split(".")
-                brief = ".".join(name[-2:]) if name[-1].isdigit() else name[-1]
-                ports[source] = Box("port", f"from {brief}", range(0), (apart[-1],))
-            else:
-                label = self.nodes[source].label
-                ports[source] = Box("port", f"from {label}", range(source, source + 1))
-        if len(ports) > _MOST_PORTS:  # a dense block's layer reads all those before it
-            return dict.fromkeys(ports, Box("port", f"from {len(ports)} operators", range(0)))
-        return ports
-
-    def _modules_around(self, index: int) -> list[int]:
-        """From the innermost out."""
-        layer = self.nodes[index].layer or 0
-        return [layer, *self.tree.ancestors(layer)]
 
 
 def _repeated(run: Sequence[Box], period: int) -> Box:
@@ -188,6 +182,9 @@ def _repeated(run: Sequence[Box], period: int) -> Box:
 
 
 def _together(name: str, run: Sequence[Box]) -> Box:
-    nodes = range(run[0].nodes.start, run[-1].nodes.stop)
     layers = tuple(dict.fromkeys(layer for box in run for layer in box.layers))
-    return Box("bundle", name, nodes, layers, parts=tuple(run))
+    return Box("bundle", name, _span(run), layers, parts=tuple(run))
+
+
+def _span(run: Sequence[Box]) -> range:
+    return range(run[0].nodes.start, run[-1].nodes.stop)

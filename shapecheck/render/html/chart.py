@@ -1,4 +1,4 @@
-"""The step's memory over time, and what it is made of at its peak."""
+"""Memory over a step or a whole script, and what it is made of at its peak."""
 
 from __future__ import annotations
 
@@ -11,26 +11,33 @@ from shapecheck.render.html.markup import Markup, tag
 from shapecheck.report import Moment, units
 
 _MOST_BARS = 240
-_LEAST_PHASE = 0.1  # of the width: room for the phase's name
-_HEADROOM = 1.18  # the top of the chart, as a multiple of the peak: room for the peak's label
+_FEWEST_BARS = 12  # for a phase, however short
+_MOST_LABELLED = 5  # phases; a script goes through more, so their colours get a key
+_LEAST_PHASE = 0.1  # of the width
 
 
 def chart(timeline: Sequence[Moment]) -> Markup:
+    """Each bar is a radio button, which a mouse, a finger or the arrow keys can pick to read."""
     peak = max(timeline, key=lambda moment: moment.allocated)
-    top = peak.allocated * _HEADROOM or 1
-    phases = []
-    for phase, run in groupby(timeline, lambda moment: moment.phase):
-        moments = list(run)
+    runs = [(phase, list(run)) for phase, run in groupby(timeline, lambda moment: moment.phase)]
+    key = None
+    if len(runs) > _MOST_LABELLED:
+        phases = dict.fromkeys(phase for phase, _ in runs)
+        key = tag("ul.key", [tag(f"li.{phase}", phase or "other") for phase in phases])
+        runs = [("the turns that ran, in order", list(timeline))]
+    stretches = []
+    for name, moments in runs:
         part = len(moments) / len(timeline)
-        bars = [_bar(m, top, m is peak) for m in _thin(moments, max(int(part * _MOST_BARS), 12))]
+        shown = _thin(moments, max(int(part * _MOST_BARS), _FEWEST_BARS))
+        bars = tag("div", [_bar(moment, peak) for moment in shown])
         grow = f"flex-grow:{100 * max(part, _LEAST_PHASE):.1f}"
-        phases.append(tag(f"div.phase.{phase}", bars, tag("small", phase), style=grow))
+        stretches.append(tag("div.stretch", bars, tag("small", name or "other"), style=grow))
     ticks = [
-        tag("span.tick", units.size(level), style=f"bottom:{level / top:.1%}")
+        tag("span.tick", units.size(level), style=f"--level:{level / (peak.allocated or 1):.3f}")
         for level in _levels(peak.allocated)
     ]
-    described = f"Memory over time, peaking at {units.size(peak.allocated)} during {peak.phase}"
-    return tag("div.chart", ticks, phases, role="img", aria_label=described)
+    plot = tag("div.chart", ticks, stretches, role="radiogroup", aria_label="Memory over time")
+    return tag("form", plot, key)
 
 
 def makeup(by_kind: Mapping[str, int]) -> Markup:
@@ -48,14 +55,12 @@ def _thin(moments: Sequence[Moment], most: int) -> Iterator[Moment]:
         yield max(moments[start : start + stride], key=lambda moment: moment.allocated)
 
 
-def _bar(moment: Moment, top: float, is_peak: bool) -> Markup:
-    amount = units.size(moment.allocated)
-    return tag(
-        "span" + ".peak" * is_peak,
-        tag("b", f"peak {amount}") if is_peak else None,
-        title=f"{amount} · {moment.layer or moment.phase}",
-        style=f"height:{moment.allocated / top:.1%}",
-    )
+def _bar(moment: Moment, peak: Moment) -> Markup:
+    amount = "peak " * (moment is peak) + units.size(moment.allocated)
+    said = " · ".join(filter(None, (amount, moment.phase, moment.layer)))
+    button = tag("input", type="radio", name="moment", aria_label=said, checked=moment is peak)
+    level = f"--level:{moment.allocated / (peak.allocated or 1):.3f}"
+    return tag(f"label.{moment.phase}", button, data_says=said, style=level)
 
 
 def _levels(peak: int) -> range:

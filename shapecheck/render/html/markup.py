@@ -10,6 +10,7 @@ from typing import TypeAlias
 from shapecheck.render.text import printable
 
 _BACKTICKED = re.compile(r"`([^`]+)`")
+_VOID = ("input", "wbr")  # elements with no content, and no end tag
 
 
 class Markup(str):
@@ -29,6 +30,8 @@ def tag(spec: str, *content: Content, **attributes: object) -> Markup:
     for key, value in attributes.items():
         if value is not None and value is not False:
             opening += f' {key.replace("_", "-")}="{"" if value is True else _escape(str(value))}"'
+    if name in _VOID:
+        return Markup(f"<{opening}>")
     return Markup(f"<{opening}>{_flatten(content)}</{name}>")
 
 

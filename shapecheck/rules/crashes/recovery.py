@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
+from shapecheck.cost.flow import in_rerun
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import PHASES, Trace
 from shapecheck.ir.queries import calls_behind, trail
@@ -63,8 +64,9 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
         if after is None:
             break
         found = [_with_other_layers(each, run.trace, after.trace) for each in diagnosis.findings]
+        moved = [in_rerun(each, run.trace, after.trace) for each in findings + found]
         if after.trace.failure is None:
-            return Recovery(after, _in_order(findings + found), True)
+            return Recovery(after, _in_order(moved), True)
         following, beyond = _diagnosed(after)
         if not _has_safe_fix(following.findings[0]) and _rests_on_repair(after.crash()):
             # The two may have one cause, which the first fix would only hide.
@@ -72,7 +74,7 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
             diagnosis = diagnosis._replace(findings=_unsafe(diagnosis.findings))
         if _is_cascade(diagnosis, run, after, following):
             break
-        findings += found
+        findings = moved
         run, diagnosis, after = after, following, beyond
     return Recovery(run, _in_order([*findings, *diagnosis.findings]), bool(findings))
 
