@@ -169,3 +169,29 @@ def test_a_finding_in_a_notebook_names_its_cell(project):
     notebook = {"cells": [{"cell_type": kind, "source": text} for kind, text in cells]}
     (project / "lesson.ipynb").write_text(json.dumps(notebook))
     assert "lesson.ipynb:7 (cell 3, line 3)" in run("lesson.ipynb:Net -i 2,4").stdout
+
+
+def test_all_checks_each_model_that_needs_no_arguments():
+    models = json.loads(run("nets.py --all -i 2,8 --format json").stdout)["models"]
+    assert {name: report["complete"] for name, report in models.items()} == {
+        "Net": True,
+        "Broken": False,
+    }
+    assert "--all needs a file alone" in run("nets.py:Net --all").stderr
+
+
+def test_what_follows_two_dashes_reaches_the_file():
+    Path("sized.py").write_text("import sys, torch\nmodel = torch.nn.Linear(8, int(sys.argv[2]))")
+    report = json.loads(run("sized.py:model -i 2,8 --format json -- --format 5").stdout)
+    assert report["outputs"][0]["shape"] == [2, 5]
+
+
+def test_diff_prints_the_edit_that_fix_makes():
+    source = "from torch import nn\nprint('hello')\nnet = nn.Sequential(nn.Linear(8, 4), nn.Linear({}, 2))\n"
+    Path("wrong.py").write_text(source.format(5))
+    shown = run("wrong.py:net -i 2,8 --diff")
+    assert shown.exit_code == 1 and Path("wrong.py").read_text() == source.format(5)
+    assert shown.stdout.startswith("--- a/wrong.py") and shown.stderr.count("hello") <= 1
+    fixed = run("wrong.py:net -i 2,8 --fix")
+    assert fixed.exit_code == 0 and "No problems found" in fixed.stdout
+    assert f"+{Path('wrong.py').read_text().splitlines()[-1]}" in shown.stdout

@@ -65,3 +65,15 @@ def test_a_cpu_snapshot_still_passes_and_is_not_rewritten(pytester):
     pytester.runpytest().assert_outcomes(passed=1)
     pytester.runpytest("--shapecheck-update")
     assert snapshot.read_bytes() == (RELEASED / "snapshot_cpu.json").read_bytes()
+
+
+def test_a_cuda_snapshot_says_why_its_peak_moved_until_it_is_updated(pytester):
+    snapshot = with_snapshot(pytester, "cuda")
+    result = pytester.runpytest()
+    result.assert_outcomes(failed=1)
+    assert "CUDA peaks now include workspaces" in result.stdout.str()
+    pytester.runpytest("--shapecheck-update")
+    snapshot.write_text(snapshot.read_text().replace('"memory": ', '"memory": 1'))
+    result = pytester.runpytest()
+    result.assert_outcomes(failed=1)
+    assert "workspaces" not in result.stdout.str()
