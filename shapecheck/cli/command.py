@@ -26,7 +26,8 @@ class _Command(click.Command):
     def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> Any:
         args = sys.argv[1:] if args is None else args
         if list(args[:1]) == ["run"]:
-            return run.main(args[1:], **settings | {"prog_name": "shapecheck run"})
+            settings["prog_name"] = "shapecheck run"
+            return run.main(args[1:], **settings)
         return super().main(args, *rest, **settings)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

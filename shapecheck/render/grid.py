@@ -20,6 +20,8 @@ _ROOMY_NAME, _NARROW_NAME = 40, 24  # names are cut to these widths before more 
 
 
 class _Column(NamedTuple):
+    """A header and its cells."""
+
     header: str
     cells: Sequence[str]
     align: str = "right"
@@ -30,6 +32,8 @@ class _Column(NamedTuple):
 
 
 class _Label(NamedTuple):
+    """The first cell of a row: the layer's name within the tree."""
+
     branches: str
     name: str
     type: str

@@ -13,6 +13,8 @@ SCREEN_ROWS = 40
 
 
 class Line(NamedTuple):
+    """A row that is shown, and its place in the tree."""
+
     row: Row
     branches: str  # what is drawn before the name: "│ └ "
     is_open: bool
@@ -54,6 +56,8 @@ def _faults(report: Report) -> Iterator[int]:
 
 
 class _Walk(NamedTuple):
+    """Lists the rows down to a depth, and to the wanted layers."""
+
     tree: LayerTree
     depth: int
     wanted: set[int]  # layers to open at any depth

@@ -26,6 +26,8 @@ SEVERITIES: dict[Severity, str] = {
 
 
 class Rule(NamedTuple):
+    """A rule, as its file's name and folder declare it."""
+
     name: str
     severity: Severity
     path: Path

@@ -16,6 +16,8 @@ FIGURES = {
 
 
 class Budget(NamedTuple):
+    """One total against its limit."""
+
     figure: str  # a key of FIGURES
     used: int
     limit: int
@@ -32,6 +34,8 @@ class Budget(NamedTuple):
 
 
 class CheckpointTrial(NamedTuple):
+    """Whether the weights in a file load into the model."""
+
     file: str
     loads: bool
 
@@ -58,6 +62,8 @@ class LayerChange(NamedTuple):
 
 @dataclass(frozen=True)
 class Diff:
+    """All that differs from a baseline or a snapshot."""
+
     totals: tuple[Change, ...] = ()
     context: tuple[Change, ...] = ()  # inputs, outputs, mode and the other settings
     layers: tuple[LayerChange, ...] = ()

@@ -187,7 +187,8 @@ def test_what_follows_two_dashes_reaches_the_file():
 
 
 def test_diff_prints_the_edit_that_fix_makes():
-    source = "from torch import nn\nprint('hello')\nnet = nn.Sequential(nn.Linear(8, 4), nn.Linear({}, 2))\n"
+    source = "from torch import nn\nprint('hello')\n"
+    source += "net = nn.Sequential(nn.Linear(8, 4), nn.Linear({}, 2))\n"
     Path("wrong.py").write_text(source.format(5))
     shown = run("wrong.py:net -i 2,8 --diff")
     assert shown.exit_code == 1 and Path("wrong.py").read_text() == source.format(5)
