@@ -19,6 +19,7 @@ from torch import nn
 
 from shapecheck._compat.patches import Function, Patches, patched
 from shapecheck.errors import CannotCheckError
+from shapecheck.integrations import bitsandbytes
 from shapecheck.integrations.weights import NOT_DOWNLOADED, NoMismatch, fill_empty, one_device
 from shapecheck.trace.values import VALUE
 
@@ -41,10 +42,14 @@ def _with_one_device(session: ScriptSession, options: dict[str, Any]) -> dict[st
     return options | {"device_map": {"": one_device(session, options["device_map"])}}
 
 
-def _refuse_quantizing(quantizer: Any) -> None:
-    """A checkpoint that is quantized already gets its final layers before it is read."""
-    if quantizer is not None and not quantizer.pre_quantized:
-        method = type(quantizer.quantization_config).__name__
+def _quantize(model: nn.Module, quantizer: Any, device: Any, dtype: torch.dtype | None) -> None:
+    """By other methods, a checkpoint that is quantized already needs only its empty layers."""
+    if quantizer is None:
+        return
+    method = type(quantizer.quantization_config).__name__
+    if method == "BitsAndBytesConfig":
+        bitsandbytes.quantize_empty(model, device, dtype or torch.float16)
+    elif not quantizer.pre_quantized:
         raise CannotCheckError(f"{method} changes the weights as they load, in a way not modelled")
 
 
@@ -85,9 +90,10 @@ def _read_files(session: ScriptSession, original: Function, *args: Any, **kwargs
             (dtype for glob, dtype in plan if re.search(glob.replace("*", ".*"), name)), None
         )
 
-    _refuse_quantizing(settings.hf_quantizer)
+    device = one_device(session, settings.device_map)
+    _quantize(model, settings.hf_quantizer, device, settings.dtype)
     tied = set(model.all_tied_weights_keys)  # a file lacks these, and transformers then ties them
-    fill_empty(model, one_device(session, settings.device_map), dtype_of, skip=tied)
+    fill_empty(model, device, dtype_of, skip=tied)
     is_adapter = given.get("expected_keys") is not None
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = True
@@ -107,8 +113,9 @@ def _read_files_in_version_4(session: ScriptSession, given: dict[str, Any]) -> A
         exact = given.get("keep_in_fp32_regex")
         return torch.float32 if exact and exact.search(name) else None
 
-    _refuse_quantizing(given.get("hf_quantizer"))
-    fill_empty(given["model"], one_device(session, given.get("device_map")), dtype_of)
+    device = one_device(session, given.get("device_map"))
+    _quantize(given["model"], given.get("hf_quantizer"), device, given.get("dtype"))
+    fill_empty(given["model"], device, dtype_of)
     return given["model"], [], [], [], None, []
 
 
@@ -134,8 +141,9 @@ def _read_diffusers(session: ScriptSession, original: Function, *args: Any, **kw
             return None
         return torch.float32 if exact.intersection(name.split(".")) else given.get("dtype")
 
-    _refuse_quantizing(given.get("hf_quantizer"))
-    fill_empty(given["model"], one_device(session, given.get("device_map")), dtype_of)
+    device = one_device(session, given.get("device_map"))
+    _quantize(given["model"], given.get("hf_quantizer"), device, given.get("dtype"))
+    fill_empty(given["model"], device, dtype_of)
     return given["model"], [], [], [], None, []
 
 
