@@ -31,8 +31,7 @@ def summarise(
         ]
     parameters = [weight for weight in trace.weights if weight.is_parameter]
     assumptions = [*inferred_dtypes(plan), *_guesses(trace), *trace.assumptions]
-    if memory.spread:
-        assumptions.append(memory.spread.assumption)
+    assumptions += memory.assumptions
     return Report(
         model=name,
         mode="train" if trace.training else "eval",

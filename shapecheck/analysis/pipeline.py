@@ -9,19 +9,26 @@ from typing import Any
 
 from torch import nn
 
+from shapecheck.analysis.configuration import configured, settings
+from shapecheck.analysis.expectations import _definition
 from shapecheck.analysis.figures import summarise
 from shapecheck.analysis.request import plan_for, refuse_misread_run
+from shapecheck.config.cards import Card
 from shapecheck.config.options import Options
-from shapecheck.cost.fit import doubts_about_the_batch, largest_batch
+from shapecheck.cost.fit import doubts_about_the_batch, largest_size
 from shapecheck.cost.memory import Hardware
 from shapecheck.cost.optimizer import optimizer_name
+from shapecheck.integrations import custom_kernels
 from shapecheck.ir.batch import batch_name
 from shapecheck.report import Report
-from shapecheck.rules import find_mistakes
+from shapecheck.rules import Examined, find_mistakes
+from shapecheck.rules.errors import out_of_memory
+from shapecheck.trace import Plan
 from shapecheck.trace.guards import collector_paused
 from shapecheck.trace.inputs import inputs_in
 
 
+@custom_kernels.replaced()
 def examine(
     model: nn.Module,
     inputs: Sequence[Any],
@@ -32,13 +39,11 @@ def examine(
     file: str | None = None,
 ) -> Report:
     optimizer_name(options.optimizer)
-    plan = plan_for(model, inputs, kwargs, options)
-    hardware = Hardware(options.device, options.optimizer, options.strategy, options.devices)
+    plan, hardware = configured(plan_for(model, inputs, kwargs, options), options)
     live_optimizer = None if isinstance(options.optimizer, str) else options.optimizer
     name = name or type(model).__name__
     check = partial(find_mistakes, file=file, optimizer=live_optimizer, ignore=options.ignore)
-    given = inputs_in((plan.args, plan.kwargs, plan.target))
-    if options.dim or any(one.dims for one in given):
+    if options.dim or _named_dimensions(plan):
         from shapecheck.analysis.named_sizes import examine_named  # it imports sympy
 
         examined, report = examine_named(name, plan, options, hardware, check)
@@ -47,13 +52,50 @@ def examine(
             examined = check(plan)
             report = summarise(name, examined, hardware)
     refuse_misread_run(plan, examined.trace)
+    report = replace(report, settings={**report.settings, **settings(options)})
     if options.gpu and report.complete:
-        from shapecheck.analysis.timing import with_time
-
-        report = with_time(report, examined.trace, examined.plan, options, options.gpu)
+        report = _on_card(report, examined, options, options.gpu, file)
     if options.fit is not None and report.complete and not report.repaired:
-        batch = batch_name([one.dims for one in given])
-        fit = largest_batch(examined.plan, hardware, options.fit, report.memory, batch)
-        unsure = () if batch else doubts_about_the_batch(examined.trace)
-        report = replace(report, fit=fit, assumptions=(*report.assumptions, *unsure))
+        report = _with_fit(report, examined, hardware, options.fit, options.vary)
     return report
+
+
+def _dims(plan: Plan) -> list[tuple[int | str, ...]]:
+    return [one.dims for one in inputs_in((plan.args, plan.kwargs, plan.target))]
+
+
+def _named_dimensions(plan: Plan) -> set[str]:
+    return {size for dims in _dims(plan) for size in dims if isinstance(size, str)}
+
+
+@collector_paused()
+def _on_card(
+    report: Report, examined: Examined, options: Options, card: Card, file: str | None
+) -> Report:
+    from shapecheck.analysis.timing import with_time
+
+    trace, plan = examined.trace, examined.plan
+    report = with_time(report, trace, plan, options, card)
+    if not out_of_memory.exceeds(report.memory, card) or out_of_memory.RULE in options.ignore:
+        return report
+    if chosen := sorted(_named_dimensions(plan) - options.dim.keys()):  # by us, not by the user
+        doubt = f"this size of {' and '.join(chosen)} does not fit the {card.name}"
+        return replace(report, assumptions=(*report.assumptions, doubt))
+
+    from shapecheck.analysis.remedies import Search
+
+    advice = () if report.repaired else Search(plan, trace, options, card).advice()
+    found = out_of_memory.finding(report.memory, card, advice)
+    file, line = _definition(plan.model, file)
+    found = replace(found, file=file, line=line)
+    notes_last = sorted((*report.findings, found), key=lambda each: each.severity == "note")
+    return replace(report, findings=tuple(notes_last))
+
+
+def _with_fit(
+    report: Report, examined: Examined, hardware: Hardware, limit: int, vary: str | None
+) -> Report:
+    batch = batch_name(_dims(examined.plan))
+    fit = largest_size(examined.plan, examined.trace, hardware, limit, batch, vary)
+    unsure = () if batch or vary else doubts_about_the_batch(examined.trace)
+    return replace(report, fit=fit, assumptions=(*report.assumptions, *unsure))

@@ -31,6 +31,8 @@ _COMMON: dict[str, tuple[type[Optimizer], dict[str, Any]]] = {
     "adam": (torch.optim.Adam, {}),
     "sgd": (torch.optim.SGD, {}),
     "sgd-momentum": (torch.optim.SGD, {"momentum": 0.9}),
+    "adamw-fused": (torch.optim.AdamW, {"fused": True}),
+    "adam-fused": (torch.optim.Adam, {"fused": True}),
     "adamw-8bit": (torch.optim.AdamW, {_EIGHT_BIT: True}),
     "adam-8bit": (torch.optim.Adam, {_EIGHT_BIT: True}),
 }

@@ -40,9 +40,9 @@ class Time:
 
 
 def duration(ms: float) -> str:
-    """In the largest unit of which there are at least two: "38.2 ms", "90 min", "3.5 days"."""
+    """In the largest unit that suits it: "38.2 ms", "90 min", "3.5 days"."""
     for unit, length in _UNITS_MS.items():
-        if ms >= 2 * length:
+        if ms >= (length if unit == "s" else 2 * length):
             return f"{three_digits(ms / length)} {unit}"
     return f"{three_digits(ms)} ms" if ms >= 1 else f"{three_digits(1000 * ms)} µs"
 
