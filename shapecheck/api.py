@@ -33,6 +33,13 @@ class Analysis(Report):
             raise CannotCheckError("a copied or unpickled report has no graph")
         return self.details.graph
 
+    @property
+    def graph_module(self) -> torch.fx.GraphModule:
+        """A module on the model's own weights that computes `forward` at the traced shapes."""
+        if self.details is None:
+            raise CannotCheckError("a copied or unpickled report has no graph")
+        return self.details.graph_module
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy, or a report sent to another process, leaves the run and its graph behind."""
         return vars(self) | {"details": None}

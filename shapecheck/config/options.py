@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from shapecheck.config.optimizers import OptimizerList
 from shapecheck.config.quantities import parse_bytes, parse_count
 from shapecheck.errors import CannotCheckError
 from shapecheck.report import catalog
@@ -198,9 +199,11 @@ def _optimizer(value: object) -> object:
         value = value.__name__
     if isinstance(value, str):
         return value.strip().lower()
+    if isinstance(value, list | tuple) and value and all(hasattr(x, "param_groups") for x in value):
+        return OptimizerList(value)
     if not hasattr(value, "param_groups"):
         kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-        raise CannotCheckError(f"expected a name or one live optimizer, got {kind}")
+        raise CannotCheckError(f"expected a name, a live optimizer or a list of them, got {kind}")
     return value
 
 

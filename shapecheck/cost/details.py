@@ -12,7 +12,7 @@ from shapecheck.cost.layers import LayerTable
 from shapecheck.cost.memory import MemoryUse
 from shapecheck.ir.graph import Trace, Value
 from shapecheck.report import FlowNode, Moment, TensorSpec
-from shapecheck.trace.fx_export import fx_graph
+from shapecheck.trace.fx_export import fx_graph, fx_graph_module
 
 
 class RunDetails:
@@ -33,6 +33,10 @@ class RunDetails:
     @cached_property
     def graph(self) -> torch.fx.Graph:
         return fx_graph(self.trace)
+
+    @cached_property
+    def graph_module(self) -> torch.fx.GraphModule:
+        return fx_graph_module(self.trace)
 
     @cached_property
     def timeline(self) -> Sequence[Moment]:
