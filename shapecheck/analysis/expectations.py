@@ -30,7 +30,7 @@ def review(
     if options.baseline:
         report = replace(report, diff=_since(options.baseline, report, name))
     if found := [finding for finding in found if finding.rule not in options.ignore]:
-        file, line = _definition(model, file)
+        file, line = definition(model, file)
         placed = (replace(finding, file=file, line=line) for finding in found)
         notes_last = sorted((*report.findings, *placed), key=lambda each: each.severity == "note")
         report = replace(report, findings=tuple(notes_last))
@@ -53,7 +53,7 @@ def _since(baseline: Path, report: Report, name: str | None) -> Diff:
         return Diff(caveats=(str(error),))
 
 
-def _definition(model: nn.Module, file: str | None) -> tuple[str | None, int | None]:
+def definition(model: nn.Module, file: str | None) -> tuple[str | None, int | None]:
     """The line of the model's class, if the user wrote it; or else just the file they named."""
     try:
         source = inspect.getfile(type(model))

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from shapecheck.analysis.configuration import configured, settings
-from shapecheck.analysis.expectations import _definition
+from shapecheck.analysis.expectations import definition
 from shapecheck.analysis.figures import summarise
 from shapecheck.analysis.request import plan_for, refuse_misread_run
 from shapecheck.config.cards import Card
@@ -86,7 +86,7 @@ def _on_card(
 
     advice = () if report.repaired else Search(plan, trace, options, card).advice()
     found = out_of_memory.finding(report.memory, card, advice)
-    file, line = _definition(plan.model, file)
+    file, line = definition(plan.model, file)
     found = replace(found, file=file, line=line)
     notes_last = sorted((*report.findings, found), key=lambda each: each.severity == "note")
     return replace(report, findings=tuple(notes_last))

@@ -62,7 +62,7 @@ class _Command(click.Command):
 @click.option("--target", metavar="SPEC", help="The loss's target. Default: inferred.")
 @click.option("--device", metavar="cuda|cpu", help="Whose memory to describe. Default: cuda.")
 @click.option("--precision", metavar="NAME", help="32, bf16-mixed, 16-mixed, bf16-true or 16-true.")
-@click.option("--optimizer", metavar="NAME", help="adamw (default), adam, sgd, sgd-momentum, ...")
+@click.option("--optimizer", metavar="NAME", help="adamw (default), adamw-8bit, adam, sgd, ...")
 @click.option("--accumulate", metavar="N", help="Accumulate gradients over N batches.")
 @click.option(
     "--checkpointing", is_flag=True, default=None, help="Recompute each repeated block in backward."

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
-from shapecheck.cost.details import RunDetails
+from shapecheck.cost.flow import flow_of
 from shapecheck.cost.layers import LayerTable
 from shapecheck.dry_run import steps
 from shapecheck.dry_run.steps import Step
 from shapecheck.ir.events import Forward
 from shapecheck.ir.graph import Call, Failure, Trace, Value
-from shapecheck.report import Layer, Report
+from shapecheck.report import FlowNode, Layer, Report
 from shapecheck.report.script import ScriptModel
 from shapecheck.rules.script.history import History
 
@@ -42,7 +42,7 @@ def _report(history: History, step: Step, failure: Failure | None) -> Report:
     has_failed = step.forward.has_failed
     with steps.viewing(history, step, failure if has_failed else None) as trace:
         layers = LayerTable(trace, _saved(trace))
-        flow = RunDetails(trace, layers, None, Value.summary).flow  # type: ignore[arg-type]
+        flow = flow_of(trace, layers)
     parameters = [weight for weight in trace.weights if weight.is_parameter]
     return Report(
         model=type(trace.model).__name__,
@@ -90,8 +90,23 @@ def _joined(owner: str, kind: str, parts: dict[str, Report]) -> Report:
         macs=sum(report.macs for report in reports),
         other_flops=sum(report.other_flops for report in reports),
         layers=(_total(kind, reports), *rows),
-        details=None,
+        details=SimpleNamespace(flow=_joined_flow(outermost)),
     )
+
+
+def _joined_flow(parts: Mapping[str, Report]) -> list[FlowNode]:
+    """One graph after another: what the script does between the parts is not the model's."""
+    flow: list[FlowNode] = []
+    first_row = 1
+    for path, part in parts.items():
+        first_node = len(flow)
+        for node in part.details.flow if part.details else ():
+            sources = tuple(each._replace(maker=first_node + each.maker) for each in node.sources)
+            layer = None if node.layer is None else first_row + node.layer
+            label = node.label if node.kind == "operator" else f"{path} {node.label}"
+            flow.append(node._replace(label=label, layer=layer, sources=sources))
+        first_row += len(part.layers)
+    return flow
 
 
 def _total(kind: str, reports: Sequence[Report]) -> Layer:
@@ -105,4 +120,5 @@ def _total(kind: str, reports: Sequence[Report]) -> Layer:
         total_params=sum(row.total_params for row in tops),
         total_macs=sum(row.total_macs for row in tops),
         total_saved_bytes=sum(row.total_saved_bytes for row in tops),
+        total_time_ms=sum(row.total_time_ms or 0 for row in tops) or None,
     )

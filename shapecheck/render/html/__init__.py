@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from shapecheck.render.tree import LayerTree
 from shapecheck.report import Finding, Moment, Report
 
 if TYPE_CHECKING:
-    from shapecheck.report.script import ScriptReport
+    from shapecheck.report.script import ScriptModel, ScriptReport
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -68,20 +69,17 @@ def _sections(report: Report | ScriptReport, is_page: bool) -> Iterator[Content]
     words = overview(report)
     verdict = tag(f"p.verdict.{words.verdict.style}", words.verdict.text)
     yield tag("header", _heading("h1", words.title, words.conditions), verdict)
-    linked: set[int] = set()
     if isinstance(report, Report):
+        flows = [_flow(report, report.findings)]
         timeline = report.details.timeline if report.details else ()
-        flow = _flow(report, report.findings)
-        linked = {fault.number for fault in flow.all_faults if is_page}
-        body = [_panels(report, flow, _memory(report, timeline, is_page), is_page)]
+        body = [_panels(report, flows[0], _memory(report, timeline, is_page), is_page)]
     else:
+        flows = [_flow(model.report, _about(model, report)) for model in report.models]
         body = _memory(report, report.timeline, is_page)
-    for model in words.models:
-        heading = _heading("h2", model.title, model.conditions)
-        body += [
-            tag("header", heading),
-            _panels(model.report, _flow(model.report, ()), [], is_page),
-        ]
+        for section, flow in zip(words.models, flows, strict=True):
+            heading = _heading("h2", section.title, section.conditions)
+            body += [tag("header", heading), _panels(section.report, flow, [], is_page)]
+    linked = {fault.number for flow in flows for fault in flow.all_faults if is_page}
     for number, finding in enumerate(report.findings):
         yield finding_card(finding, number if number in linked else None)
     if words.caveat:
@@ -109,6 +107,19 @@ def _review(report: Report | ScriptReport) -> Iterator[summary.Remarks]:
 
 def _flow(report: Report, findings: Sequence[Finding]) -> Flow:
     return Flow(report.details.flow if report.details else (), LayerTree(report.layers), findings)
+
+
+def _about(model: ScriptModel, report: ScriptReport) -> list[Finding]:
+    """The script's findings, each placed at its layer if no other model has one of that name.
+
+    A finding's node is in the step that showed it, which may not be the step that is drawn.
+    """
+    others = (other.report for other in report.models if other is not model)
+    shared = {layer.name for other in others for layer in other.layers}
+    return [
+        replace(finding, node=None, module=None if finding.module in shared else finding.module)
+        for finding in report.findings
+    ]
 
 
 def _memory(
