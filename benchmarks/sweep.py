@@ -23,7 +23,7 @@ import torch
 import shapecheck
 from shapecheck.ir.sites import OWNERS, USER
 
-BATCH, LENGTH = 2, 24
+BATCH, LENGTH = 2, 14
 DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers")
 SIZE_WORDS = "zepto|atto|femto|pico|nano|tiny|mini|small|medium|base|large|huge|giant|gigantic"
 
@@ -43,7 +43,7 @@ def timm_case(name):
     import timm
 
     size = timm.models.get_pretrained_cfg(name).input_size
-    return lambda: timm.create_model(name), [(BATCH, *size)], {}
+    return lambda: timm.create_model(name), [{"x": (BATCH, *size)}]
 
 
 def transformers_cases(sample):
@@ -61,7 +61,7 @@ def transformers_case(name):
         shorten(part)
     kind = transformers.MODEL_MAPPING[type(config)]
     kind = kind[0] if isinstance(kind, tuple) else kind
-    return lambda: kind(config).train(), [], transformers_inputs(kind, config)
+    return lambda: kind(config).train(), transformers_inputs(kind, config)
 
 
 def shorten(config):
@@ -75,26 +75,27 @@ def shorten(config):
 
 
 def transformers_inputs(kind, config):
+    """Inputs to try in turn, since models of sound and video differ in their order of axes."""
     takes = inspect.signature(kind.forward).parameters
     vision = getattr(config, "vision_config", None) or config
     side = getattr(vision, "image_size", None) or 224
     sides = tuple(side) if isinstance(side, list | tuple) else (side, side)
-    frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
-    mels = getattr(config, "num_mel_bins", 80)
-    ids = f"{BATCH},{LENGTH}:int64"
-    offered = {
-        "input_ids": {"input_ids": ids, "attention_mask": ids},
-        "pixel_values": {
-            "pixel_values": (BATCH, *frames, getattr(vision, "num_channels", 3), *sides)
-        },
-        "input_values": {"input_values": (BATCH, 16_000)},
-        "input_features": {"input_features": (BATCH, mels, 3000)},
+    image = getattr(vision, "num_channels", 3), *sides
+    audio = getattr(config, "encoder_config", None) or config
+    mels = getattr(audio, "num_mel_bins", 80)
+    shapes = {
+        "pixel_values": [image, (getattr(vision, "num_frames", 2), *image)],
+        "input_values": [(16_000,), (1, 15_360), (1024, mels)],
+        "input_features": [(mels, 3000), (200, mels)],
     }
-    inputs = dict(offered.get(kind.main_input_name, {}))
-    if "return_loss" in takes and "pixel_values" in takes:  # two towers, as in CLIP
-        inputs |= offered["input_ids"] | offered["pixel_values"]
-    inputs["decoder_input_ids"] = f"{BATCH},{LENGTH // 2}:int64"
-    return {name: shape for name, shape in inputs.items() if name in takes}
+    ids = f"{BATCH},{LENGTH}:int64"
+    text, main = {"input_ids": ids, "attention_mask": ids}, kind.main_input_name
+    choices = [{main: (BATCH, *shape)} for shape in shapes.get(main, ())] or [text]
+    both = text | {"pixel_values": (BATCH, *image)}  # two towers, as in CLIP
+    choices.insert(0 if "return_loss" in takes else len(choices), both)
+    reply = {"decoder_input_ids": f"{BATCH},{LENGTH // 2}:int64"}
+    fitted = ({k: v for k, v in (choice | reply).items() if k in takes} for choice in choices)
+    return list({str(inputs): inputs for inputs in fitted if inputs}.values())
 
 
 def take_for_users(library):
@@ -104,18 +105,30 @@ def take_for_users(library):
 
 
 def checked(name, case):
+    """The report for the first inputs that get to the end, or else for the first of them."""
     try:
-        factory, inputs, kwargs = case()
+        factory, choices = case()
     except Exception as error:  # not every architecture has a default configuration
         print(f"skip  {name}: {error!r:.200}", flush=True)
         return None
-    try:
-        return shapecheck.analyze(factory, *inputs, kwargs=kwargs, mode="train")
-    except shapecheck.CannotCheckError as error:
-        print(f"skip  {name}: {error!r:.200}", flush=True)
-    except Exception:
-        print(f"CRASH  {name}: {traceback.format_exc(-3)}", flush=True)
-    return None
+    reports, reason = [], "no inputs are known for it"
+    for inputs in choices:
+        args, kwargs = ([inputs["x"]], {}) if "x" in inputs else ([], inputs)
+        try:
+            reports.append(shapecheck.analyze(factory, *args, kwargs=kwargs, mode="train"))
+        except shapecheck.CannotCheckError as error:
+            reason = f"{error!r:.200}"
+        except Exception:
+            print(f"CRASH  {name}: {traceback.format_exc(-3)}", flush=True)
+        if reports and not has_error(reports[-1]):
+            return reports[-1]
+    if not reports:
+        print(f"skip  {name}: {reason}", flush=True)
+    return next(iter(reports), None)
+
+
+def has_error(report):
+    return any(found.severity == "error" for found in report.findings)
 
 
 def main():
@@ -137,7 +150,7 @@ def main():
         if (report := checked(name, case)) is None:
             outcomes["not checked"] += 1
             continue
-        stops = any(found.severity == "error" for found in report.findings)
+        stops = has_error(report)
         outcomes["stopped by an error" if stops else "followed"] += 1
         for found in report.problems[:1] if stops else report.problems:
             where = f"{Path(found.file or '').name}:{found.line}"

@@ -61,6 +61,8 @@ def _convolution(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
 
 @transfers_first("batch_norm", "instance_norm", "group_norm", "local_response_norm")
 def _channel_norm(flow: AxisFlow, call: Call, layout: Layout) -> list[Layout]:
+    if len(layout) < 2:  # only an empty tensor gets this far
+        return [layout]
     if any(value.weight for value in call.inputs[1:]):
         _through_weights(flow, call, call.inputs[0], 1)
     if call.name != "batch_norm":
@@ -106,13 +108,14 @@ def _windows(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
 
 
 @transfers_first("embedding", "embedding_bag")
-def _embedding(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
+def _embedding(flow: AxisFlow, call: Call, layout: Layout) -> list[Layout] | None:
     ids, result = call.inputs[0], call.outputs[0]
     if ids.dtype.is_floating_point or (call.name == "embedding_bag" and ids.ndim != 2):
         return None
     if call.name == "embedding_bag":
         flow.use("reduce", call, ids, [1])
-    return (*layout[: result.ndim - 1], new_axis("features", result, result.ndim - 1))
+    # With `max_norm`, the table is an output too.
+    return [(*layout[: result.ndim - 1], new_axis("features", result, result.ndim - 1))]
 
 
 @transfers_first(*families.RECURRENT)

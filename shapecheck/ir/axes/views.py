@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from shapecheck.ir import families
 from shapecheck.ir.arguments import argument, arguments, permutation, reduced_axes, softmax_axis
@@ -18,6 +19,7 @@ from shapecheck.ir.axes.factors import (
     is_copies_of,
     new_axis,
     regrouped,
+    size_of,
 )
 from shapecheck.ir.axes.flow import AxisFlow, Operand, Role, transfers, transfers_first
 from shapecheck.ir.graph import Call, Value
@@ -41,7 +43,7 @@ def _elementwise(flow: AxisFlow, call: Call) -> Layout | None:
     shape = result.spec.shape
     if len(inputs) == 1 and inputs[0].spec.shape == shape:
         return flow.layouts[inputs[0]]
-    if call.name in ("expand_as", "to", "type_as"):  # the second operand gives no values
+    if call.name in ("expand_as", "to", "type_as", "prelu"):  # the second operand is not broadcast
         inputs = inputs[:1]
     operands = broadcast(flow, inputs, len(shape))
     if not operands:
@@ -67,7 +69,7 @@ def _reshape(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
     old, new = call.inputs[0].spec, call.outputs[0].spec
     if old.shape == new.shape:
         return layout
-    if old.dtype is not new.dtype or 0 in new.shape:
+    if not 0 < new.numel == size_of(chain(*layout)):  # it is empty, or viewed as another dtype
         return None
     layout, tears = regrouped(layout, new.shape, call.outputs[0])
     if tears:
