@@ -29,6 +29,9 @@ from shapecheck.trace.inputs import inputs_in
 
 UNKNOWN = "?"
 
+_PATIENCE = 100_000  # torch calls in all the runs of a search: a few seconds
+_FEWEST_RUNS = 6
+
 
 @collector_paused()  # each probe lives to the end, so a search for garbage would find none
 def examine_named(
@@ -48,6 +51,10 @@ def examine_named(
         totals = _totals(formulas.macs[examined.trace.root])
         remarks = [*remarks, *_what_is_missing(report, totals)]
     return examined, replace(report, named=NamedSizes(dict(answer.sizes), totals, tuple(remarks)))
+
+
+class _HopelessError(Exception):
+    """A long search has found no formula for the total."""
 
 
 class _Answer(NamedTuple):
@@ -90,11 +97,33 @@ class _Search:
         region = self._accepted(anchor, cursory=True)
         if not region.is_unlimited or self._mind_the_batch(anchor, region) != (anchor, None):
             return None
-        formulas = self._inference(examined).proportional(region)
+        formulas = self._inference(examined.trace).proportional(region)
         return formulas and _Answer(examined, sizes, formulas)
 
     def in_full(self, usual: Sizes) -> _Answer:
         chosen, anchor = choose_sizes(self.prober, usual, self.options.dim, self.batch)
+        if anchor:
+            self.prober.after_a_run = partial(self._stop_if_hopeless, anchor)
+        try:
+            return self._around(chosen, anchor)
+        except _HopelessError:
+            remark = (
+                f"{len(self.prober.probes)} runs gave no formula for the total MACs, so the search "
+                "was ended: there are no formulas, and other sizes may not work"
+            )
+            return _Answer(self.checked_at(chosen.sizes), chosen.sizes, None, [remark])
+
+    def _stop_if_hopeless(self, anchor: Probe) -> None:
+        """Once a search has grown long, it goes on only if it has a formula to show for it."""
+        prober = self.prober
+        if prober.work < _PATIENCE or len(prober.probes) < _FEWEST_RUNS or anchor.trace is None:
+            return
+        prober.after_a_run = lambda: None
+        alike = [probe for probe in prober.probes if probe.runs and probe.path == anchor.path]
+        if not self._inference(anchor.trace).sees_a_total(alike):
+            raise _HopelessError
+
+    def _around(self, chosen: Probe, anchor: Probe | None) -> _Answer:
         accepted = self._accepted(anchor) if anchor else None
         chosen, fixed = self._mind_the_batch(chosen, accepted)
         examined = self.checked_at(chosen.sizes)
@@ -104,12 +133,12 @@ class _Search:
         if accepted is None or chosen is not anchor or examined.trace.failure or examined.repaired:
             remarks.append("there are no formulas, since the model does not work at the sizes used")
             return _Answer(examined, chosen.sizes, None, remarks)
-        formulas, valid = self._inference(examined).widest(accepted)
+        formulas, valid = self._inference(examined.trace).widest(accepted)
         remarks += conditions.formula_limits(valid, accepted)
         return _Answer(examined, chosen.sizes, formulas, remarks)
 
-    def _inference(self, examined: Examined) -> Inference:
-        return Inference(examined.trace, _typed_dims(examined.trace, self.inputs), self.prober)
+    def _inference(self, trace: Trace) -> Inference:
+        return Inference(trace, _typed_dims(trace, self.inputs), self.prober)
 
     def _accepted(self, anchor: Probe, cursory: bool = False) -> Region:
         # Enough for a loop to turn a few times as often, but no more: each turn takes time.

@@ -17,6 +17,7 @@ class Alignment:
 
     def __init__(self, reference: Trace, other: Trace) -> None:
         self.shapes: dict[Value, tuple[int, ...]] = {}
+        self.reranked: list[Value] = []  # those whose partner has another number of axes
         self.scopes: dict[Scope, Scope] = {}
         self.macs: dict[Step, int] = {}
         self._pair_values(reference.inputs, other.inputs)
@@ -41,8 +42,10 @@ class Alignment:
     def _pair_values(self, ours: Sequence[Value], theirs: Sequence[Value]) -> None:
         for value, partner in zip(ours, theirs, strict=False):
             shape = partner.spec.shape
-            if value not in self.shapes and len(shape) == len(value.spec.shape):
-                self.shapes[value] = shape
+            if len(shape) == len(value.spec.shape):
+                self.shapes.setdefault(value, shape)
+            elif len(ours) == len(theirs):
+                self.reranked.append(value)
 
 
 def _partners(ours: Scope, theirs: Scope) -> Sequence[Step | None]:

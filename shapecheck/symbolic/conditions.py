@@ -11,6 +11,7 @@ from shapecheck.ir.graph import Call, Scope
 from shapecheck.ir.sites import Site
 from shapecheck.rules.source import function_of
 from shapecheck.rules.wording import listed
+from shapecheck.symbolic.calls import place_of
 from shapecheck.symbolic.expressions import Sizes
 from shapecheck.symbolic.probes import Probe
 from shapecheck.symbolic.region import Group, Region
@@ -95,8 +96,25 @@ def _fork(anchor: Probe, other: Probe) -> str:
         if test := _test_around(site):
             place = f"{PurePath(site.file).name}:{test.lineno}"
             return f"`{ast.unparse(test)}` ({place}) goes the other way {_where(anchor, other)}"
+    if not unshared and (call := _first_of_another_rank(anchor, other)):
+        where = f" ({call.site})" if call.site else ""
+        return f"{_where(anchor, other)}, `{call.name}`{where} gives another number of axes"
     near = f", near {unshared[0]}" if unshared else ""
     return f"{_where(anchor, other)}, the model takes another path{near}"
+
+
+def _first_of_another_rank(anchor: Probe, other: Probe) -> Call | None:
+    """One that returned its operand unchanged was not recorded, and so has no partner."""
+    ours, theirs = (
+        {place_of(call): call for call in probe.calls if call.outputs} for probe in (anchor, other)
+    )
+    for place, call in (ours | theirs).items():
+        if (
+            len({run[place].outputs[0].ndim if place in run else None for run in (ours, theirs)})
+            > 1
+        ):
+            return call
+    return None
 
 
 def _sites(probe: Probe) -> dict[Site, None]:

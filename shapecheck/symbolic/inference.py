@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property, partial
 from itertools import product
 
-from shapecheck.ir.graph import Trace
+from shapecheck.ir.graph import Trace, Value
 from shapecheck.symbolic.alignment import Alignment
 from shapecheck.symbolic.expressions import Sizes, is_product, kinks, next_steps
 from shapecheck.symbolic.formulas import Derivation, Evidence, Formulas, Typed
@@ -35,12 +35,16 @@ class Inference:
         """
         if any(len(probe.calls) != len(region.anchor.calls) for probe in region.members):
             return None
+        if not all(map(self._keeps_ranks, region.members)):
+            return None
         formulas = self._derived(region)
         axes = {axis for axes in set(formulas.axes.values()) for axis in axes}
         return formulas if not formulas.gaps and all(map(is_product, axes)) else None
 
     def widest(self, accepted: Region) -> tuple[Formulas, Region]:
         """Formulas for all the accepted sizes if there are any, or else for the anchor's branch."""
+        if not all(map(self._keeps_ranks, accepted.members)):
+            accepted = Region(self._prober, accepted.anchor, self._keeps_ranks)
         best = self._verified(accepted), accepted
         if not best[0].gaps:
             return best
@@ -53,6 +57,22 @@ class Inference:
                     break
         return best
 
+    def sees_a_total(self, probes: Iterable[Probe]) -> bool:
+        """Whether these runs suggest any formula for the total MACs."""
+        evidence = [*map(self._evidence, probes)]
+        return self._has_total(Derivation(self._trace, self._typed, evidence, {}).formulas)
+
+    def _keeps_ranks(self, probe: Probe) -> bool:
+        """A `squeeze` at a size of 1 takes no other path, yet no one shape covers both cases."""
+        if not probe.runs:
+            return False
+        reranked = self._evidence(probe).run.reranked
+        return not reranked or self._shown.isdisjoint(reranked)
+
+    @cached_property
+    def _shown(self) -> set[Value]:
+        return {value for scope in self._trace.scopes for value in (*scope.inputs, *scope.outputs)}
+
     def _has_total(self, formulas: Formulas) -> bool:
         return formulas.macs[self._trace.root] is not None
 
@@ -61,16 +81,18 @@ class Inference:
         anchor = accepted.anchor
         around = partial(Region, self._prober, anchor)
         if any(probe.path != anchor.path for probe in accepted.members):
-            yield around(lambda probe: probe.runs and probe.path == anchor.path)
+            yield around(lambda probe: self._keeps_ranks(probe) and probe.path == anchor.path)
         if has_total:
             return
         for factor in (2, 1 / 2):
-            local = self._verified(around(in_bounds=partial(_is_between, anchor.sizes, factor)))
+            local = self._verified(
+                around(self._keeps_ranks, partial(_is_between, anchor.sizes, factor))
+            )
             if self._has_total(local):
                 yield around(partial(self._bears_out, local))
 
     def _bears_out(self, formulas: Formulas, probe: Probe) -> bool:
-        return probe.runs and not formulas.copy().drop_refuted(self._evidence(probe))
+        return self._keeps_ranks(probe) and not formulas.copy().drop_refuted(self._evidence(probe))
 
     def _aligned(self, probe: Probe) -> Evidence:
         assert probe.trace is not None

@@ -6,7 +6,7 @@ import gc
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +21,7 @@ from shapecheck.symbolic.refusals import Refusal, refusal_in
 from shapecheck.trace import Input, Plan, follow
 
 _OVERFLOW = re.compile("overflow|too large to", re.IGNORECASE)
+_WORK_OF_A_GUESS = 10  # its stand-in values are computed for real
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,11 @@ class Probe:
         return self.trace.calls if self.trace else ()
 
     @property
+    def work(self) -> int:
+        """What it cost, in torch calls. Unlike a time, this is the same on every machine."""
+        return len(self.calls) + _WORK_OF_A_GUESS * len(self.trace.guesses if self.trace else ())
+
+    @property
     def failed_call(self) -> Call | None:
         return self.trace.failure.call if self.trace and self.trace.failure else None
 
@@ -71,13 +77,21 @@ class Prober:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.max_calls = plan.max_calls
+        self.work = 0  # of all the runs so far, in torch calls
+        self.after_a_run: Callable[[], None] = lambda: None  # it may raise, to end the search
         self._probes: dict[frozenset[tuple[str, int]], Probe] = {}
+
+    @property
+    def probes(self) -> list[Probe]:
+        return list(self._probes.values())
 
     def at(self, sizes: Sizes) -> Probe:
         key = frozenset(sizes.items())
         if key not in self._probes:
-            self._probes[key] = self._run(sizes)
+            probe = self._probes[key] = self._run(sizes)
             gc.collect(0)  # the run's own garbage only, which may hold real tensors
+            self.work += probe.work
+            self.after_a_run()
         return self._probes[key]
 
     def adopt(self, sizes: Sizes, trace: Trace, plan: Plan) -> Probe:

@@ -20,7 +20,8 @@ from shapecheck.symbolic.probes import Probe, Prober, quiet, resized
 _MISTAKES_AT_ANY_SIZE = frozenset(
     ["missing-flatten", "wrong-layout", "wrong-rank", "dtype-mismatch", "device-mismatch"]
 )
-_MOST_MOVES = 150  # to get past one failure
+_FEWEST_MOVES, _MOST_MOVES = 30, 150  # to get past one failure
+_MOST_WORK = 100_000  # of those moves, in torch calls: a few seconds
 _MODEST = 32
 _ROUND_STEPS = (16, 4)
 
@@ -56,7 +57,8 @@ def _climb(prober: Prober, start: Sizes, free: Sequence[str]) -> Probe:
     if best.trace is None:  # it may only be too large to follow
         best = prober.at({**start, **{name: min(start[name], _MODEST) for name in free}})
     while free and best.refusal:
-        moves = islice(Moves(prober, best, free), _MOST_MOVES)
+        affordable = max(_FEWEST_MOVES, _MOST_WORK // (best.work + 1))
+        moves = islice(Moves(prober, best, free), min(affordable, _MOST_MOVES))
         if _is_hopeless(prober, best):
             candidates = chain([best], moves) if _failed_linear(best) else ()
             return next(filter(_lacks_only_a_flatten, candidates), best)
