@@ -40,7 +40,7 @@ enter(
 )
 enter("var std var_mean std_mean linalg_vector_norm norm", by_miniature, other_flops=per_input(2))
 enter(
-    "_softmax _log_softmax _safe_softmax logsumexp native_layer_norm",
+    "_safe_softmax logsumexp native_layer_norm",
     by_miniature,
     other_flops=per_input(5),
 )
@@ -58,9 +58,19 @@ def _loss_backward(use: Use) -> Any:
     return by_miniature(use)
 
 
+def _softmax(use: Use) -> Any:
+    """CUDA alone can read float16 and write float32, with no copy between."""
+    x, axis, widens = use.args
+    if widens and use.device == "cuda" and x.dtype == torch.float16:
+        use = use._replace(args=(x._replace(dtype=torch.float32), axis, False))
+    return by_miniature(use)
+
+
 def _softmax_backward(use: Use) -> Any:
-    gradient, output = use.args[:2]
+    gradient, output, _, input_dtype = use.args
     require(gradient.shape == output.shape, "a {} gradient for {}", gradient.shape, output.shape)
+    if use.device == "cuda" and (gradient.dtype, input_dtype) == (torch.float32, torch.float16):
+        return dense(output.shape, input_dtype)
     return by_miniature(use)
 
 
@@ -130,6 +140,7 @@ def _top_k(x: Spec, k: int, axis: int = -1, *options: bool) -> tuple[Spec, Spec]
     return dense(shape[: x.ndim], x.dtype), dense(shape[: x.ndim], torch.int64)
 
 
+enter("_softmax _log_softmax", _softmax, other_flops=per_input(5))
 # These kernels trust their callers, so their rules check sizes before any miniature is run.
 enter(
     "_softmax_backward_data _log_softmax_backward_data", _softmax_backward, other_flops=per_input(5)

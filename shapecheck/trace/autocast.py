@@ -39,6 +39,11 @@ _FLOAT32_RESULT = frozenset(
     """prod softmax log_softmax cumprod cumsum sum linalg_vector_norm
     linalg_matrix_norm""".split()
 )
+# For float16, CUDA goes straight to these kernels, where meta tensors would first be copied.
+_WIDENING_SOFTMAXES = {
+    torch.ops.aten.softmax.int: torch.ops.aten._softmax.default,
+    torch.ops.aten.log_softmax.int: torch.ops.aten._log_softmax.default,
+}
 _RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
 _OTHER_SWITCH = {"cpu": "cuda", "cuda": "cpu"}
 _OPEN_SWITCHES = "_shapecheck_switches"  # the attribute of a `torch.autocast` that holds them
@@ -158,6 +163,9 @@ def _with_float32_result(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> A
     if _is_eligible(args[0]) and len(args) <= position and kwargs.get("dtype") is None:
         kwargs = {**kwargs, "dtype": torch.float32}
     with autocast_hook.hooked(None):
+        dtypes = args[0].dtype, args[position] if len(args) > position else kwargs.get("dtype")
+        if op in _WIDENING_SOFTMAXES and dtypes == (torch.float16, torch.float32):
+            return _WIDENING_SOFTMAXES[op](*args[:2], True)
         return op(*args, **kwargs)
 
 

@@ -149,7 +149,3 @@ def check_generator(generator: torch.Generator, label: torch.device | None) -> N
             f"the generator is on {where}, but the tensor on {label}: "
             f'make it with `torch.Generator("{label.type}")`'
         )
-
-
-def common_label(name: str, inputs: Sequence[Value]) -> torch.device | None:
-    return result_label(Call(0, print, name, inputs, {}, list(inputs), None, None, True))  # type: ignore[arg-type]

@@ -108,3 +108,17 @@ def test_torchs_switches_are_left_as_they_were():
     assert torch.get_autocast_dtype("cuda") == torch.float16
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.empty(2, 2, device="meta").mm(torch.empty(2, 2, device="meta")).itemsize == 4
+
+
+def test_a_float16_softmax_widens_with_no_copy_of_its_input():
+    def peak(precision):
+        model = nn.Sequential(nn.Linear(1, 1024), nn.Softmax(-1))
+        report = shapecheck.analyze(model, (1024, 1), mode="eval", precision=precision)
+        assert report.outputs[0].dtype == "float32"
+        return report.memory.peak
+
+    assert peak("bf16-mixed") - peak("16-mixed") == 4 * 1024 * 1024
+    trained = shapecheck.analyze(
+        nn.Sequential(nn.PReLU(), nn.LogSoftmax(-1)), (2, 3), precision="16-mixed"
+    )
+    assert trained.complete
