@@ -12,7 +12,7 @@ import torch
 
 from shapecheck import integrations
 from shapecheck._compat.patches import Patches
-from shapecheck.load.launcher import single_process
+from shapecheck.load.launcher import ONE_PROCESS
 from shapecheck.load.unattended import UNATTENDED
 from shapecheck.trace import building
 from shapecheck.trace.isolation.settings import torch_settings_restored
@@ -39,7 +39,7 @@ def loading(device: str, notes: list[str]) -> Iterator[ScriptSession]:
         stack.enter_context(integrations.applied(session))
         stack.enter_context(UNATTENDED.applied(notes))
         stack.enter_context(_SEEDS.applied())
-        stack.enter_context(single_process())
+        stack.enter_context(ONE_PROCESS.applied())
         stack.enter_context(building())
         try:
             yield session
@@ -53,7 +53,9 @@ def settings_restored() -> Iterator[None]:
         undo.callback(_restore_path, sys.path, list(sys.path))
         undo.callback(_restore_environment, dict(os.environ))
         undo.enter_context(torch_settings_restored())
-        undo.callback(_restore_logging, list(logging.root.handlers), logging.root.level)
+        undo.callback(_restore_logging, _log_handlers(), logging.root.level)
+        for name in ("stdout", "stderr", "excepthook"):
+            undo.callback(setattr, sys, name, getattr(sys, name))
         yield
 
 
@@ -70,9 +72,21 @@ def _restore_environment(environment: dict[str, str]) -> None:
     os.environ.update(environment.items() - os.environ.items())
 
 
-def _restore_logging(handlers: list[logging.Handler], level: int) -> None:
+def _log_handlers() -> set[tuple[logging.Logger, logging.Handler]]:
+    """The root's, and any that writes a file. A library that was imported keeps its others."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    return {
+        (logger, handler)
+        for logger in loggers
+        if isinstance(logger, logging.Logger)
+        for handler in logger.handlers
+        if logger is logging.root or isinstance(handler, logging.FileHandler)
+    }
+
+
+def _restore_logging(handlers: set[tuple[logging.Logger, logging.Handler]], level: int) -> None:
     """A handler left by the script's `basicConfig` would make the caller's own do nothing."""
-    for handler in set(logging.root.handlers) - set(handlers):
-        logging.root.removeHandler(handler)
+    for logger, handler in _log_handlers() - handlers:
+        logger.removeHandler(handler)
         handler.close()
     logging.root.setLevel(level)

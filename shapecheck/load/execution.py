@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
+import traceback
 from collections import Counter
 from collections.abc import MutableMapping
 from contextlib import ExitStack, suppress
@@ -87,7 +88,7 @@ class Execution:
         self._record(statement, cause)
         missing = Missing(explain(error), cause)
         # Training changes only the values of weights, so what the variables hold stays right.
-        trains = isinstance(error, Training) or self._would_train(statement)
+        trains = isinstance(error, Training) or self._would_train(statement, error)
         if not trains:
             self._leave_unfinished(statement.node, frame, missing)
         values = [
@@ -114,12 +115,14 @@ class Execution:
         key = first, reason.partition("\n")[0][:_LONGEST_REASON]
         self._passed_over.setdefault(key, {})[place] = None
 
-    def _would_train(self, statement: Statement) -> bool:
+    def _would_train(self, statement: Statement, error: BaseException) -> bool:
         """Whether a statement that failed was on its way to a backward. If the model's, stop."""
-        trains = self._statements.would_train(statement.node)
-        if trains and (not self.search.names or names.read(statement.node) & self.search.names):
-            self.search.stop_if_found(lambda model: True)
-        return trains
+        if not self._statements.would_train(statement.node):
+            return False
+        unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        given = [unwound[0].f_locals.get(name) for name in names.read(statement.node)]
+        self.search.stop_if_found(lambda model: any(model is each for each in given), unwound[1:])
+        return True
 
     def _leave_unfinished(self, node: ast.stmt, frame: FrameType, missing: Missing) -> None:
         """Mark the attributes and items that the statement did not get to set."""

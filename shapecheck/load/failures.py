@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from shapecheck.errors import CannotCheckError
-from shapecheck.load.missing import first_cause
+from shapecheck.load.missing import MissingError, first_cause
 from shapecheck.sandbox import refusal
 from shapecheck.sandbox.callers import is_library
 from shapecheck.support.files import shown
@@ -36,10 +36,12 @@ def explained(doing: str, notes: Iterable[str] = ()) -> Iterator[None]:
 
 def explain(error: BaseException, notes: Iterable[str] = ()) -> str:
     cause = first_cause(error)
-    lines = [summary(cause)]
-    for file, line in list(dict.fromkeys(_places(cause) + _places(error)))[:_MOST_CALLERS]:
-        text = linecache.getline(file, line).strip()
-        lines.append(f"  {'-->' if len(lines) == 1 else 'via'} {shown(file)}:{line}: {text}")
+    # A missing value's own message leads from the first failure to the statement that made it.
+    lines = str(error).split("\n") if isinstance(error, MissingError) else [summary(cause)]
+    for file, line in dict.fromkeys(_places(cause) + _places(error)):
+        place = f"{shown(file)}:{line}: {linecache.getline(file, line).strip()}"
+        if len(lines) <= _MOST_CALLERS and not any(each.endswith(place) for each in lines):
+            lines.append(f"  {'-->' if len(lines) == 1 else 'via'} {place}")
     return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(notes))])
 
 
@@ -51,7 +53,7 @@ def summary(error: BaseException) -> str:
     if isinstance(error, CannotCheckError):
         return str(error)
     message = error.msg if isinstance(error, SyntaxError) else str(error)
-    return refusal(error) or f"{type(error).__name__}: {message}".removesuffix(": ")
+    return refusal(error) or f"{type(error).__name__}: {message.strip()}".removesuffix(": ")
 
 
 def _places(error: BaseException) -> list[tuple[str, int]]:

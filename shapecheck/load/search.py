@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import dropwhile
 from types import FrameType
@@ -64,31 +64,42 @@ class Search:
     def finish(self) -> None:
         self._namespace = None
 
-    def stop_if_found(self, is_trained: Callable[[nn.Module], bool]) -> None:
+    def stop_if_found(
+        self, is_trained: Callable[[nn.Module], bool], unwound: Sequence[FrameType] = ()
+    ) -> None:
+        """`unwound` are the frames of a training function that failed: it trains what it holds."""
         stack = _users_frames(self._namespace)
         if not stack:
             return
-        variables = list(self._variables(stack))
+        held = list(self._inner_variables(stack[0], unwound))
+        variables = [
+            *stack[0].f_globals.items(),
+            *self.noted().items(),
+            *self._inner_variables(stack[0], stack[1:]),
+            *held,
+        ]
         wanted = self.names or {name for name, value in variables if isinstance(value, nn.Module)}
         candidates = [pair for pair in variables if pair[0] in wanted and _is_value(pair[1])]
         models = [pair for pair in candidates if isinstance(pair[1], nn.Module)]
-        trained = [(name, model) for name, model in models if is_trained(model)]
+        trained = [(name, m) for name, m in models if is_trained(m) or any(m is v for _, v in held)]
         found = dict(reversed(trained + candidates))  # the first of each name
         if wanted and found.keys() == wanted and (trained or not models):
             if not self.found:  # a bare `except` may have swallowed an earlier stop
                 self.found, self.stopped_at = found, stack[0].f_lineno
             raise Found
 
-    def _variables(self, stack: list[FrameType]) -> Iterator[tuple[str, Any]]:
-        """Globals, then running functions' variables and attributes, outermost first."""
-        yield from stack[0].f_globals.items()
-        yield from self.noted().items()
-        inner = [dict(frame.f_locals) for frame in stack[1:]]
-        inner += [getattr(scope.get("self"), "__dict__", {}) for scope in inner]
-        for scope in inner:
+    def _inner_variables(
+        self, top: FrameType, inner: Sequence[FrameType]
+    ) -> Iterator[tuple[str, Any]]:
+        """The variables of the user's functions, outermost first; then the attributes of `self`."""
+        scopes = [
+            dict(frame.f_locals) for frame in inner if not is_library(frame.f_code.co_filename)
+        ]
+        scopes += [getattr(scope.get("self"), "__dict__", {}) for scope in scopes]
+        for scope in scopes:
             for name, value in (scope | scope.get("_modules", {})).items():
                 # A global of that name is another thing, unless this call will give it its value.
-                if stack[0].f_lineno in self._binding_lines.get(name, [stack[0].f_lineno]):
+                if top.f_lineno in self._binding_lines.get(name, [top.f_lineno]):
                     yield name, value
 
     @_PATCHES.replaces("torch:Tensor.backward", "torch.autograd:backward")
