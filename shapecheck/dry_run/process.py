@@ -17,7 +17,6 @@ from typing import IO, NoReturn
 
 from shapecheck import sandbox
 from shapecheck.dry_run.request import Request, Result
-from shapecheck.sandbox.confine import _substitutes as substitutes
 
 
 def in_child(request: Request, on_progress: Callable[[str], None]) -> Result:
@@ -72,7 +71,7 @@ def _spawned(request: Request) -> _Child:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdin and child.stdout
         with child.stdin:
-            pickle.dump((request, dict(substitutes.get({}))), child.stdin)
+            pickle.dump((request, dict(sandbox.substitutes.get({}))), child.stdin)
         try:
             yield child.stdout, child.wait
         except BaseException:

@@ -22,7 +22,6 @@ _SEEDS = Patches()  # another thread may be drawing from torch's generator
 _SEEDS.replaces("torch:manual_seed", "torch.random:manual_seed")(
     lambda *args, **kw: torch.Generator()
 )
-_SEEDS.returns(None, "torch.nn:RNNBase.flatten_parameters")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import find_spec
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from typing import NamedTuple
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OWNERS, USER
 from shapecheck.load.notebook import is_notebook, read_notebook
+from shapecheck.sandbox import footprint
+from shapecheck.support.files import shown
 from shapecheck.support.spelling import suggestion
 from shapecheck.trace.session import building
 
@@ -73,6 +75,7 @@ def _runnable_file(script: str) -> Path:
     path = Path(script).expanduser().absolute()
     path = path / "__main__.py" if path.is_dir() else path
     if not path.is_file():
+        footprint.record(path)  # it may be written next
         nearby = (file.name for kind in ("*.py", "*.ipynb") for file in path.parent.glob(kind))
         raise CannotCheckError(f"there is no file {script}{suggestion(path.name, nearby)}")
     return Path(os.path.normpath(path))
@@ -87,15 +90,28 @@ def _forget_users_modules() -> None:
 
 
 def compiled(file: str, rewrite: Rewrite) -> CodeType:
-    path = Path(file)
-    linecache.cache.pop(file, None)
-    if is_notebook(path):
-        text, tree = read_notebook(path)
-        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-    else:
-        tree = ast.parse(path.read_bytes(), file)
-    code: CodeType = compile(rewrite(tree, file), file, "exec", dont_inherit=True)
+    code: CodeType = compile(rewrite(parsed(Path(file)), file), file, "exec", dont_inherit=True)
     return code
+
+
+def parsed(path: Path) -> ast.Module:
+    """The syntax of a file or a notebook, whose lines `linecache` then gives."""
+    linecache.cache.pop(file := str(path), None)
+    if not is_notebook(path):
+        return ast.parse(_decoded(path), file)
+    text, tree = read_notebook(path)
+    linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
+    return tree
+
+
+def _decoded(path: Path) -> str:
+    try:
+        return decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise CannotCheckError(
+            f"Python cannot decode {shown(str(path))} ({error}): save it as UTF-8, or name its "
+            "encoding on the first line, as in `# coding: gbk`"
+        ) from None
 
 
 class _Loader(SourceFileLoader):

@@ -11,19 +11,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import decode_source, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OURS, OWNERS
 from shapecheck.load import names
 from shapecheck.load.conditions import loading, settings_restored
 from shapecheck.load.execution import Execution
-from shapecheck.load.notebook import is_notebook, read_notebook
+from shapecheck.load.notebook import is_notebook
+from shapecheck.load.program import parsed
 from shapecheck.sandbox import footprint
 from shapecheck.sandbox.callers import frames, is_library
-from shapecheck.support.files import shown
 from shapecheck.trace import building
 from shapecheck.trace.script_session import ScriptSession
 
@@ -68,14 +67,8 @@ class Project(MetaPathFinder, Loader):
             os.chdir(cwd)
 
     def parse(self, path: Path) -> ast.Module:
-        footprint.record(path)
-        linecache.cache.pop(file := str(path), None)
-        if not is_notebook(path):
-            return ast.parse(_decoded(path), file)
-        text, tree = read_notebook(path)
-        linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
-        self._undo.callback(linecache.cache.pop, file, None)
-        return tree
+        self._undo.callback(linecache.cache.pop, str(path), None)  # it may be the overlay's text
+        return parsed(path)
 
     def new_module(self, path: Path, tree: ast.Module, is_main: bool) -> ModuleType:
         """An empty module for the file that the user named, within its package if it has one."""
@@ -156,16 +149,6 @@ class Project(MetaPathFinder, Loader):
         for name in ours:
             del sys.modules[name]
         sys.modules.update(before)
-
-
-def _decoded(path: Path) -> str:
-    try:
-        return decode_source(path.read_bytes())
-    except (SyntaxError, UnicodeDecodeError) as error:
-        raise CannotCheckError(
-            f"Python cannot decode {shown(str(path))} ({error}): save it as UTF-8, or name its "
-            "encoding on the first line, as in `# coding: gbk`"
-        ) from None
 
 
 def _import_folders(root: Path, file: Path | None) -> list[Path]:

@@ -99,7 +99,7 @@ class Search:
         for scope in scopes:
             for name, value in (scope | scope.get("_modules", {})).items():
                 # A global of that name is another thing, unless this call will give it its value.
-                if top.f_lineno in self._binding_lines.get(name, [top.f_lineno]):
+                if name != "self" and top.f_lineno in self._binding_lines.get(name, [top.f_lineno]):
                     yield name, value
 
     @_PATCHES.replaces("torch:Tensor.backward", "torch.autograd:backward")

@@ -4,7 +4,7 @@ There are three layers. Python's file functions are redirected to a throwaway ov
 refuses what passes them by. On Linux, Landlock stops native code and child processes.
 """
 
-from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted
+from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted, substitutes
 from shapecheck.sandbox.refusals import RefusedError, refusal
 from shapecheck.sandbox.state import (
     Sandbox,
@@ -31,5 +31,6 @@ __all__ = [
     "redirected",
     "refusal",
     "substituted",
+    "substitutes",
     "writable",
 ]

@@ -29,8 +29,13 @@ def install() -> None:
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _CHECKS and (sandbox := current()) and sandbox.audited:
-        with real_files():
-            _CHECKS[event](sandbox, *arguments)
+        try:
+            with real_files():
+                _CHECKS[event](sandbox, *arguments)
+        except RefusedError as error:
+            if not is_importing_library():
+                sandbox.refusals.append(str(error))
+            raise
 
 
 def _open(sandbox: Sandbox, path: Any, mode: object, flags: int) -> None:

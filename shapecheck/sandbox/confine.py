@@ -20,17 +20,17 @@ from shapecheck.sandbox.state import Sandbox, current, member_of
 T = TypeVar("T")
 
 _SECONDS_TO_STOP = 2
-_substitutes = contextvars.ContextVar[Mapping[Path, bytes]]("substitutes")
+substitutes = contextvars.ContextVar[Mapping[Path, bytes]]("substitutes")
 
 
 @contextmanager
 def substituted(files: Mapping[Path, bytes]) -> Iterator[None]:
     """Every sandbox that is opened in this block finds these contents at these paths."""
-    token = _substitutes.set(files)
+    token = substitutes.set(files)
     try:
         yield
     finally:
-        _substitutes.reset(token)
+        substitutes.reset(token)
 
 
 def redirected() -> AbstractContextManager[Sandbox]:
@@ -77,7 +77,7 @@ def _sandbox(audited: bool) -> Iterator[Sandbox]:
             _restrict(sandbox, stack)
         stack.callback(_close, sandbox)
         with member_of(sandbox):
-            for path, contents in _substitutes.get({}).items():
+            for path, contents in substitutes.get({}).items():
                 path.write_bytes(contents)
                 os.utime(path, (0, 0))  # so that no cached bytecode passes for it
             yield sandbox

@@ -225,7 +225,9 @@ class Overlay:
     def _require_parent(self, place: Place, path: Any) -> None:
         parent = self.locate(os.path.dirname(place.path))
         if not parent.is_folder:
-            raise failure(errno.ENOTDIR if parent.exists else errno.ENOENT, path)
+            error = failure(errno.ENOTDIR if parent.exists else errno.ENOENT, path)
+            vars(error)["was_writing"] = True  # so a dry run blames the script, not absent data
+            raise error
 
     def _require_removable(self, place: Place, path: Any, as_folder: bool) -> None:
         if place.is_folder != as_folder:

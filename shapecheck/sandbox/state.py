@@ -25,6 +25,7 @@ class Sandbox:
         self.overlay = Overlay()
         self.audited = audited  # whether the audit hook refuses what was not redirected
         self.programs: list[str] = []  # the command lines that were started
+        self.refusals: list[str] = []  # code may catch one, and then fail in words of its own
         self.process = os.getpid()
         self.is_open = True
         self.unrestricted: Executor | None = None  # a thread that was started before Landlock

@@ -1,4 +1,4 @@
-"""`script.py:model` is the object that really running the script gives, or the report says why not."""
+"""`script.py:model` is the object that a real run gives, or the report says why not."""
 
 import random
 import sys
@@ -47,7 +47,7 @@ def facts(model):
         "d = dict(m=model)\nd['m'].head = nn.Linear(3, 9)",
         "parts = dict(model.named_modules())\nparts['body'].requires_grad_(False)",
         "for swap in [lambda m: setattr(m, 'head', nn.Identity())]: swap(model)",
-        "def swap():\n  global model\n  model = nn.Sequential(model, nn.Linear(1, 2))\nprint(swap())",
+        "def swap():\n  global model\n  model = nn.Sequential(model)\nprint(swap())",
         "if __name__ == '__main__': model = Net(8)",
         "nn.utils.parametrizations.weight_norm(model.head)",
         "first = model.body\nfirst.half()",

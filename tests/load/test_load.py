@@ -107,7 +107,7 @@ def test_encodings(write, data):
         ("class Base(nn.Module): ...\nclass Whole(Base):\n  part = Net", "Whole"),
         ("clf = Net(5).to('cpu')\ncriterion = nn.MSELoss()\nout = clf(absent)", "clf"),
         ("if __name__ == '__main__':\n  net = Net(5)", "net"),
-        ("def main():\n  net = Net(5)\n  net(1).backward()\nmain()", "Net"),
+        ("def main():\n  net = Net(5)\n  net(1).backward()\nmain()", "net"),
         ("def small():\n  return Net(1)", "small"),
         ("def test():\n  net = Net()\n  print(net)\ntest()", "Net"),
         ("body = Net()\nwhole = nn.Sequential(body, nn.ReLU())", "whole"),

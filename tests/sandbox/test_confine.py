@@ -169,3 +169,17 @@ def test_files_that_are_read_anywhere_are_watched(check, tmp_path):
     with footprint.listening(read.add):
         check("open(KEEP).close()", "Called")
     assert tmp_path / "elsewhere" / "keep.txt" in read
+
+
+def test_a_refusal_is_remembered_though_the_code_catches_it(server):
+    def connect():
+        with pytest.raises(OSError, match="network"):
+            socket.create_connection(server)
+        return sandbox.current().refusals
+
+    assert "would reach 127.0.0.1" in sandbox.call_confined(connect)[0]
+
+
+def test_no_server_is_started(check):
+    with pytest.raises(CannotCheckError, match="would start a server"):
+        check("socket.create_server(('127.0.0.1', 0))")

@@ -187,3 +187,11 @@ def test_a_library_may_be_the_first_to_ask_for_the_temporary_folder(monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", None)
     with sandbox.redirected():
         assert tempfile.tempdir == expected  # finding it from within would deadlock
+
+
+def test_a_missing_folder_to_write_in_is_told_from_a_missing_file_to_read(folder):
+    with sandbox.redirected():
+        for path, mode in (("absent/log", "w"), ("absent/log", "r")):
+            with pytest.raises(FileNotFoundError) as raised:
+                Path(path).open(mode)  # noqa: SIM115
+            assert hasattr(raised.value, "was_writing") == (mode == "w")
