@@ -28,7 +28,7 @@ def check(job: Job) -> Report:
                 opened(str(job.model), job.root, options.args, options.device)
             )
         else:
-            loaded = Loaded(build(job.model, options.device))
+            loaded = Loaded(build(job.model, options.device, until=stack))
         model, name, file, assumptions = loaded
         if model is not job.model:
             _refuse_live_optimizer(model, options.optimizer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -57,9 +57,12 @@ def buildable_models(target: str, root: Path | None = None, args: Sequence[str] 
     return sandbox.call_confined(find)
 
 
-def build(model: Any, device: str = "cuda") -> nn.Module:
+def build(model: Any, device: str = "cuda", until: ExitStack | None = None) -> nn.Module:
     """A live module as it is; a class or a factory built on meta, without its weights."""
-    return model if isinstance(model, nn.Module) else construct_alone(model, device)
+    if isinstance(model, nn.Module):
+        return model
+    with ExitStack() as at_once:
+        return construct_alone(model, device, until or at_once)
 
 
 def libraries_patched(device: str) -> AbstractContextManager[None]:

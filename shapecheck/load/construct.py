@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeGuard
 
 from torch import nn
@@ -12,23 +14,31 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.integrations.weights import UnreadWeights
 from shapecheck.load.failures import explained
 from shapecheck.load.missing import require
+from shapecheck.trace import built_alone
+
+_ABOUT_STEPS = "to check a training step, use `shapecheck.check_step(step, batch)`"
 
 
-def construct_alone(factory: Any, device: str) -> nn.Module:
-    """Build a class or a factory that the caller has imported already."""
+def construct_alone(factory: Any, device: str, until: ExitStack) -> nn.Module:
+    """Build a class or a factory that the caller has imported already.
+
+    Whatever else it changes, such as a cache, is undone when `until` closes.
+    """
+    from shapecheck.load.conditions import loading, settings_restored  # a live model needs neither
+
     name = getattr(factory, "__name__", "the model")
     if isinstance(owner := getattr(factory, "__self__", None), nn.Module) and name == "forward":
         return owner
-    if name == "<lambda>" and required_arguments(factory):
-        raise CannotCheckError(
-            "a function is called with no arguments, to build the model: "
-            "to check the function itself, call it from the `forward` of a torch.nn.Module"
-        )
-    from shapecheck.load.conditions import loading, settings_restored  # a live model needs neither
+
+    def how_to_call(call: str) -> str:
+        advice = "" if name == "<lambda>" else f"pass `lambda: {call}` to build a model with it"
+        is_class = isinstance(factory, type)
+        return advice if is_class else "; ".join(filter(None, [advice, _ABOUT_STEPS]))
 
     notes: list[str] = []
+    build = partial(construct, name=name, how_to_call=how_to_call)
     with explained(f"build {name}", notes), settings_restored(), loading(device, notes):
-        return construct(factory, name, lambda call: f"pass `lambda: {call}`")
+        return until.enter_context(built_alone(factory, build, device))
 
 
 def construct(found: Any, name: str, how_to_call: Callable[[str], str]) -> nn.Module:
