@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sized
 from functools import lru_cache
 from time import process_time
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,8 +24,8 @@ from shapecheck.ir.sites import LIBRARY, OWNERS, USER
 from shapecheck.trace.isolation.places import attributes_of
 from shapecheck.trace.state import CannotFollow
 
-SECONDS_BETWEEN_LOOKS = 1.0  # of CPU time
-PATIENCE = 3  # looks in a row that see no progress
+SECONDS_BETWEEN_LOOKS = 0.5  # of CPU time
+PATIENCE = 3  # looks that see a loop go round, and get no nearer to its end
 
 _ENDLESS = (itertools.count, itertools.cycle, itertools.repeat)
 _ENDLESS_NAMES = frozenset(kind.__name__ for kind in _ENDLESS)
@@ -37,6 +37,22 @@ class EndlessLoop(CannotFollow):
 
     def __str__(self) -> str:
         return "a loop may never end: it has run for seconds, and nothing that it tests has changed"
+
+
+class _Look(NamedTuple):
+    """One loop at one time."""
+
+    tested: list[Any]  # what its exits depend on
+    counters: list[int]  # of the `for` loops within it
+    callee: FrameType | None
+    stalls: int = 0
+
+    def after(self, earlier: _Look | None) -> _Look:
+        if earlier is None or self.tested != earlier.tested:
+            return self
+        is_in_same_call = self.callee is not None and self.callee is earlier.callee
+        may_be_same_turn = is_in_same_call or self.counters > earlier.counters
+        return self._replace(stalls=earlier.stalls + (not may_be_same_turn))
 
 
 class LoopWatch:
@@ -63,7 +79,7 @@ class LoopWatch:
 
     def _start(self) -> None:
         if self._is_needed and self._root:
-            self._stalled: dict[tuple[FrameType, Loop], tuple[list[Any], int]] = {}
+            self._stalled: dict[tuple[FrameType, Loop], _Look] = {}
             self._done = threading.Event()
             self._watcher = threading.Thread(target=self._watch, name="shapecheck", daemon=True)
             self._watcher.start()
@@ -85,11 +101,15 @@ class LoopWatch:
 
     def _sees_a_stalled_loop(self) -> bool:
         before, self._stalled = self._stalled, {}
-        for frame, loop in _open_ended_loops(sys._current_frames()[self._watched], self._root):
-            tested = [_progress(_value_of(name, frame)) for name in _tested_names(loop)]
-            earlier, looks = before.get((frame, loop), (None, 0))
-            self._stalled[frame, loop] = tested, looks + 1 if tested == earlier else 0
-        return any(looks >= PATIENCE for _, looks in self._stalled.values())
+        frame: FrameType | None = sys._current_frames()[self._watched]
+        callee = None
+        while frame is not None and frame is not self._root:
+            for loop in _open_ended_loops(frame):
+                tested = [_progress(_value_of(name, frame)) for name in _tested_names(loop)]
+                look = _Look(tested, _counters(loop, frame), callee)
+                self._stalled[frame, loop] = look.after(before.get((frame, loop)))
+            frame, callee = frame.f_back, frame
+        return any(look.stalls >= PATIENCE for look in self._stalled.values())
 
 
 @lru_cache(maxsize=4096)
@@ -107,18 +127,20 @@ def _may_loop_without_end(code: CodeType) -> bool:
     ) or any(map(_may_loop_without_end, nested))
 
 
-def _open_ended_loops(
-    frame: FrameType | None, root: FrameType | None
-) -> Iterator[tuple[FrameType, Loop]]:
-    while frame is not None and frame is not root:
-        file = frame.f_code.co_filename
-        if OWNERS[file] in (USER, LIBRARY):
-            line, first = frame.f_lineno or 0, frame.f_code.co_firstlineno
-            for loop in _loops_in("".join(linecache.getlines(file, frame.f_globals))):
-                is_inside = first <= loop.lineno <= line <= (loop.end_lineno or 0)
-                if is_inside and _is_open_ended(loop, frame):
-                    yield frame, loop
-        frame = frame.f_back
+def _open_ended_loops(frame: FrameType) -> Iterator[Loop]:
+    file = frame.f_code.co_filename
+    if OWNERS[file] in (USER, LIBRARY):
+        line, first = frame.f_lineno or 0, frame.f_code.co_firstlineno
+        for loop in _loops_in("".join(linecache.getlines(file, frame.f_globals))):
+            is_inside = first <= loop.lineno <= line <= (loop.end_lineno or 0)
+            if is_inside and _is_open_ended(loop, frame):
+                yield loop
+
+
+def _counters(loop: Loop, frame: FrameType) -> list[int]:
+    inner = (node for node in ast.walk(loop) if isinstance(node, ast.For) and node is not loop)
+    names = (part for node in inner for part in ast.walk(node.target) if isinstance(part, ast.Name))
+    return [value for name in names if type(value := _value_of(name, frame)) is int]
 
 
 @lru_cache(maxsize=64)

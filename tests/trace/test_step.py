@@ -186,13 +186,22 @@ def counts_to_the_end(m, x):
     step = 0
     while True:
         x, step = m.fc(x), step + 1
-        if step == 1500:
+        if step == 1000:
             return x
 
 
 def grows_to_the_end(m, x):
-    while x.shape[0] < 600:
+    while x.shape[0] < 400:
         x = torch.cat([x, m.fc(x[-1:])])
+    return x
+
+
+def has_one_long_turn(m, x):
+    done = False
+    while not done:
+        for _ in range(1000):
+            x = m.fc(x)
+        x, done = counts_to_the_end(m, x), True
     return x
 
 
@@ -207,7 +216,7 @@ def test_an_endless_loop_is_refused(impatient, forward):
         shapecheck.analyze(Runs(forward, fc=nn.Linear(2, 2)), (2, 2))
 
 
-@pytest.mark.parametrize("forward", [counts_to_the_end, grows_to_the_end])
+@pytest.mark.parametrize("forward", [grows_to_the_end, has_one_long_turn])
 def test_a_long_loop_that_makes_progress_is_followed(impatient, forward):
     runs(Runs(forward, fc=nn.Linear(2, 2)), (2, 2))
 

@@ -18,8 +18,6 @@ def evict(item: Any, new: Container[int]) -> None:
         if type(holder) is CACHED_FUNCTION:
             holder.cache_clear()  # first, as nothing else may change its table
     for holder in holders:
-        if holder is new:
-            continue
         if isinstance(holder, dict):
             evict_entries(holder, {id(item)})
         elif isinstance(holder, (list, deque, set)):

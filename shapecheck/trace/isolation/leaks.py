@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from itertools import compress, count, repeat
@@ -34,6 +33,7 @@ from shapecheck.trace.state import TraceState
 NO_COLLECTING = Patches()
 NO_COLLECTING.returns(0, "gc:collect")
 
+_CHUNK = 128
 _TENSORS = frozenset([Tensor, nn.Parameter])
 
 
@@ -50,9 +50,9 @@ class Leaks:
         made = gc.get_objects(0)
         del made[: next(compress(count(), map(is_, made, repeat(start))), 0)]
         with for_real():
-            if _survivors(made, state, own):
+            if next(_survivors(made, state, own), None) is not None:
                 references = _References(made, state, own)
-                self._tensors = references.tensors_held_from_outside()
+                self._tensors = references.exposed_tensors()
                 self._references = references if self._tensors else None
 
     def remove(self) -> None:
@@ -63,9 +63,11 @@ class Leaks:
                 self._references.evict_meta_tensors()
 
 
-def _survivors(objects: list[Any], state: TraceState, own: Container[int]) -> list[Tensor]:
-    tensors = compress(objects, map(_TENSORS.__contains__, map(type, objects)))
-    return [tensor for tensor in tensors if id(tensor) not in own and _is_traced(tensor, state)]
+def _survivors(made: list[Any], state: TraceState, own: Container[int]) -> Iterator[int]:
+    """The positions of the run's tensors."""
+    for position in compress(count(), map(_TENSORS.__contains__, map(type, made))):
+        if id(made[position]) not in own and _is_traced(made[position], state):
+            yield position
 
 
 def _is_traced(tensor: Tensor, state: TraceState) -> bool:
@@ -82,45 +84,60 @@ class _References:
 
     def __init__(self, made: list[Any], state: TraceState, own: Container[int]) -> None:
         made.append([])  # only the list holds this, so its count stands for no reference
-        *counts, unheld = map(sys.getrefcount, made)
-        self.objects = dict(zip(map(id, made), made, strict=True))
-        self.counts = {key: held - unheld for key, held in zip(self.objects, counts, strict=False)}
-        self.own = own
-        self.holders: dict[int, list[int]] = defaultdict(list)
-        for key, holder in self.objects.items():
-            for held in gc.get_referents(holder):
-                self.holders[id(held)].append(key)
-        self.tensors = _survivors(made, state, own)
-        self.exposed = set(filter(self._is_held_from_outside, self._above(self.tensors)))
+        self.made, self.own = made, own
+        self.references = list(map(sys.getrefcount, made))
+        self.positions = list(_survivors(made, state, own))
+        self.holders: dict[int, list[int]] = {}  # objects are known by their place in `made`
+        level = set(self.positions)
+        while level:
+            self._find_holders(level)
+            level = {above for below in level for above in self._foreign_holders(below)}
+            level -= self.holders.keys()
+        self.exposed = set(filter(self._is_held_from_outside, self.holders))
 
-    def tensors_held_from_outside(self) -> list[Tensor]:
-        return [t for t in self.tensors if self.exposed and self.exposed & set(self._above([t]))]
+    def _find_holders(self, level: set[int]) -> None:
+        """A long run makes millions of objects, so most are ruled out a chunk at a time."""
+        wanted = {id(self.made[position]): position for position in level}
+        self.holders |= {position: [] for position in level}
+        for start in range(0, len(self.made), _CHUNK):
+            chunk = self.made[start : start + _CHUNK]
+            if not wanted.keys().isdisjoint(map(id, gc.get_referents(*chunk))):
+                for position, holder in enumerate(chunk, start):
+                    for key in filter(wanted.__contains__, map(id, gc.get_referents(holder))):
+                        self.holders[wanted[key]].append(position)
+
+    def exposed_tensors(self) -> list[Tensor]:
+        positions = self.positions if self.exposed else ()
+        return [self.made[p] for p in positions if self.exposed.intersection(self._above([p]))]
 
     def evict_meta_tensors(self) -> None:
-        above = set(self._above(t for t in self.tensors if t.is_meta))
-        for key in above & self.exposed:
-            item = self.objects[key]
+        above = set(self._above(p for p in self.positions if self.made[p].is_meta))
+        leaked, new = {id(self.made[position]) for position in above}, set(map(id, self.made))
+        for item in [self.made[position] for position in above & self.exposed]:
             if (
                 type(item) is dict
             ):  # one that was empty is new to the collector, but not to the user
-                evict_entries(item, above)
+                evict_entries(item, leaked)
             else:
-                evict(item, self.objects)
+                evict(item, new | {id(self.made)})
 
-    def _above(self, tensors: Iterable[Tensor]) -> Iterator[int]:
-        def foreign_holders(key: int) -> list[int]:
-            return [holder for holder in self.holders[key] if not self._is_ours(holder)]
+    def _above(self, positions: Iterable[int]) -> Iterator[int]:
+        return walk(positions, self._foreign_holders)
 
-        return walk(list(map(id, tensors)), foreign_holders)
+    def _foreign_holders(self, position: int) -> list[int]:
+        return [holder for holder in self.holders[position] if not self._is_ours(self.made[holder])]
 
-    def _is_ours(self, key: int) -> bool:
-        kind = type(self.objects[key])
-        return key in self.own or kind is FrameType or kind.__module__.startswith("shapecheck.")
+    def _is_ours(self, item: Any) -> bool:
+        kind = type(item)
+        return (
+            id(item) in self.own or kind is FrameType or kind.__module__.startswith("shapecheck.")
+        )
 
-    def _is_held_from_outside(self, key: int) -> bool:
-        item = self.objects[key]
+    def _is_held_from_outside(self, position: int) -> bool:
+        item = self.made[position]
         by_torch = _references_from_cpp() if type(item) in _TENSORS and has_cpp_holders(item) else 0
-        return self.counts[key] > len(self.holders[key]) + by_torch
+        unheld = self.references[-1]
+        return self.references[position] - unheld > len(self.holders[position]) + by_torch
 
 
 @cache
