@@ -39,7 +39,12 @@ def examine(
     file: str | None = None,
 ) -> Report:
     optimizer_name(options.optimizer)
-    plan, hardware = configured(plan_for(model, inputs, kwargs, options), options)
+    plan = plan_for(model, inputs, kwargs, options)
+    if hasattr(type(model), "training_step"):
+        from shapecheck.analysis.own_step import with_own_step
+
+        plan, options = with_own_step(plan, options)
+    plan, hardware = configured(plan, options)
     live_optimizer = None if isinstance(options.optimizer, str) else options.optimizer
     name = name or type(model).__name__
     check = partial(find_mistakes, file=file, optimizer=live_optimizer, ignore=options.ignore)

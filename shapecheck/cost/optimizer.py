@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shapecheck.config.optimizers import OptimizerList
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import Weight
 from shapecheck.ir.kernels import Kernel
@@ -61,7 +62,11 @@ def optimizer_name(optimizer: str | Optimizer) -> str:
     if isinstance(optimizer, str):
         _named(optimizer)
         return optimizer
-    return type(optimizer).__name__
+    return " and ".join(type(one).__name__ for one in _each(optimizer))
+
+
+def _each(optimizer: Any) -> Sequence[Any]:
+    return optimizer if isinstance(optimizer, OptimizerList) else [optimizer]
 
 
 def _named(name: str) -> tuple[type[Optimizer], dict[str, Any]]:
@@ -81,10 +86,15 @@ def footprint(
     rounded: Callable[[int], int],
     shards: int = 1,
 ) -> Footprint:
+    if isinstance(optimizer, OptimizerList):
+        return _in_turn([footprint(one, weights, device, rounded, shards) for one in optimizer])
     kind, groups = _groups(optimizer, weights, shards)
     if not _has_formula(kind, groups):
         return measured_footprint(kind if isinstance(optimizer, str) else optimizer, groups, device)
-    parts = [_common_footprint(kind, group, device, rounded) for group in groups]
+    return _in_turn([_common_footprint(kind, group, device, rounded) for group in groups])
+
+
+def _in_turn(parts: Sequence[Footprint]) -> Footprint:
     state = [size for part in parts for size in part.state]
     return Footprint(state, max((part.temporaries for part in parts), default=0))
 
@@ -93,6 +103,8 @@ def step_kernels(
     optimizer: str | Optimizer, weights: Sequence[Weight], shards: int = 1
 ) -> Sequence[Kernel]:
     """The ATen calls of one step on CUDA."""
+    if isinstance(optimizer, OptimizerList):
+        return [kernel for one in optimizer for kernel in step_kernels(one, weights, shards)]
     kind, groups = _groups(optimizer, weights, shards)
     if not _has_formula(kind, groups):
         model = kind if isinstance(optimizer, str) else optimizer
