@@ -11,7 +11,7 @@ from shapecheck.ir.families import CONVOLUTIONS, RECURRENT
 from shapecheck.ir.graph import Call
 from shapecheck.ir.storage import Block
 
-CONTEXT = 800 * MIB  # what a process takes outside the allocator; an H100's was at most 780 MiB
+CONTEXT = 800 * MIB  # what a process takes outside the allocator; an H100's was at most 781 MiB
 WORKSPACES = "workspaces"
 
 _MARGIN = 0.03  # of what comes and goes, since cuDNN's choices are only estimated
