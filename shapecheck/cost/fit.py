@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, partial
+from typing import Any
 
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.cost.search import SizeSearch
@@ -15,6 +17,7 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import Trace
 from shapecheck.report import Fit, Memory
 from shapecheck.report.units import size
+from shapecheck.support.entry_point import worded
 from shapecheck.support.spelling import unknown
 from shapecheck.trace import Input, Plan, follow
 from shapecheck.trace.guards import collector_paused
@@ -22,8 +25,8 @@ from shapecheck.trace.inputs import inputs_in
 
 HEADROOM = 0.1  # the share of the device that `safe_batch` leaves free
 
-# A model that loops over the dimension in Python takes as much longer to follow as that is larger.
-_CALLS_GROWTH, _CALLS_ALWAYS_ALLOWED = 4, 25_000
+_SPARE_CALLS = 1000  # beyond twice the first run's. A run that makes more loops over the dimension
+_MAX_LOOPED_CALLS = 30_000  # torch and ATen calls of one such run: a second or two
 
 
 @collector_paused()
@@ -31,9 +34,9 @@ def largest_size(
     plan: Plan, trace: Trace, hardware: Hardware, limit: int, batch: str | None, vary: str | None
 ) -> Fit:
     """`trace` is the plan's own. `batch` and `vary` name the batch and what to change."""
-    max_calls = max(_CALLS_GROWTH * len(trace.calls), _CALLS_ALWAYS_ALLOWED)
-    axis = Axis(replace(plan, max_calls=min(max_calls, plan.max_calls)), hardware, vary or batch)
-    search = SizeSearch(axis.workload, axis.size, MemoryUse(trace, hardware).workload)
+    axis = Axis(plan, hardware, vary or batch)
+    run = partial(axis.workload, given=trace)
+    search = SizeSearch(run, axis.size, MemoryUse(trace, hardware).workload)
     most = search.largest(limit)
     is_batch = axis.name == batch
     if is_batch and len(search.runs) == 1 and (failed := axis.errors.keys() - {1}):
@@ -43,7 +46,7 @@ def largest_size(
         )
     fit = Fit(limit, most, 0, dimension=None if is_batch else axis.name, headroom=HEADROOM)
     if not most:
-        return replace(fit, advice=tuple(_advice(axis, min(search.runs), limit)))
+        return replace(fit, advice=tuple(_advice(axis, min(search.runs), trace, limit)))
     safe = search.estimate(int(limit * (1 - HEADROOM)), below=most + 1)
     if not axis.errors.keys() - {1}:
         return replace(fit, safe_batch=safe)
@@ -110,14 +113,20 @@ class Axis:
             return replace(one, shape=(rows // self.size * size, *one.shape[1:]))
         return one
 
-    def workload(self, size: int) -> Workload | None:
+    def workload(self, size: int, given: Trace) -> Workload | None:
+        """None if the model fails at that size. `given` is the trace at the plan's own."""
         gc.collect(0)  # the run before; a full pass would go through all of torch's own objects
+        plan = self.resized(size)
+        if (len(given.calls) + len(given.kernels)) * size > _MAX_LOOPED_CALLS * self.size:
+            plan = replace(plan, max_calls=2 * len(given.calls) + _SPARE_CALLS)
         try:
-            trace, _ = follow(self.resized(size))
+            trace, _ = follow(plan)
         except CannotCheckError as error:
             what = f"`{self.name}`" if self.name else "batch"
+            looped = f"{plan.max_calls:,} torch calls" in str(error)
+            reason = f"the model loops over it in Python, too long to follow at {size:,}"
             raise CannotCheckError(
-                f"cannot find the largest {what}: at {size:,}, {error}"
+                f"cannot find the largest {what}: {reason if looped else f'at {size:,}, {error}'}"
             ) from None
         if trace.failure:
             self.errors[size] = str(trace.failure.error).partition("\n")[0]
@@ -132,36 +141,52 @@ def _follow(plan: Plan) -> Trace:
     return trace
 
 
-def _advice(axis: Axis, smallest: int, limit: int) -> Iterator[str]:
+def _advice(axis: Axis, smallest: int, given: Trace, limit: int) -> Iterator[str]:
     plan = axis.resized(smallest)
-    trace_at = lru_cache(1)(lambda precision: _follow(replace(plan, precision=precision)))
-    memory = MemoryUse(trace_at(plan.precision), axis.hardware).summary()
-    parts = sorted({**memory.at_peak, **memory.overhead}.items(), key=lambda part: -part[1])[:3]
+
+    @cache
+    def trace_with(precision: str | None, half_weights: bool) -> Trace:
+        if (smallest, precision, half_weights) == (axis.size, plan.precision, plan.half_weights):
+            return given
+        return _follow(replace(plan, precision=precision, half_weights=half_weights))
+
+    def memory_with(precision: str | None, hardware: Hardware) -> Memory:
+        half_weights = hardware.strategy == "fsdp" and (precision or "").endswith("mixed")
+        hardware = replace(hardware, half_weights=half_weights)
+        return MemoryUse(trace_with(precision, half_weights), hardware).summary()
+
+    memory = memory_with(plan.precision, axis.hardware)
+    parts = Counter({**memory.at_peak, **memory.overhead}).most_common(3)
     listed = ", ".join(f"{kind} {size(nbytes)}" for kind, nbytes in parts)
     what = f"{axis.name}={smallest}" if axis.name else f"a batch of {smallest}"
     yield f"{what} needs {size(memory.required)}: {listed}"
-    for option, precision, hardware in _alternatives(plan, axis.hardware):
+    for options in _alternatives(plan, axis.hardware):
+        flags = " ".join(f"--{name} {value}" for name, value in options.items())
+        keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        precision = options.pop("precision", plan.precision)
         with suppress(CannotCheckError):
-            needs = MemoryUse(trace_at(precision), hardware).summary().required
+            needs = memory_with(precision, replace(axis.hardware, **options)).required
             verdict = _verdict(needs, memory.required, limit)
-            yield f"{option} would bring it to {size(needs)} ({verdict})"
+            yield f"{worded(flags, keywords)} would bring it to {size(needs)} ({verdict})"
 
 
-def _verdict(peak: int, before: int, limit: int) -> str:
-    if peak <= limit:
+def _verdict(needs: int, before: int, limit: int) -> str:
+    if needs <= limit:
         return "fits"
-    return "still too much" if peak < 0.99 * before else "no help"
+    return "still too much" if needs < 0.99 * before else "no help"
 
 
-def _alternatives(plan: Plan, hardware: Hardware) -> Iterator[tuple[str, str | None, Hardware]]:
-    """Each option, with the precision and the hardware that it stands for."""
-    precision = plan.precision
-    if plan.training and precision in (None, "32"):
-        yield "--precision bf16-mixed", "bf16-mixed", hardware
-    if not (precision or "").endswith("true"):
-        yield "--precision bf16-true", "bf16-true", hardware
+def _alternatives(plan: Plan, hardware: Hardware) -> Iterator[dict[str, Any]]:
+    half = "16" if hardware.card and not hardware.card.has_bfloat16 else "bf16"
+    if plan.training and plan.precision in (None, "32"):
+        yield {"precision": f"{half}-mixed"}
+    if not (plan.precision or "").endswith("true"):
+        yield {"precision": f"{half}-true"}
+    if plan.training and hardware.optimizer in ("adam", "adamw") and hardware.device == "cuda":
+        yield {"optimizer": "adamw-8bit"}
     if plan.training and hardware.optimizer != "sgd":
-        yield "--optimizer sgd", precision, replace(hardware, optimizer="sgd")
-    devices = 2 * hardware.devices if hardware.strategy == "fsdp" else 8
-    sharded = replace(hardware, strategy="fsdp", devices=devices)
-    yield f"--strategy fsdp --devices {devices}", precision, sharded
+        yield {"optimizer": "sgd"}
+    yield {
+        "strategy": "fsdp",
+        "devices": 2 * hardware.devices if hardware.strategy == "fsdp" else 8,
+    }

@@ -49,7 +49,7 @@ class Skip(nn.Module):
 def sizes_run(monkeypatch):
     sizes, run = [], fit_module.Axis.workload
     monkeypatch.setattr(
-        fit_module.Axis, "workload", lambda axis, size: sizes.append(size) or run(axis, size)
+        fit_module.Axis, "workload", lambda axis, n, given: sizes.append(n) or run(axis, n, given)
     )
     return sizes
 
@@ -151,18 +151,19 @@ def test_vary_needs_an_input_with_that_dimension(spec, words):
         analyze(Scores(), spec, fit="24GiB", vary="T")
 
 
-def test_a_loop_over_the_batch_is_given_up_on(monkeypatch):
+def test_a_loop_over_the_batch_is_followed_only_while_it_is_short():
     class OneByOne(nn.Module):
         def forward(self, x):
             return torch.stack([x[i].sum() for i in range(len(x))])
 
-    monkeypatch.setattr(fit_module, "_CALLS_ALWAYS_ALLOWED", 100)
-    with pytest.raises(CannotCheckError, match=r"cannot find the largest batch: at .* torch calls"):
-        analyze(OneByOne(), (4, 8), mode="eval", fit="24GiB")
+    options = {"mode": "eval", "device": "cpu"}
+    assert analyze(OneByOne(), (4, 1000), fit=4008 * 600, **options).max_batch == 600
+    with pytest.raises(CannotCheckError, match="loops over it in Python"):
+        analyze(OneByOne(), (4, 1000), fit="24GiB", **options)
 
 
 def test_when_nothing_fits_the_advice_names_what_would_help():
     fit = analyze(perceptron(), (8, 256), device="cpu", fit="1.5MB").fit
     assert fit.max_batch == 0
     assert "optimizer" in fit.advice[0]
-    assert any("--optimizer sgd" in line and "(fits)" in line for line in fit.advice)
+    assert any("sgd" in line and "(fits)" in line for line in fit.advice)
