@@ -57,12 +57,6 @@ def largest_size(
     return replace(fit, safe_batch=safe, advice=tuple(advice))
 
 
-def largest_batch(
-    plan: Plan, hardware: Hardware, limit: int, memory: Memory, name: str | None
-) -> Fit:
-    return largest_size(plan, follow(plan)[0], hardware, limit, name, None)
-
-
 def doubts_about_the_batch(trace: Trace) -> tuple[str, ...]:
     if all(getattr(module, "batch_first", True) for module in trace.modules):
         return ()

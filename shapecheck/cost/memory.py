@@ -89,12 +89,6 @@ class MemoryUse:
             )
         return lines
 
-    @property
-    def spread(self) -> Any:
-        from types import SimpleNamespace
-
-        return self.wrapped and SimpleNamespace(assumption="; ".join(self.assumptions))
-
     def _cublas_workspaces(self) -> list[Request]:
         """Backward runs in a thread of its own."""
         backward = self.trace.phase_starts.get("backward", len(self.trace.allocations.changes))
