@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -128,13 +127,15 @@ def _figure_cell(tree: LayerTree, row: Row, figure: _Figure, total: float) -> Ma
 
 
 def _one_block(tree: LayerTree, row: Row, figure: _Figure) -> float | None:
-    """The figure of one of the layers, or rounds, that a row sums up, if they are all alike."""
+    """The figure for one of the layers, or rounds, that a row sums up.
+
+    There is none if the first has it all, as with the parameters of a layer that is called again.
+    """
     size = len(row.parts) if row.kind == "group" else 1
-    if row.kind == "idle" or len(row.members) == size:
+    blocks, whole = len(row.members) // size, figure.value(tree, row)
+    if row.kind == "idle" or figure.value(tree, row._replace(members=row.members[:size])) == whole:
         return None
-    one = figure.value(tree, row._replace(members=row.members[:size]))
-    blocks = len(row.members) // size
-    return one if math.isclose(one * blocks, figure.value(tree, row), rel_tol=0.02) else None
+    return whole // blocks if isinstance(whole, int) else whole / blocks
 
 
 def _either(brief: Content, exact: Content) -> Content:
