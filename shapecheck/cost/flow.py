@@ -31,6 +31,12 @@ def flow_of(
     return nodes
 
 
+def model_alone(trace: Trace) -> Trace:
+    """Without what follows its forward, which in a script may be any code, other models too."""
+    within = set(trace.scopes)
+    return replace(trace, calls=[call for call in trace.calls if call.scope in within], targets=[])
+
+
 def flow_index(trace: Trace, call: Call) -> int:
     """Where a call stands in the flow."""
     return len(trace.inputs) + len(trace.targets) + call.index

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
-from shapecheck.cost.flow import flow_of
+from shapecheck.cost.flow import flow_of, model_alone
 from shapecheck.cost.layers import LayerTable
 from shapecheck.dry_run import steps
 from shapecheck.dry_run.steps import Step
@@ -42,7 +42,7 @@ def _report(history: History, step: Step, failure: Failure | None) -> Report:
     has_failed = step.forward.has_failed
     with steps.viewing(history, step, failure if has_failed else None) as trace:
         layers = LayerTable(trace, _saved(trace))
-        flow = flow_of(trace, layers)
+        flow = flow_of(model_alone(trace), layers)
     parameters = [weight for weight in trace.weights if weight.is_parameter]
     return Report(
         model=type(trace.model).__name__,

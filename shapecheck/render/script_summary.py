@@ -98,10 +98,8 @@ def verdict(report: ScriptReport) -> Verdict:
         return Verdict(style, text)
     if not report.models:
         text += " No model was called."
-    if skipped := sum(loop.turns_skipped for loop in report.shortened):
-        text += f" Skipped {units.plural(skipped, 'turn')} of its loops."
-    if any(loop.is_cut_off for loop in report.shortened):
-        text += " A loop was left early."
+    if report.shortened:
+        text += f" Skipped turns of {units.plural(len(report.shortened), 'loop')}."
     if report.not_reached:
         text += f" Did not reach {units.plural(len(report.not_reached), 'line')}."
     return Verdict(style, text)

@@ -150,7 +150,7 @@ def test_the_report_shows_models_peak_time_and_what_was_left_out(report, form):
 def test_a_clean_verdict_owns_up_to_skipped_turns(report):
     clean = data.ScriptReport(**vars(report) | {"findings": ()})
     verdict = render([Outcome(None, clean)], "table").splitlines()[-1]
-    assert verdict == "No problems found. Skipped 995 turns of its loops. Did not reach 1 line."
+    assert verdict == "No problems found. Skipped turns of 1 loop. Did not reach 1 line."
 
 
 @pytest.mark.slow
@@ -181,3 +181,18 @@ def test_pytest(pytester):
     result.stdout.fnmatch_lines(
         ["test_forgetful (train.py)*missing-zero-grad", "test_large*over-budget"]
     )
+
+
+@pytest.mark.slow
+def test_a_model_that_is_called_in_parts_has_a_graph_of_those_parts_alone():
+    Path("parts.py").write_text(
+        "import torch\nfrom torch import nn\n"
+        "net = nn.ModuleDict({'enc': nn.Linear(4, 3), 'dec': nn.Linear(3, 2)})\n"
+        "net['dec'](net['enc'](torch.ones(5, 4)).relu()).sum().backward()\n"
+    )
+    [(_, report)] = shapecheck.run("parts.py", device="cpu").models
+    operators = [node for node in report.details.flow if node.kind == "operator"]
+    assert [(report.layers[node.layer].name, node.sources[0].spec.shape) for node in operators] == [
+        ("enc", (5, 4)),
+        ("dec", (5, 3)),
+    ]
