@@ -5,7 +5,6 @@ from __future__ import annotations
 import tokenize
 from collections.abc import Iterable, Mapping
 from io import BytesIO
-from os import W_OK, access
 from pathlib import Path
 
 from shapecheck.errors import CannotCheckError
@@ -43,8 +42,6 @@ class Project:
     def _read(self, path: Path) -> bytes:
         if not self._owns(path.resolve()):
             raise CannotEditError(f"{path} is not part of this project")
-        if not access(path, W_OK) or not path.stat().st_mode & 0o222:
-            raise CannotEditError(f"{shown(str(path))} is read-only")
         return self.originals.setdefault(path, path.read_bytes())
 
     def _owns(self, path: Path) -> bool:

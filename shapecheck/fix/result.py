@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import unified_diff
@@ -36,14 +38,15 @@ class FixResult:
     files: Mapping[Path, bytes]  # the edited ones
 
     def write(self) -> None:
-        """Replace the edited files, unless any of them has changed since it was read."""
+        """Replace the edited files, unless any is read-only or has changed since it was read."""
         for path in self.files:
             with accessing(path, "read"):
                 is_unchanged = path.read_bytes() == self.project.originals[path]
-            if not is_unchanged:
-                raise CannotCheckError(
-                    f"{shown(str(path))} changed while it was being checked, so nothing was fixed"
-                )
+                # A rename would replace a read-only file, and root may write to any.
+                is_writable = os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR
+            if not (is_unchanged and is_writable):
+                why = "is read-only" if is_unchanged else "changed while it was being checked"
+                raise CannotCheckError(f"{shown(str(path))} {why}, so nothing was fixed")
         for path, data in self.files.items():
             write_atomically(path, data)
 
@@ -64,14 +67,15 @@ class FixResult:
         """What was fixed, or would be, and what was left."""
         verb = "fixed" if written else "would fix"
         lines = [f"{verb} {_described(finding)}" for finding in self.fixed]
-        lines += [f"not applied: {_described(finding)}, as {why}" for finding, why in self.refused]
+        for finding, reason in self.refused:
+            lines += [f"not applied: {_described(finding)}", f"  because {reason}"]
         left = sum(len(outcome.report.problems) for outcome in self.after if outcome.report)
         if self.fixed:
             files = units.plural(len(self.files), "file")
             done = f"{verb.capitalize()} {units.plural(len(self.fixed), 'problem')} in {files}"
             lines.append(f"{done}; {left} left to fix by hand." if left else f"{done}.")
         elif left:
-            lines.append(f"No safe fix for {units.plural(left, 'problem')}: nothing was changed.")
+            lines.append(f"No fix can be applied safely: {units.plural(left, 'problem')} left.")
         else:
             lines.append("Nothing to fix.")
         return "\n".join(map(printable, lines))

@@ -137,7 +137,11 @@ def test_an_imported_file_of_the_project_is_edited(path):
 
 def test_a_read_only_file_is_left(path):
     path.chmod(0o444)
-    assert "read-only" in fixes(path).summary(written=True)
+    result = fixes(path)
+    assert "nn.Flatten()" in result.diff()
+    with pytest.raises(shapecheck.CannotCheckError, match="read-only"):
+        result.write()
+    assert path.read_text(encoding="utf-8") == BROKEN
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links and modes")
