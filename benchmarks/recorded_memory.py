@@ -27,6 +27,7 @@ MIB = 2**20
 # The first of each turns its rule off, and wins a tie.
 THRESHOLDS = {
     "_SHORT_DOT": (0, 32, 64, 100, 200),
+    "_BOUND_BY_ARITHMETIC": (math.inf, 128, 64),
     "_FEW_GROUPS": (0, 4, 16),
     "_POSITIONS_PER_SAMPLE": (math.inf, 256, 64),
 }

@@ -23,6 +23,7 @@ _HIDDEN: dict[str, Cost] = {}
 _RESIDENT_THREADS = 132 * 2048  # an H100's. A smaller card splits a reduction fewer ways
 _VECTOR_BYTES = 16  # tensor cores read channels in runs of this many bytes
 _SHORT_DOT = 100  # with fewer terms for each output, cuDNN does without tensor cores
+_BOUND_BY_ARITHMETIC = 128  # MACs for each byte, from which transposes pay even for a 1×1 kernel
 _FEW_GROUPS = 4  # these it convolves one by one; more need a kernel with widths of its own
 _POSITIONS_PER_SAMPLE = 256  # beyond this many for each in the batch, a few products idle the card
 _UNSORTED_INDICES = 3072  # an embedding's backward sorts more than this many
@@ -152,7 +153,9 @@ def _cudnn_workspace(x: Spec, weight: Spec, y: Spec, given: dict[str, Any], back
     padded_groups = groups if backward or groups > _FEW_GROUPS else 1
     transposes = _padded(x, padded_groups) + _padded(y, padded_groups) + weight.nbytes
     batch, positions = x.shape[0], prod(x.shape[2:])
-    if prod(weight.shape[2:]) == groups == 1 and unit_stride and positions % 4 == 0:
+    pointwise = prod(weight.shape[2:]) == groups == 1 and unit_stride and positions % 4 == 0
+    macs_per_byte = weight.numel / (sum(weight.shape[:2]) * x.dtype.itemsize)
+    if pointwise and macs_per_byte < _BOUND_BY_ARITHMETIC:
         # A plain product for each sample, and so in backward a weight gradient for each.
         if backward and single and positions > _POSITIONS_PER_SAMPLE * batch:
             return transposes
