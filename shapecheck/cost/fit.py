@@ -87,9 +87,9 @@ class Axis:
             return sizes[self.name]
         if sizes:
             raise CannotCheckError(f"vary: {unknown('dimension', self.name, sizes)}")
+        example = worded(f"--input 8,{self.name},512", f'"8,{self.name},512"')
         raise CannotCheckError(
-            f"vary: no input has a dimension named `{self.name}`; "
-            f"name one as in --input 8,{self.name},512"
+            f"vary: no input has a dimension named `{self.name}`; name one as in {example}"
         )
 
     def resized(self, size: int) -> Plan:
