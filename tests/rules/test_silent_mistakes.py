@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from silent_mistakes import MISTAKES, SOUND
+from silent_mistakes import MISTAKES, SOUND, Case
 from torch.utils._pytree import tree_leaves
 
 import shapecheck
@@ -88,3 +88,30 @@ def test_axes_go_by_the_names_that_the_user_gave(load):
     net = load(MISTAKES["scrambled-reshape"]["series for a convolution"].source(True))
     (found,) = shapecheck.analyze(net, "5,T,C", dim={"T": 30, "C": 7}).problems
     assert "axes 1 and 2 now hold a mixture of `T` and `C`" in found.help
+
+
+def test_a_real_mask_that_is_passed_in_is_read(load):
+    forward = "return F.scaled_dot_product_attention(x, x, x, mask)"
+    model = load(Case("x=3,2,10,8 mask=10,10:bool", "", forward).source(True))()
+    past = torch.ones(10, 10).tril().bool()
+    assert not shapecheck.analyze(model, (3, 2, 10, 8), past).problems
+    (found,) = shapecheck.analyze(model, (3, 2, 10, 8), ~past).problems
+    assert "shows the future" in found.message
+
+
+SCRIPT = """
+model = Net().cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(3):
+    optimizer.zero_grad()
+    model(torch.randn(4, 6).cuda()).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrong", [True, False])
+def test_a_random_attribute_is_found_in_a_script(wrong, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(MISTAKES["unsaved-tensor"]["permutation"].source(wrong) + SCRIPT)
+    assert [found.rule for found in shapecheck.run(script).problems] == ["unsaved-tensor"] * wrong

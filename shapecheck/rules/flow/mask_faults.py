@@ -123,16 +123,19 @@ def misplaced_batch(masks: Masks, attention: Attention, masking: Masking) -> Axi
     return None
 
 
-def triangle(attention: Attention, masking: Masking) -> tuple[str, int] | None:
+def triangle(masks: Masks, attention: Attention, masking: Masking) -> tuple[str, int] | None:
     """Whether a known mask hides the keys "after" or "before" `query + offset`, and the offset."""
-    condition, where = masking.mask.condition, masking.hides_where
-    queries, keys = attention.sizes
-    if not isinstance(condition, Tensor) or where is None or condition.ndim < 2:
+    mask, where, (queries, keys) = masking.mask, masking.hides_where, attention.sizes
+    is_square = mask.value.shape[-2:] == (keys, keys) and queries == keys
+    if where is None or not is_square or attention.key_axis != -1:
         return None
-    if masking.mask.value.shape[-2:] != (keys, keys) or queries != keys or attention.key_axis != -1:
+    # Among a few positions, a mask that is data may be a triangle by chance.
+    known = masks.known(mask.value) if mask.value not in masks.layouts or keys > 4 else None
+    level = mask.levels[not where]
+    if known is None or level not in known.levels or not isinstance(known.condition, Tensor):
         return None
     with for_real():
-        hidden = condition == where
+        hidden = known.condition == (level == known.levels[0])
         steps = torch.arange(hidden.shape[-1], device="cpu")
         ahead = steps - steps[:, None]
         for offset in (0, 1, -1):

@@ -79,8 +79,10 @@ class Masks:
     def read(self, value: Any) -> Mask | None:
         if not isinstance(value, Value) or value.requires_grad:
             return None
-        if value in self.layouts:
-            return self._computed(value)
+        return self._computed(value) if value in self.layouts else self.known(value)
+
+    def known(self, value: Value) -> Mask | None:
+        """A mask whose real values are at hand: a constant, or one that the user passed in."""
         if not value.is_exact or value.spec.numel < 2:
             return None
         key = (

@@ -94,7 +94,8 @@ def check(context: Context) -> Iterator[Finding]:
     masks = Masks(trace)
     attentions = [_with_masks(masks, call) for call in calls if not call.repaired]
     distinct = first_of_each(attentions, _line)
-    is_causal = any(faults.triangle(a, m) == ("after", 0) for a in distinct for m in a.maskings)
+    triangles = (faults.triangle(masks, a, m) for a in distinct for m in a.maskings)
+    is_causal = ("after", 0) in triangles
     found = [each for a in distinct for each in _faults(context, masks, a, is_causal)]
     yield from first_of_each(found, lambda each: (each.file, each.line))
     if not any(a.maskings or a.may_have_more for a in attentions):
@@ -142,7 +143,8 @@ def _faults(
         elif tokens := faults.hidden_tokens(trace, masks, masking):
             yield _inverted(trace, masking, f"hides {tokens}, and shows the padding")
         elif not argument(call, "is_causal"):
-            yield from _wrong_triangle(trace, attention, masking, is_causal, bool(later))
+            found = faults.triangle(masks, attention, masking)
+            yield from _wrong_triangle(trace, attention, masking, found, is_causal, bool(later))
     if not is_covered and not attention.maskings:
         yield from (_too_late(trace, m) for m in later if _is_too_late(trace, masks, attention, m))
 
@@ -248,9 +250,13 @@ def _negated(code: edits.Syntax | None) -> edits.Change:
 
 
 def _wrong_triangle(
-    trace: Trace, attention: Attention, masking: Masking, is_causal: bool, is_masked_later: bool
+    trace: Trace,
+    attention: Attention,
+    masking: Masking,
+    found: tuple[str, int] | None,
+    is_causal: bool,
+    is_masked_later: bool,
 ) -> Iterator[Finding]:
-    found = faults.triangle(attention, masking)
     help = "hide `ones.triu(1)`, or keep `ones.tril()`"
     if found == ("after", 1):
         yield _finding(trace, masking, "lets each position see the next one", help)

@@ -61,7 +61,7 @@ from shapecheck.rules import edits
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.context import Context
 from shapecheck.rules.edits import Syntax
-from shapecheck.rules.findings import finding, site_of
+from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import author_of, is_users_choice
 from shapecheck.rules.grouping import first_of_each, grouped
 from shapecheck.rules.wording import called, quoted
@@ -105,8 +105,7 @@ def _repeats(trace: Trace, holder: Holder, is_tied: bool) -> Finding | None:
         "build a layer for each place, as in `[Layer() for _ in range(n)]`, or `copy.deepcopy` it\n"
         "to share it on purpose, keep one layer and call it in a loop",
         at=scope,
-        site=site,
-        fix=site_of(scope),
+        fix=site,
         severity="note" if _has_own_name(trace, layers[0]) else None,
         fixes=[edits.fix("build one for each place", _built_anew(site), safe=True)],
     )

@@ -53,13 +53,14 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from shapecheck._compat.torch_private import unsaved_buffers
+from shapecheck.ir import families
 from shapecheck.ir.axes import axes_of
 from shapecheck.ir.axes.factors import has_data
 from shapecheck.ir.contents import UNWRITTEN, Contents
 from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.ir.queries import upstream, walk
+from shapecheck.ir.queries import downstream, upstream, walk
 from shapecheck.ir.sites import USER, Site
-from shapecheck.ir.storage import Block, block_of
+from shapecheck.ir.spec import is_strided
 from shapecheck.report import Finding
 from shapecheck.rules import edits
 from shapecheck.rules.building import assigning_site
@@ -68,6 +69,7 @@ from shapecheck.rules.edits import Syntax
 from shapecheck.rules.findings import finding
 from shapecheck.rules.flow.authors import author_of
 from shapecheck.rules.grouping import first_of_each
+from shapecheck.trace.values import VALUE
 
 RULE = "unsaved-tensor"
 
@@ -77,6 +79,7 @@ _DRAWS = frozenset(
     bernoulli_ multinomial standard_normal permutation choice orthogonal_ trunc_normal_
     xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_ sample""".split()
 )
+_BLENDS = frozenset(["add", "mul", "lerp", "copy", "to", "detach", "data", "updated"])
 _SEEDS = frozenset(["manual_seed", "seed", "default_rng", "RandomState", "Generator", "generator"])
 
 
@@ -85,25 +88,41 @@ class Attribute(NamedTuple):
 
     module: nn.Module
     name: str
-    block: Block
+    tensor: Tensor
 
 
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     attributes = [] if trace.failure else list(_attributes(trace))
-    if not attributes:
-        return
-    held = {v.block: v for v in trace.users if v.call is None and v.name is None}
+    held = [v for v in trace.users if v.call is None and not v.name] if attributes else []
     for attribute in first_of_each(attributes, lambda each: (type(each.module), each.name)):
-        if before := _updated_from(trace, attribute):
-            what = "is updated from each batch", "starts from scratch"
-            yield _finding(trace, attribute, trace.users[before][0], *what)
-        elif (
-            (value := held.get(attribute.block))
-            and not value.requires_grad
-            and _is_random(attribute, value)
-        ):
-            yield _finding(trace, attribute, trace.users[value][0], "is random", "draws another")
+        reads = ((value, call) for value in held for call in _readers(trace, value, attribute))
+        value, use = next(reads, (None, None))
+        if value is None or use is None:
+            continue
+        if _is_running_statistic(trace, value):
+            yield _finding(
+                trace, attribute, use, "is updated from each batch", "starts from scratch"
+            )
+        elif not _is_state(attribute) and _is_random(attribute, value):
+            yield _finding(trace, attribute, use, "is random", "draws another")
+
+
+def _readers(trace: Trace, value: Value, attribute: Attribute) -> list[Call]:
+    """A run may get a copy of an attribute, so it is known by its shape and by who reads it."""
+    module, name, tensor = attribute
+    if value.shape != tensor.shape or value.requires_grad:
+        return []
+    if value.weight and value.weight.name.rpartition(".")[2] != name:
+        return []
+    calls = (call for call in trace.users[value] if call.scope.module is module)
+    return [call for call in calls if call.site and name in call.site.code.co_names]
+
+
+def _is_state(attribute: Attribute) -> bool:
+    """Whether `forward` has put its own result there, so that a draw is only the first value."""
+    value: Value | None = getattr(attribute.tensor, VALUE, None)
+    return value is not None and value.call is not None and any(v.weight for v in upstream([value]))
 
 
 def _attributes(trace: Trace) -> Iterator[Attribute]:
@@ -112,28 +131,24 @@ def _attributes(trace: Trace) -> Iterator[Attribute]:
     for module in (module for module in trace.modules if type(module) in users):
         for name, item in (*vars(module).items(), *unsaved_buffers(module).items()):
             tensor = item[0] if type(item) in (list, tuple) and item else item
-            block = block_of(tensor) if isinstance(tensor, Tensor) and tensor.is_meta else None
-            if block and (block.weight is None or name in unsaved_buffers(module)):
-                yield Attribute(module, name, block)
+            if isinstance(tensor, Tensor) and is_strided(tensor):
+                yield Attribute(module, name, tensor)
 
 
-def _updated_from(trace: Trace, attribute: Attribute) -> Value | None:
-    """The earlier value of a statistic, which sums up the batch and is read for the result."""
-    now = attribute.block.last_write or attribute.block.latest
-    layout = axes_of(trace).layouts.get(now) if now and now.call and trace.training else None
-    if now is None or layout is None or now not in trace.users or not now.dtype.is_floating_point:
-        return None
-    if has_data(factor for axis in layout for factor in axis if factor.origin.axis == 0):
-        return None  # a state or a cache for each sample
-    behind = list(upstream([now], lambda call: not call.macs))
-    if not any(
-        v.call and v.call.name in ("mean", "var", "std", "sum", "max", "amax") for v in behind
-    ):
-        return None
-    olds = (
-        v for v in behind if v.call is None and v.name is None and v.spec.numel == now.spec.numel
-    )
-    return next((v for v in olds if v.weight is None or v.block is attribute.block), None)
+def _is_running_statistic(trace: Trace, old: Value) -> bool:
+    """Whether a tensor is blended with a summary of the batch, and that is kept and then used."""
+    layouts = axes_of(trace).layouts
+
+    def is_blend(call: Call) -> bool:
+        return call.name in _BLENDS and call.outputs[0].shape == old.shape
+
+    for call in filter(is_blend, downstream(trace, [old], is_blend)):
+        new = call.outputs[0]
+        has_rows = has_data(f for axis in layouts.get(new, ()) for f in axis if not f.origin.axis)
+        if new in layouts and not has_rows and new.block.died is None and new in trace.users:
+            behind = upstream([new], lambda earlier: not earlier.macs)
+            return any(v.call and v.call.name in families.REDUCTIONS for v in behind)
+    return False
 
 
 def _is_random(attribute: Attribute, value: Value) -> bool:
@@ -211,11 +226,11 @@ def _is_only_measured(name: Syntax) -> bool:
 
 
 def _finding(trace: Trace, attribute: Attribute, use: Call, nature: str, loss: str) -> Finding:
-    module, name, block = attribute
+    module, name, _ = attribute
     path = f"{trace.modules[module]}.{name}".lstrip(".")
     site = assigning_site(module, name)
     message = f"`{path}` {nature}, but is not in the `state_dict`, so a model that is loaded {loss}"
-    if block.weight:
+    if name in unsaved_buffers(module):
         return finding(trace, RULE, message, "remove `persistent=False`", at=use, fix=site)
     if not isinstance(vars(module)[name], Tensor):
         return finding(

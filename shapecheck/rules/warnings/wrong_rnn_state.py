@@ -60,7 +60,7 @@ from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import ancestors, calls_in, source, upstream
 from shapecheck.report import Finding, Severity
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, layer_site, site_of
+from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.mixing.verdict import blamed_for_mixing
 from shapecheck.rules.flow.states import Read, is_used, reads_of
@@ -90,12 +90,10 @@ def check(context: Context) -> Iterator[Finding]:
 def _finding(
     trace: Trace, layer: Call, read: Read, message: str, help: str, severity: Severity | None = None
 ) -> Finding:
-    """At the line that picks the state, with the line that runs the layer beside it."""
-    pick = read.view.call or layer
-    runs_at = site_of(layer)
-    is_apart = str(site_of(pick)) != str(runs_at)
-    other = runs_at if is_apart else layer_site(layer)
-    return finding(trace, RULE, message, help, at=pick, fix=other, severity=severity)
+    """At the line that runs the layer. The line to change is the one that picks the state."""
+    pick = site_of(read.view.call or layer)
+    fix = pick if str(pick) != str(site_of(layer)) else None
+    return finding(trace, RULE, message, help, at=layer, fix=fix, severity=severity)
 
 
 def _time_axis(layer: Call) -> int:
