@@ -18,7 +18,7 @@ COMMANDS = [
     (path.stem, line.strip())
     for path in sorted((ROOT / "examples").glob("*.py"))
     for line in path.read_text().splitlines()
-    if line.strip().startswith("shapecheck examples/")
+    if line.strip().startswith(("shapecheck examples/", "shapecheck run "))
 ]
 
 
@@ -32,7 +32,8 @@ def test_command(name, line, monkeypatch):
     if name == "llama_lora":
         pytest.importorskip("peft")
     monkeypatch.chdir(ROOT)
-    result = CliRunner().invoke(command, [*shlex.split(line)[1:], "--format", "json"])
+    arguments = shlex.split(line.replace(" examples/", " --format json examples/", 1))[1:]
+    result = CliRunner().invoke(command, arguments)
     mistakes = [name.replace("_", "-")] if name.replace("_", "-") in catalog.rules() else []
     assert [finding["rule"] for finding in json.loads(result.stdout)["findings"]] == mistakes
     assert result.exit_code == len(mistakes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,9 +46,18 @@ def run(
     Exits with 0 if all is well, 1 on an error, a warning or an exceeded budget, and 2 if the
     script could not be checked.
     """
+    _note_own_options(arguments["args"])
     with checks.as_command():
         plan = partial(_work, **arguments)
         checks.execute(plan, Destination.of(path, form), watch=watch, fix=fix, diff=diff)
+
+
+def _note_own_options(args: Sequence[str]) -> None:
+    """A script that reads no arguments would swallow a budget that was put after it."""
+    own = {name for option in run.params for name in option.opts if name.startswith("--")}
+    if found := [name for arg in args if (name := arg.partition("=")[0]) in own]:
+        note = f"note: {', '.join(found)} went to the script; shapecheck's options come before it"
+        click.echo(note, err=True)
 
 
 def _work(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.report import FIGURES, SCHEMA, Report, TensorSpec
+from shapecheck.support.entry_point import worded
 from shapecheck.support.files import accessing
 
 SNAPSHOT_VERSION = 1
@@ -96,7 +97,7 @@ def _choose(path: Path, models: dict[str, Any], name: str | None) -> Any:
     if len(models) != 1:
         raise CannotCheckError(
             f"{path} holds several models ({', '.join(models)}): "
-            "leave MODEL out, and choose one with --only NAME"
+            + worded("leave MODEL out, and choose one with --only NAME", "give one model's report")
         )
     return next(iter(models.values()))
 

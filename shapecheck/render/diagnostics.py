@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shapecheck.render.text import Paint, clip, columns, painter, printable
 from shapecheck.report import Finding, Fix
+from shapecheck.support.entry_point import worded
 from shapecheck.support.files import shown
 
 _MAX_SOURCE = 120  # columns; a longer line is cut down to the part around the fault
@@ -49,7 +50,9 @@ def turn(epoch: int | None, step: int | None) -> str:
 
 def fix_heading(fix: Fix) -> tuple[str, str]:
     """What to call a fix, and what it does."""
-    return ("fix", f"{fix.title} (`--fix` applies it)") if fix.safe else ("possible fix", fix.title)
+    if not fix.safe:
+        return "possible fix", fix.title
+    return "fix", f"{fix.title} (`{worded('--fix', 'shapecheck --fix')}` applies it)"
 
 
 def location(file: str | None, line: int | None, cell: str = "") -> str:

@@ -14,6 +14,7 @@ from shapecheck.render.overview import Overview, overview
 from shapecheck.render.text import Paint, columns, painter, printable
 from shapecheck.render.tree import LayerTree
 from shapecheck.report import Report
+from shapecheck.support.entry_point import worded
 
 if TYPE_CHECKING:
     from shapecheck.report.script import ScriptReport
@@ -68,7 +69,7 @@ def _legend(tree: LayerTree, lines: Sequence[Line], shows_saved: bool) -> Iterat
     closed = [line.row for line in lines if not line.is_open and tree.can_open(line.row)]
     if closed:
         level = min(tree.layers[row.members[0]].depth for row in closed)
-        yield f"--depth {level + 1} shows more"
+        yield f"{worded('--depth ', 'depth=')}{level + 1} shows more"
 
 
 def _totals(words: Overview, width: int, paint: Paint) -> Iterator[str]:

@@ -85,6 +85,11 @@ def test_all_that_follows_the_script_is_the_scripts(jobs, arguments, script, arg
     ]
 
 
+def test_an_option_of_ours_after_the_script_is_pointed_out(jobs):
+    assert "--max-memory went to the script" in run("run train.py --max-memory=8GiB").stderr
+    assert run("run --max-memory 8GiB train.py --epochs 3").stderr == ""
+
+
 def test_a_script_takes_only_the_defaults_that_it_can_use(jobs):
     Path("pyproject.toml").write_text(PYPROJECT)
     document = json.loads(run("--format json --max-params 1M").stdout)

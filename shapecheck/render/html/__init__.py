@@ -136,7 +136,7 @@ def _panels(report: Report, flow: Flow, above_table: Sequence[Markup], is_page: 
     figures, picture = list(above_table), None
     if report.layers:
         figures.append(_panel("Layers", layer_table(report, flow.tree, interactive=is_page)))
-    if flow.nodes:
+    if any(node.sources for node in flow.nodes):
         graph = Picture(flow, links=is_page).draw()
         picture = tag("div.picture", _panel("Data flow", graph, is_open=is_page))
     return tag("div.panels", picture, tag("div.figures", figures))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -102,8 +103,13 @@ def _shape_cells(tree: LayerTree, row: Row) -> Iterator[Markup]:
     layer = tree.sample(row)
     sides: Sequence[Sequence[TensorSpec]] = (layer.inputs, layer.outputs) if layer else ((), ())
     for side, specs in zip(("input", "output"), sides, strict=True):
-        brief = summary.shapes(specs, _MOST_SHAPES).replace(", ", ",\N{NO-BREAK SPACE}")
+        brief = _whole_shapes(summary.shapes(specs, _MOST_SHAPES))
         yield tag(f"td.shapes.{side}", _either(brief, summary.tensors(specs, 8)) if specs else None)
+
+
+def _whole_shapes(text: str) -> Content:
+    """A cell breaks between shapes before it breaks within one."""
+    return [(tag("span.whole", shape), " ") for shape in re.split(r"(?<=\)) (?=\()", text)]
 
 
 def _figure_cell(tree: LayerTree, row: Row, figure: _Figure, total: float) -> Markup:

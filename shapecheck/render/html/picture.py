@@ -95,7 +95,10 @@ class Picture:
         figures = [f"{units.parameters(params)} params"] * bool(params)
         figures += [f"{units.count(2 * macs)} FLOPs"] * bool(macs)
         figures += [duration(time_ms)] * bool(time_ms)
-        figures += ["our repair"] * self._flow.is_added(box)
+        if self._flow.is_added(box):
+            figures.append(
+                "our repair" + ", in your call's place" * any(self._flow.faults(box.nodes))
+            )
         if figures:
             yield tag("small", " · ".join(figures))
 
