@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -83,7 +84,8 @@ def _looked_up(
 
     root = (root or Path()).resolve()
     parsed = parse_target(target, root)
-    with sandbox.redirected(), Project(root, parsed.file, args) as project:
-        with explained(f"load {target}", project.notes), project.running(device) as session:
+    with sandbox.redirected() as box, Project(root, parsed.file, args) as project:
+        notes = chain(project.notes, box.assumptions())  # both are read only after a failure
+        with explained(f"load {target}", notes), project.running(device) as session:
             found = take(Lookup(parsed, project, session.assumptions))
         yield found

@@ -1,7 +1,7 @@
 """Run the user's code so that it changes no file and sends nothing over the network.
 
-There are three layers. Python's file functions are redirected to a throwaway overlay. An audit hook
-refuses what passes them by. On Linux, Landlock stops native code and child processes.
+There are three layers. Python's file functions are redirected to a throwaway overlay. What passes
+them by is refused, as is the network. On Linux, Landlock stops native code and child processes.
 """
 
 from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted, substitutes

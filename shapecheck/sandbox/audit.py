@@ -1,4 +1,9 @@
-"""Refuse, at the user's line, the writes that were not redirected, and any use of the network."""
+"""Refuse, at the user's line, the writes that were not redirected, and any use of the network.
+
+An audit hook sees all of it. But it is called for every `id()` too, which makes a check half as
+slow again, and it can never be removed. So where Landlock stands behind them, patches of the usual
+functions report the same events in its place.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +12,11 @@ import shlex
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
+from shapecheck._compat.patches import Function, Patches
 from shapecheck.sandbox import landlock
 from shapecheck.sandbox.callers import frames, is_importing_library
 from shapecheck.sandbox.files import WRITE_FLAGS
@@ -21,9 +28,15 @@ _INQUIRERS = {"platform", "ctypes.util", "uuid"}
 _LONGEST_COMMAND = 80
 
 
+def auditing() -> AbstractContextManager[None]:
+    if landlock.version() >= landlock.COVERS_PROGRAMS:
+        return _REPORTERS.applied()
+    _install_hook()
+    return nullcontext()
+
+
 @cache
-def install() -> None:
-    """Python cannot remove a hook. This one acts only on threads that are in a sandbox."""
+def _install_hook() -> None:
     sys.addaudithook(_hook)
 
 
@@ -117,3 +130,22 @@ _CHECKS: dict[str, Callable[..., None]] = {
     "os.exec": _replace_process,
     **dict.fromkeys(("os.kill", "os.killpg"), _signal),
 }
+
+_REPORTERS = Patches(all_threads=True)
+
+
+def _reports(event: str, arguments: Callable[..., tuple[Any, ...]], *targets: str) -> None:
+    @_REPORTERS.replaces(*targets)
+    def report(original: Function, *args: Any, **kwargs: Any) -> Any:
+        _hook(event, arguments(*args, **kwargs))
+        return original(*args, **kwargs)
+
+
+_LOOK_UPS = ("getaddrinfo", "gethostbyname", "gethostbyname_ex", "gethostbyaddr")
+_reports("socket.getaddrinfo", lambda host, *_, **__: (host,), *(f"socket:{n}" for n in _LOOK_UPS))
+_reports("socket.connect", lambda *args: args, "socket:socket.connect", "socket:socket.connect_ex")
+_reports("socket.sendto", lambda *args: (args[0], args[-1]), "socket:socket.sendto")
+_reports("os.system", lambda command: (command,), "os:system")
+_reports("os.system", lambda _, args, *__, **___: (args,), "subprocess:Popen.__init__")
+_reports("os.exec", lambda path, argv, *_, **__: (path, argv), "os:execv", "os:execve")
+_reports("os.kill", lambda *args: args, "os:kill", "os:killpg?")

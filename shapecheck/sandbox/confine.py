@@ -86,7 +86,7 @@ def _sandbox(audited: bool) -> Iterator[Sandbox]:
 def _restrict(sandbox: Sandbox, stack: ExitStack) -> None:
     from shapecheck.sandbox import audit
 
-    audit.install()
+    stack.enter_context(audit.auditing())
     if landlock.version():
         sandbox.unrestricted = stack.enter_context(ThreadPoolExecutor(1, "shapecheck-outside"))
         # The first task starts the thread, which must be there before this one is restricted.

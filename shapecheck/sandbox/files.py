@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import stat
 import sys
@@ -49,6 +50,10 @@ def _copies() -> Iterator[tuple[Any, str, Function]]:
             yield sys.modules[module], name, open
     for name in ("stat", "listdir"):  # imports go through these
         yield sys.modules[os.name], name, vars(os)[name]
+    globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)  # Python 3.13's `Path.glob`
+    for name in ("lstat", "scandir"):
+        if inspect.isbuiltin(getattr(globber, name, None)):
+            yield globber, name, vars(os)[name]
     pathlib = sys.modules["pathlib"]
     if accessor := getattr(pathlib.Path, "_accessor", None):  # Python 3.10
         yield accessor, "open", open

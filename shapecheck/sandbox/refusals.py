@@ -6,7 +6,7 @@ import errno
 import re
 
 # How the C library, Rust and SQLite word the kernel's refusal, in errors of no common type.
-_DENIED = re.compile(r"Permission denied|os error 13\b|readonly database")
+_DENIED = re.compile(r"Permission denied|os error 13\b|readonly database|unable to open database")
 
 
 class RefusedError(PermissionError):
@@ -20,7 +20,7 @@ def refusal(error: BaseException) -> str | None:
         return str(refused)
     for cause in causes:
         if getattr(cause, "errno", None) == errno.EACCES or _DENIED.search(str(cause)):
-            return f"a check lets no native code change a file or use the network ({cause})"
+            return f"a check lets nothing change a file or use the network ({cause})"
     return None
 
 

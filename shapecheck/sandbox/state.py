@@ -23,7 +23,7 @@ class Sandbox:
 
     def __init__(self, *, audited: bool) -> None:
         self.overlay = Overlay()
-        self.audited = audited  # whether the audit hook refuses what was not redirected
+        self.audited = audited  # whether the network, and what was not redirected, is refused
         self.programs: list[str] = []  # the command lines that were started
         self.refusals: list[str] = []  # code may catch one, and then fail in words of its own
         self.process = os.getpid()
@@ -32,11 +32,9 @@ class Sandbox:
         self.waiting_threads = 0  # that one, and the caller's, which run none of the user's code
         self.log_handlers: set[object] = set()  # the caller's, which go on writing for real
 
-    def assumptions(self) -> list[str]:
-        return [
-            f"`{program}` ran without the network, and could change no file"
-            for program in dict.fromkeys(self.programs)
-        ]
+    def assumptions(self) -> Iterator[str]:
+        for program in dict.fromkeys(self.programs):
+            yield f"`{program}` ran without the network, and could change no file"
 
 
 class _Membership(threading.local):

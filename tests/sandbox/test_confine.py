@@ -46,6 +46,13 @@ REDIRECTED = [
 REFUSED = ["io.FileIO(KEEP, 'w')", "sqlite3.Connection(KEEP + '.db')"]
 
 
+@pytest.fixture(params=["this system", pytest.param("no Landlock", marks=pytest.mark.slow)])
+def system(request, monkeypatch):
+    """The audit hook, once it is installed, slows all later tests."""
+    if request.param == "no Landlock":
+        monkeypatch.setattr(landlock, "version", lambda: 0)
+
+
 @pytest.fixture
 def check(tmp_path):
     keep = tmp_path / "elsewhere" / "keep.txt"
@@ -72,12 +79,13 @@ def test_a_write_has_no_effect(check, code, name):
 
 @pytest.mark.parametrize("name", ["Built", "Called"])
 @pytest.mark.parametrize("code", REFUSED)
-def test_a_write_that_cannot_be_redirected_is_refused_at_its_line(check, code, name):
-    with pytest.raises(CannotCheckError, match="changes no file") as refused:
+def test_a_write_that_cannot_be_redirected_is_refused_at_its_line(system, check, code, name):
+    with pytest.raises(CannotCheckError, match=r"changes? (no|a) file") as refused:
         check(code, name)
     assert "s.py:5" in str(refused.value)
 
 
+@pytest.mark.slow
 def test_without_landlock_no_program_starts(check, monkeypatch):
     monkeypatch.setattr(landlock, "version", lambda: 0)
     with pytest.raises(CannotCheckError, match=r"(?s)starts no program.*s\.py:5"):
@@ -98,7 +106,7 @@ def server():
             listening.accept()
 
 
-def test_a_connection_is_refused_at_its_line(check, server):
+def test_a_connection_is_refused_at_its_line(system, check, server):
     with pytest.raises(CannotCheckError, match=r"(?s)does not use the network.*s\.py:5"):
         check(f"socket.create_connection({server})")
 
@@ -118,12 +126,12 @@ def test_the_caller_is_free_afterwards(tmp_path):
     assert threading.active_count() == threads
 
 
-def test_a_thread_that_outlives_the_check_stays_confined(tmp_path):
+def test_a_thread_that_outlives_the_check_stays_confined(system, tmp_path):
     go, errors = threading.Event(), []
 
     def write_late():
         go.wait()
-        with pytest.raises(sandbox.RefusedError) as refused:
+        with pytest.raises(PermissionError) as refused:
             (tmp_path / "late").touch()
         errors.append(refused.value)
 

@@ -35,6 +35,7 @@ OPERATIONS = {
     "read": lambda path, other: path.read_text(),
     "size": lambda path, other: path.is_file() and path.stat().st_size,
     "list": lambda path, other: sorted(entry.name for entry in path.iterdir()),
+    "glob": lambda path, other: sorted(entry.name for entry in path.glob("*")),
     "truncate": lambda path, other: os.truncate(path, 1),
     "mkdir": lambda path, other: path.mkdir(),
     "makedirs": lambda path, other: path.mkdir(parents=True, exist_ok=True),
