@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.sandbox import footprint
+from shapecheck.support.entry_point import worded
 from shapecheck.support.spelling import suggestion
 
 _SUFFIXES = (".py", ".ipynb")
@@ -40,7 +41,7 @@ def parse_target(text: str, root: Path) -> Target:
     if where.endswith(_WEIGHTS) and path.is_file():
         raise CannotCheckError(
             f"{where} holds weights, not code; name the model's file, as in model.py:Net, "
-            "and give the weights with --checkpoint"
+            f"and give the weights with {worded('--checkpoint', '`checkpoint=`')}"
         )
     is_import_path = all(part.isidentifier() for part in where.split("."))
     if is_import_path and not where.lower().endswith(_SUFFIXES):

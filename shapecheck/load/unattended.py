@@ -12,6 +12,7 @@ from shapecheck._compat.patches import Function, Patches
 from shapecheck.errors import CannotCheckError
 from shapecheck.integrations.weights import NoMismatch, UnreadWeights, fill_empty
 from shapecheck.sandbox import readable
+from shapecheck.support.entry_point import worded
 
 _SMALL_FILE = 2**20
 
@@ -60,7 +61,8 @@ def _parse(notes: list[str], parse: Function, parser: Any, *args: Any, **kwargs:
         if getattr(values, action.dest, False) is None:
             name = (action.option_strings or [action.dest])[-1]
             setattr(values, action.dest, RequiredArgument(f"<{name}>"))
-            notes.append(f"{name} was not given; the file's arguments go after `--`")
+            where = worded("after `--`", "in `args=[...]`")
+            notes.append(f"{name} was not given; the file's arguments go {where}")
     return values, rest
 
 
