@@ -18,10 +18,10 @@ from typing import IO
 import numpy as np
 import torch
 
-from shapecheck import integrations, sandbox
+from shapecheck import sandbox
 from shapecheck._compat.patches import Patches
-from shapecheck.dry_run import failures
-from shapecheck.dry_run.loops.rewrite import HOOKS, rewrite
+from shapecheck.dry_run import absent_data, failures, processes
+from shapecheck.dry_run.loops.rewrite import HOOKS
 from shapecheck.dry_run.request import Request, Result
 from shapecheck.dry_run.run import Run
 from shapecheck.dry_run.summary import summarise
@@ -39,18 +39,18 @@ def execute(request: Request, tell: Callable[[str], None]) -> Result:
     _prepare_process()
     run = Run(request)
     run.session.before_model_call = _Progress(run, tell)
-    setattr(builtins, HOOKS, run.hooks)
+    vars(builtins).update({HOOKS: run.hooks, absent_data.HOOK: run.absent_data.pass_over})
+    processes.launch(request.options.devices)
     program = Program(request.script, request.options.args, request.root)
     with _captured_output() as output, sandbox.confined() as box:
         error = None
         try:
             with (
                 run.watching(),
-                integrations.applied(run.session, dry_run=True),
                 _PATCHES.applied(),
             ):
                 try:
-                    program.execute(partial(rewrite, run.hooks.sites))
+                    program.execute(run.rewrite)
                 except KeyboardInterrupt:
                     raise
                 except BaseException as raised:

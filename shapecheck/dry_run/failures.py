@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 
 from shapecheck import sandbox
+from shapecheck.dry_run.absent_data import ADVICE
 from shapecheck.dry_run.request import Stop
 from shapecheck.dry_run.run import Run
 from shapecheck.errors import CannotCheckError
@@ -28,11 +29,13 @@ def failure_of(error: BaseException | None, run: Run, output: Callable[[], str])
     """None if the script ran to its end. Raises `CannotCheckError` if there can be no verdict."""
     has_begun = any(isinstance(event, Forward | Backward) for event in run.recording.events)
     if error is None or (isinstance(error, SystemExit) and not error.code):
+        if lack := run.absent_data.unanswered():
+            raise _cannot_follow(lack, f"`-i` stands in only for a DataLoader's data ({lack})")
         if not has_begun:
             raise CannotCheckError(_nothing_ran(run, output()))
         return None
     if isinstance(error, CannotCheckError):
-        raise error
+        raise _cannot_follow(error, str(error)) if has_begun or run.recording.calls else error
     failure = _located(error, run)
     if isinstance(error, SystemExit) and not has_begun:
         said = error.code if isinstance(error.code, str) else output()
@@ -67,7 +70,17 @@ def _why_not_its_own(error: BaseException, failure: Failure, run: Run) -> str | 
         return "it waits for an answer at a prompt"
     if isinstance(error, ImportError | MemoryError | SyntaxError) or _lacks_a_file(failure, run):
         return sandbox.refusal(error) or _needs(error)
-    return sandbox.refusal(error) or why_untrustworthy(failure)
+    if reason := sandbox.refusal(error) or _restated_refusal(error):
+        return reason if run.session.model_events else f"{reason}\n{ADVICE}"
+    if run.absent_data.has_missed_a_path and not run.session.model_events and failure.call is None:
+        return f"it fails after looking for a path that is not here ({_needs(error)})\n{ADVICE}"
+    return why_untrustworthy(failure)
+
+
+def _restated_refusal(error: BaseException) -> str | None:
+    """A library may catch the sandbox's refusal, and raise an error of its own later."""
+    box = sandbox.current()
+    return next((reason for reason in box.refusals if reason in str(error)), None) if box else None
 
 
 def _lacks_a_file(failure: Failure, run: Run) -> bool:
@@ -84,10 +97,7 @@ def _lacks_a_file(failure: Failure, run: Run) -> bool:
 def _needs(error: BaseException) -> str:
     text = explain(error).partition("\n")[0]
     if isinstance(error, FileNotFoundError):
-        return (
-            f"it needs data that is not here ({text}). To stand in for it, give one `-i` for each "
-            "tensor of a batch, as in `shapecheck run -i 32,3,224,224 -i 32:int64 train.py`"
-        )
+        return f"it needs a file that is not here ({text})\n{ADVICE}"
     return text
 
 
@@ -162,7 +172,7 @@ def _is_beyond_guessing(failure: Failure) -> bool:
 def turn_of(failure: Failure, run: Run) -> Turn | None:
     """Its loops have been left by now. They are those whose lines the traceback passes through."""
     latest = run.hooks.latest_turn
-    lines = [(site.file, site.line) for site in failure.stack if site.is_users]
+    lines = [(site.file, site.line) for site in failure.stack]
     for turn in reversed(latest.lineage() if latest else ()):
         loop = turn.loop.site
         if any(file == loop.file and loop.line <= line <= loop.end_line for file, line in lines):

@@ -7,6 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakSet
@@ -75,7 +76,7 @@ class Loaders:
         frame = sys._getframe(1)
         while frame.f_back and OWNERS[frame.f_code.co_filename] is OURS:
             frame = frame.f_back
-        loader = self.fetching
+        loader = self.fetching if self.session.is_fetching else None
         if loader is None or not loader.num_workers or OWNERS[frame.f_code.co_filename] is TORCH:
             return None
         return SimpleNamespace(id=0, num_workers=1, seed=0, dataset=loader.dataset)
@@ -139,10 +140,10 @@ class Batches:
         self.position = 0
         self._latest: Any = None
         self._is_indexed = not isinstance(loader.dataset, IterableDataset)
-        with self._fetching():
-            samples = self._samples()
-            indices = _quick_indices(loader) if isinstance(samples, _Pooled) else None
-            self._inner = torch_private.single_process_iterator(loader, samples, indices)
+        samples, loaders.fetching = self._samples(), loader
+        indices = _quick_indices(loader) if isinstance(samples, _Pooled) else None
+        start = partial(torch_private.single_process_iterator, loader, samples, indices)
+        self._inner = loaders.session.while_fetching(start)
         try:
             self.length: int | None = len(self._inner) if self._is_indexed else None
         except TypeError:  # its sampler has no length
@@ -155,16 +156,6 @@ class Batches:
         if makes_batches or not self._is_indexed or self.loader.batch_sampler is None:
             return dataset
         return _Pooled(dataset, self.source, self.loaders.session)
-
-    @contextmanager
-    def _fetching(self) -> Iterator[None]:
-        loaders, session = self.loaders, self.loaders.session
-        before = session.is_fetching, loaders.fetching
-        session.is_fetching, loaders.fetching = True, self.loader
-        try:
-            yield
-        finally:
-            session.is_fetching, loaders.fetching = before
 
     def __iter__(self) -> Batches:
         return self
@@ -189,8 +180,8 @@ class Batches:
             session.latest_batch = session.add(Batch(self.source.number))
             if self.length:  # a loop that calls `next` itself must reach the last batch too
                 loaders.observe(self.source.is_at_its_end, self.position + 1, self.length)
-        with self._fetching():
-            batch = next(self._inner)
+        loaders.fetching = self.loader
+        batch = session.while_fetching(self._inner.__next__)
         self.position += 1
         loaders.samples += self.loader.batch_size or 1
         self._latest = _shallow_copy(batch)

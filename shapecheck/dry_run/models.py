@@ -21,7 +21,7 @@ from shapecheck._compat.torch_private import (
 )
 from shapecheck.ir.events import Leaf, Model
 from shapecheck.ir.graph import Scope, Weight
-from shapecheck.ir.sites import OWNERS, USER
+from shapecheck.ir.sites import OWNERS, USER, variables_of
 from shapecheck.ir.storage import block_of
 from shapecheck.trace import naming
 from shapecheck.trace.meta_copy import MetaCopies
@@ -135,13 +135,9 @@ def _variable_for(module: nn.Module) -> str | None:
     """What the outermost of the user's running functions that has the module calls it."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     for frame in reversed(frames):
-        if OWNERS[frame.f_code.co_filename] is USER:
-            own = frame.f_locals
-            name = next(_names_for(module, own), None)
-            if type(own) is dict and own is not frame.f_globals:
-                own.clear()  # it is a copy, which would keep the frame's tensors alive
-            if name:
-                return name
+        is_users = OWNERS[frame.f_code.co_filename] is USER
+        if is_users and (name := next(_names_for(module, variables_of(frame)), None)):
+            return name
     return None
 
 

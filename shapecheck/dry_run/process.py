@@ -34,9 +34,16 @@ def in_child(request: Request, on_progress: Callable[[str], None]) -> Result:
 
 
 def _can_fork() -> bool:
-    """A fork saves importing torch again, but CUDA and macOS's libraries do not survive one."""
-    torch = sys.modules.get("torch")
-    return sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+    """A fork saves importing torch again, but CUDA and macOS's libraries do not survive one.
+
+    Nor can the loops of a library be shortened once it has been imported.
+    """
+    from shapecheck.dry_run.loops.libraries import functions_by_module
+
+    has_library = not sys.modules.keys().isdisjoint(functions_by_module())
+    return sys.platform == "linux" and not (
+        has_library or sys.modules["torch"].cuda.is_initialized()
+    )
 
 
 _Child = Iterator[tuple[IO[bytes], Callable[[], int]]]  # its messages, and a wait for its status

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from shapecheck import integrations
 from shapecheck.cost.time.work import Tf32
-from shapecheck.dry_run import loaders, schedulers
+from shapecheck.dry_run import absent_data, loaders, parallel, processes, schedulers
 from shapecheck.dry_run.loops.cursors import Surroundings
 from shapecheck.dry_run.loops.hooks import Hooks
+from shapecheck.dry_run.loops.libraries import Libraries
 from shapecheck.dry_run.loops.loop import Shortening
+from shapecheck.dry_run.loops.rewrite import rewrite
 from shapecheck.dry_run.loops.variables import Advancing, Finder, Limits
 from shapecheck.dry_run.request import BranchSide, Request
 from shapecheck.dry_run.session import DryRunSession
@@ -33,7 +37,7 @@ class Run:
         self.training = Training(session)
         shortening = Shortening(
             self.recording,
-            Finder(_is_users, Limits()),
+            Finder(self._is_watched, Limits(), lambda: list(session.new_modules.values())),
             self._work,
             lambda: session.model_events,
             self._counters,
@@ -44,6 +48,8 @@ class Run:
         self.hooks = Hooks(session, shortening, around, request.forced)
         self.loaders: loaders.Loaders = loaders.Loaders(session, self.hooks.observe)
         self.schedulers = schedulers.Schedulers(self.training, self.hooks.observe)
+        self.libraries = Libraries(self.hooks.sites)
+        self.absent_data = absent_data.AbsentData(session, request.inputs)
         self.recording.current_turn = self.hooks.turn
         # A loss that never fell would set off early stopping, and hide the later epochs.
         session.state.scale_of_guesses = lambda: 1 / (1 + _LOSS_DECAY * self.training.steps)
@@ -55,8 +61,14 @@ class Run:
             self.training.watching(),
             schedulers.PATCHES.applied(self.schedulers),
             loaders.PATCHES.applied(self.loaders),
+            absent_data.PATCHES.applied(self.absent_data, unless=lambda: self.session.paused),
+            integrations.applied(self.session, True, [processes.PATCHES, parallel.PATCHES]),
+            self.libraries.rewritten(),
         ):
             yield
+
+    def rewrite(self, tree: ast.Module, file: str) -> ast.Module:
+        return rewrite(self.hooks.sites, self.absent_data.wrap(tree, file), file)
 
     def finish(self) -> None:
         self.session.gradients.note_changes()
@@ -75,6 +87,6 @@ class Run:
     def _counters(self) -> list[Advancing]:
         return [*self.schedulers.schedules.values(), *self.loaders.open]
 
-
-def _is_users(file: str) -> bool:
-    return not file.startswith("<") and OWNERS[file] is USER
+    def _is_watched(self, file: str) -> bool:
+        """Whether the variables of this file's code, and of its classes, follow a skip."""
+        return file in self.libraries.files or (not file.startswith("<") and OWNERS[file] is USER)

@@ -62,6 +62,7 @@ class DryRunSession(ScriptSession):
         self.is_fetching = False  # a loader is making a batch
         self.guessed_turn: Turn | None = None  # the latest with a branch on guessed values
         self.wrapped: list[Replication | Sharding] = []  # models that DDP or FSDP spread over cards
+        self.world_size: int | None = None  # while there is a process group
         self.loss_is_scaled = False
         self.before_model_call: Callable[[], None] = lambda: None
         self.state.keeps_cached_kernels = card is not None
@@ -98,6 +99,14 @@ class DryRunSession(ScriptSession):
             and self.guessed_turn is not None
             and turn in self.guessed_turn.lineage()
         )
+
+    def while_fetching(self, function: Callable[[], T]) -> T:
+        """Call a data set's code, which is no part of the training loop."""
+        before, self.is_fetching = self.is_fetching, True
+        try:
+            return function()
+        finally:
+            self.is_fetching = before
 
     def assume_at(self, file: str, line: int, text: str) -> None:
         self.assume(f"{PurePath(file).name}:{line}: {text}")

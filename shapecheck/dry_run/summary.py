@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -92,13 +93,20 @@ def _shortened(loops: list[LoopRun]) -> Iterator[ShortenedLoop]:
         )
         if skipped or is_cut_off:
             ran = sum(run.turns for run in runs) - skipped
-            yield ShortenedLoop(site.file, site.line, ran, skipped, is_cut_off)
+            yield ShortenedLoop(
+                site.file.rpartition(f"site-packages{os.sep}")[2],
+                site.line,
+                ran,
+                skipped,
+                is_cut_off,
+            )
 
 
 def _not_reached(run: Run) -> Iterator[Line]:
     """Branches that were never taken, but that a skipped turn or a real value might take."""
     for branch in run.hooks.sites.branches:
         is_open = branch.rests_on_guess or any(c.is_unpredicted for c in branch.comparisons)
+        is_open &= branch.file not in run.libraries.files
         for side in {True, False} - branch.taken if branch.taken and is_open else ():
             if not branch.raises[side]:
                 yield from (Line(branch.file, line) for line in branch.lines[side])

@@ -3,7 +3,10 @@
 A file here imports its library only inside its functions, and may define:
 
 - `PATCHES`, applied while a model is loaded from a file and during a dry run;
-- `SCRIPT_PATCHES`, applied during a dry run alone.
+- `SCRIPT_PATCHES`, applied during a dry run alone;
+- `script_conditions(session)`, a context manager around a dry run;
+- `LOOPS`, its loops that a dry run should shorten (see `dry_run.loops.libraries`);
+- `unwrap_iterable(iterable)`, if it wraps what scripts loop over.
 
 Each patch takes effect once the module that it targets has been imported. Its handler is called as
 `handler(session, original, *args, **kwargs)`.
@@ -13,7 +16,7 @@ from __future__ import annotations
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
@@ -35,13 +38,21 @@ def declared(name: str) -> list[Any]:
 
 
 @contextmanager
-def applied(session: ScriptSession, dry_run: bool = False) -> Iterator[None]:
+def applied(
+    session: ScriptSession, dry_run: bool = False, others: Iterable[Patches] = ()
+) -> Iterator[None]:
     """Patch the libraries that are imported already, and each that is imported within the block."""
     waiting: dict[str, list[Patches]] = {}
-    for patches in [*declared("PATCHES"), *(declared("SCRIPT_PATCHES") if dry_run else ())]:
+    for patches in [
+        *declared("PATCHES"),
+        *(declared("SCRIPT_PATCHES") if dry_run else ()),
+        *others,
+    ]:
         for module in patches.modules:
             waiting.setdefault(module, []).append(patches.within(module))
     with ExitStack() as stack:
+        for conditions in declared("script_conditions") if dry_run else ():
+            stack.enter_context(conditions(session))
 
         def patch(module: str) -> None:
             for patches in waiting.pop(module, ()):

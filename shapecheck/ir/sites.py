@@ -6,10 +6,11 @@ import dis
 import sys
 import sysconfig
 from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from pathlib import Path, PurePath
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -95,6 +96,15 @@ def users_site(frame: FrameType | None) -> Site | None:
     while frame is not None and OWNERS[frame.f_code.co_filename] is not USER:
         frame = frame.f_back
     return frame and _site_of(frame)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, a function's frame keeps the copy that it gives, and so its tensors."""
+    own = frame.f_locals
+    variables = dict(own)
+    if type(own) is dict and frame.f_code.co_flags & CO_OPTIMIZED:
+        own.clear()
+    return variables
 
 
 class _BuildingSites(tuple[Site, ...]):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shapecheck._compat.torch_private import (
     UninitializedTensor,
@@ -58,11 +59,16 @@ def weights_of(
                     tensor,
                     block,
                     is_parameter,
-                    tensor.numel(),
+                    parameter_count(tensor),
                     is_parameter and tensor.requires_grad,
                     originals.get(id(tensor)),
                 )
     return list(weights.values())
+
+
+def parameter_count(tensor: Tensor) -> int:
+    """A 4-bit weight is packed, and has its shape beside it."""
+    return prod(getattr(vars(tensor).get("quant_state"), "shape", None) or tensor.shape)
 
 
 def name_scopes(scopes: Iterable[Scope], names: Mapping[nn.Module, str]) -> None:

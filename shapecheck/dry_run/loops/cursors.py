@@ -138,8 +138,16 @@ class _Generated(Cursor):
         return self._moved(source.skip(count) or 0)
 
 
-def endless(around: Surroundings) -> Cursor:
-    return _Counting(0, 1, None, around)
+class Endless(_Counting):
+    """The turns of a `while`, which ends by itself. `turns_left` may be able to say when."""
+
+    def __init__(self, around: Surroundings, turns_left: Callable[[], int | None]) -> None:
+        super().__init__(0, 1, None, around)
+        self.turns_left = turns_left
+
+    @property
+    def remaining(self) -> int | None:
+        return self.turns_left()
 
 
 def cursor_for(iterable: Any, around: Surroundings) -> Cursor:

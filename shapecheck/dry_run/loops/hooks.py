@@ -11,12 +11,13 @@ import numpy as np
 from torch import Tensor
 
 from shapecheck.dry_run.loops.conditions import Comparison
-from shapecheck.dry_run.loops.cursors import Cursor, Surroundings, cursor_for, endless
+from shapecheck.dry_run.loops.cursors import Cursor, Endless, Surroundings, cursor_for
 from shapecheck.dry_run.loops.loop import Loop, Shortening
 from shapecheck.dry_run.loops.rewrite import Sites
 from shapecheck.dry_run.loops.variables import repeated
 from shapecheck.dry_run.session import DryRunSession
 from shapecheck.ir.recording import LoopRun, LoopSite, Turn
+from shapecheck.ir.sites import variables_of
 
 T = TypeVar("T")
 
@@ -60,10 +61,12 @@ class Hooks:
         return self._iterator(site, cursor_for(iterable, self._around), not is_few)
 
     def endless(self, number: int) -> Iterable[object]:
-        site, cursor = self.sites.loops[number], endless(self._around)
-        if site.yields or not self.session.is_at_top:
-            return self._generating(cursor, sys._getframe(1)) if site.yields else iter(int, 1)
-        return self._iterator(site, cursor, True)
+        site, frame = self.sites.loops[number], sys._getframe(1)
+        if not (site.yields or self.session.is_at_top):
+            return iter(int, 1)
+        turns_left = self.sites.turns_left.get(site)
+        left = (lambda: turns_left(variables_of(frame))) if turns_left else (lambda: None)
+        return self._iterator(site, Endless(self._around, left), True)
 
     def _iterator(self, site: LoopSite, cursor: Cursor, may_be_shortened: bool) -> Iterator[Any]:
         if site.yields:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shapecheck.dry_run.loops.conditions import OPERATORS, Branch, Comparison
 from shapecheck.ir.recording import LoopSite
@@ -28,6 +28,8 @@ class Sites:
     loops: list[LoopSite] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
+    # For a library's `while` loops, a function of their variables.
+    turns_left: dict[LoopSite, Callable[[Any], int | None] | None] = field(default_factory=dict)
 
 
 def rewrite(sites: Sites, tree: ast.Module, file: str) -> ast.Module:

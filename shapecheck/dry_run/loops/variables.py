@@ -16,14 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from shapecheck._compat.torch_private import functions_off
+from shapecheck.ir.sites import OWNERS, USER, variables_of
 
 Path = tuple[Any, ...]  # the names that lead to a variable
 Size = int | float
 
 MAX_ITEMS_ADDED = 2_000_000  # a list that would grow by more is left short
-_DEPTH = 5
+_DEPTH = 8
 _MOST_ENTRIES = 500
-_MOST_MEMBERS = 16  # a longer list holds data, and not objects with counters of their own
+_MOST_MEMBERS = 128  # a longer list holds data, and not objects with counters of their own
 _MOST_ELEMENTS = 2**25
 
 
@@ -50,9 +51,15 @@ class Limits(dict[str, Callable[[Size], Size]]):
 class Finder:
     """Lists the variables that can be reached from a frame."""
 
-    def __init__(self, is_watched_file: Callable[[str], bool], limits: Limits) -> None:
+    def __init__(
+        self,
+        is_watched_file: Callable[[str], bool],
+        limits: Limits,
+        modules: Callable[[], list[nn.Module]],
+    ) -> None:
         self.is_watched_file = is_watched_file
         self.limits = limits
+        self.modules = modules
         self._is_open = cache(self._holds_variables)
 
     def variables(
@@ -62,10 +69,13 @@ class Finder:
         self._found: dict[Path, Variable] = {}
         self._seen: set[int] = set()
         with functions_off():
-            if (own := frame.f_locals) is not frame.f_globals:
-                self._add_all(("locals",), own.items(), updates.__setitem__, _DEPTH)
-                _drop_copy_of_locals(frame, own)
-            self._add(("globals",), frame.f_globals, _unsettable, _DEPTH + 1)
+            if frame.f_code.co_name != "<module>":
+                self._add_all(("locals",), variables_of(frame).items(), updates.__setitem__, _DEPTH)
+            if OWNERS[frame.f_code.co_filename] is USER:
+                self._add(("globals",), frame.f_globals, _unsettable, _DEPTH + 1)
+            else:  # a library's loop calls the user's code through their modules
+                for module in self.modules():
+                    self._add((id(module),), module, _unsettable, _DEPTH)
         for other in others:
             self._found[(id(other),)] = Variable(other.position, partial(_advance, other))
         found, self._found = self._found, {}
@@ -96,7 +106,7 @@ class Finder:
                 len(item), partial(_extend, item), most and most - len(item)
             )
             if len(item) <= _MOST_MEMBERS:
-                members = (pair for pair in enumerate(item) if not _is_data(pair[1]))
+                members = (pair for pair in enumerate(item) if self._is_open(type(pair[1])))
                 self._add_all(path, members, item.__setitem__, depth)
         elif issubclass(kind, dict):
             self._add_all(path, dict.items(item), partial(dict.__setitem__, item), depth)
@@ -131,12 +141,6 @@ class Finder:
         )
 
 
-def _drop_copy_of_locals(frame: FrameType, own: Any) -> None:
-    """Before Python 3.13 a frame keeps this copy, which would keep the turn's tensors alive."""
-    if type(own) is dict and frame.f_code.co_flags & 1:  # CO_OPTIMIZED: a function's frame
-        own.clear()
-
-
 def _without_torchs(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: item for name, item in attributes.items() if name not in _torchs_attributes()}
 
@@ -144,10 +148,6 @@ def _without_torchs(attributes: Mapping[str, Any]) -> dict[str, Any]:
 @cache
 def _torchs_attributes() -> frozenset[str]:
     return frozenset(nn.Module.__annotations__)
-
-
-def _is_data(item: object) -> bool:
-    return type(item) in (int, float, Tensor, np.ndarray)
 
 
 def _unchanged(size: Size) -> Size:

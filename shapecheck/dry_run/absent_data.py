@@ -1,0 +1,214 @@
+"""Let `-i` stand in for the batches of a loader whose data is not at hand.
+
+A statement that fails for lack of a file is passed over, and its variables become `Missing`. So is
+each that uses those, until a `DataLoader` is given one.
+"""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from shapecheck import sandbox
+from shapecheck._compat.patches import Function, Patches
+from shapecheck.config.shapes import InputSpec
+from shapecheck.dry_run.session import DryRunSession
+from shapecheck.errors import CannotCheckError
+from shapecheck.ir.sites import OWNERS, USER, users_site
+from shapecheck.load.missing import Missing, first_cause
+from shapecheck.sandbox.callers import frames
+
+HOOK = "__shapecheck_absent__"  # the builtin that wrapped statements call
+ADVICE = (
+    "To stand in for the data, give one `-i` for each tensor of a batch, as in "
+    "`shapecheck run -i 32,3,224,224 -i 32:int64 train.py`"
+)
+PATCHES = Patches()
+
+_BATCHES = 100
+
+
+class NoDataError(FileNotFoundError):
+    """A data set is empty, as one is that lists a folder which is not there."""
+
+
+def is_absence(error: BaseException) -> bool:
+    cause = first_cause(error)
+    is_unread = isinstance(cause, FileNotFoundError) and not vars(cause).get("was_writing")
+    return is_unread or sandbox.refusal(cause) is not None
+
+
+class StandIns(Dataset[Any]):
+    """Samples of the shapes that were given. Whole numbers are all 1."""
+
+    def __init__(self, specs: Sequence[InputSpec], batch_size: int) -> None:
+        self.specs = specs
+        self.length = _BATCHES * batch_size
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Any:
+        tensors = [_sample(spec) for spec in self.specs]
+        if all(spec.name for spec in self.specs):
+            return {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}
+        return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _sample(spec: InputSpec) -> torch.Tensor:
+    dtype, shape = getattr(torch, spec.dtype or "float32"), [int(size) for size in spec.dims[1:]]
+    return (
+        torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.ones(shape, dtype=dtype)
+    )
+
+
+class AbsentData:
+    """Passes over what lacks data, and builds the loaders that stand in for it."""
+
+    def __init__(self, session: DryRunSession, specs: Sequence[InputSpec]) -> None:
+        for spec in specs:
+            if not spec.dims or not all(isinstance(size, int) for size in spec.dims):
+                raise CannotCheckError("each `-i` of a script is a batch in numbers, as in 32,784")
+        self.session = session
+        self.specs = specs
+        self.has_missed_a_path = False  # the user's code has looked for one that is not there
+        self._is_used = False
+        self._first: BaseException | None = None  # the first error to be passed over
+        self._final: BaseException | None = None  # one that the statements around must raise too
+        self._guarded: list[tuple[str, range]] = []  # lines whose errors the script itself handles
+
+    def wrap(self, tree: ast.Module, file: str) -> ast.Module:
+        if not self.specs:
+            return tree
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Try) and node.handlers:
+                self._guarded.append((file, range(node.lineno, node.handlers[0].lineno)))
+        wrapped: ast.Module = _Wrapper().visit(tree)
+        return ast.fix_missing_locations(wrapped)
+
+    def pass_over(self) -> Missing:
+        """A statement has raised. Raise again, or give the new value of its variables."""
+        error, session = sys.exc_info()[1], self.session
+        assert error is not None
+        is_handled = any(
+            frame.f_code.co_filename == file and frame.f_lineno in lines
+            for frame in frames()
+            for file, lines in self._guarded
+        )
+        if error is self._final or self._is_training():
+            self._final = error
+            raise
+        if not is_absence(error) or is_handled or not session.is_at_top:
+            raise
+        cause = first_cause(error)
+        self._first = self._first or cause
+        session.assume(f"{users_site(sys._getframe())} was passed over, as it needs absent data")
+        return Missing(f"it needs more of the data than `-i` gives: {cause}", cause)
+
+    def unanswered(self) -> BaseException | None:
+        """The lack of data, if it was passed over and no loader has stood in for it."""
+        return None if self._is_used else self._first
+
+    def _is_training(self) -> bool:
+        """Past the first batch, what is passed over could be the very thing to check."""
+        batch = self.session.latest_batch
+        turn = self.session.recording.current_turn()
+        return bool(batch and batch.turn and turn and batch.turn.loop is turn.loop)
+
+    @PATCHES.replaces("torch.utils.data:DataLoader.__init__")
+    def _on_loader(
+        self, init: Function, loader: Any, dataset: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if (cause := self._why_absent(dataset)) is None:
+            init(loader, dataset, *args, **kwargs)
+        elif self.specs:
+            self._stand_in(init, loader, args[0] if args else kwargs.get("batch_size"))
+        else:
+            raise cause
+
+    def _why_absent(self, dataset: Any) -> BaseException | None:
+        try:
+            if len(dataset) == 0 and self.has_missed_a_path:
+                return NoDataError("the data set is empty")
+            if self.specs:
+                self.session.while_fetching(lambda: dataset[0])
+        except Exception as error:
+            return error if is_absence(error) else None
+        return None
+
+    def _stand_in(self, init: Function, loader: DataLoader[Any], batch_size: object) -> None:
+        size = batch_size if type(batch_size) is int else int(self.specs[0].dims[0])
+        init(loader, StandIns(self.specs, size), size)
+        self._is_used = True
+        self.session.assume(
+            f"{users_site(sys._getframe())}: `-i` stands in for this loader's data, as {_BATCHES} "
+            f"batches of {size}; the real number, the last batch and the labels are not known"
+        )
+
+    @PATCHES.replaces(*(f"os.path:{name}" for name in ("exists", "isfile", "isdir")), "glob:glob")
+    @PATCHES.replaces(*(f"pathlib:Path.{name}" for name in ("exists", "is_file", "is_dir")))
+    def _on_look(self, look: Function, *args: Any, **kwargs: Any) -> Any:
+        found = look(*args, **kwargs)
+        self.has_missed_a_path |= not found and _is_called_by_user()
+        return found
+
+    @PATCHES.replaces("os:walk", "pathlib:Path.glob", "pathlib:Path.rglob", "glob:iglob")
+    def _on_search(self, search: Function, *args: Any, **kwargs: Any) -> Any:
+        if _is_called_by_user():
+            with suppress(OSError):
+                self.has_missed_a_path |= next(search(*args, **kwargs), None) is None
+        return search(*args, **kwargs)
+
+
+def _is_called_by_user() -> bool:
+    """Between the handler and its caller lies the registry's switch."""
+    return OWNERS[sys._getframe(3).f_code.co_filename] is USER
+
+
+class _Wrapper(ast.NodeTransformer):
+    """`try: x = f()`, then `except Exception: x = pass_over()`."""
+
+    def _wrapped(self, node: ast.stmt, targets: list[ast.expr]) -> ast.stmt:
+        call = ast.Call(ast.Name(HOOK, ast.Load()), [], [])
+        settable = [part for target in targets for part in _settable(target)]
+        handler = ast.Assign(settable, call) if settable else ast.Expr(call)
+        clause = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, [handler])
+        return ast.copy_location(ast.Try([node], [clause], [], []), node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        return self._wrapped(node, node.targets)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign | ast.AugAssign) -> ast.stmt:
+        return self._wrapped(node, [node.target]) if node.value else node
+
+    visit_AugAssign = visit_AnnAssign
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        return self._wrapped(node, []) if isinstance(node.value, ast.Call) else node
+
+    def visit_With(self, node: ast.With | ast.For) -> ast.stmt:
+        """As in `with open(path) as file:`, all that it would have set is missing."""
+        stored = (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
+        targets: list[Any] = [n for n in stored if isinstance(n, ast.Name | ast.Attribute)]
+        targets = [n for n in targets if isinstance(n, ast.Name) or ast.unparse(n.value) == "self"]
+        self.generic_visit(node)
+        return self._wrapped(node, targets)
+
+    visit_For = visit_With
+
+
+def _settable(target: ast.expr) -> list[ast.expr]:
+    match target:
+        case ast.Tuple(parts) | ast.List(parts):
+            return [inner for part in parts for inner in _settable(part)]
+        case ast.Starred(inner):
+            return _settable(inner)
+        case ast.Name() | ast.Attribute(ast.Name("self")):
+            return [target]
+    return []
