@@ -26,7 +26,7 @@ from shapecheck.sandbox.callers import frames
 
 HOOK = "__shapecheck_absent__"  # the builtin that wrapped statements call
 ADVICE = (
-    "To stand in for the data, give one `-i` for each tensor of a batch, as in "
+    "If it is a DataLoader's data, one `-i` for each tensor of a batch stands in for it, as in "
     "`shapecheck run -i 32,3,224,224 -i 32:int64 train.py`"
 )
 PATCHES = Patches()

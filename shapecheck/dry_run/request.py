@@ -19,7 +19,7 @@ class Request(NamedTuple):
     inputs: Sequence[InputSpec]  # a batch, for a loader whose data is not at hand
     root: Path
     # How to shorten and guess. A second run varies these.
-    budget: int = 40_000  # torch calls, roughly, up to which loops run in full
+    budget: int = 25_000  # torch calls, roughly, up to which loops run in full
     extra_turns: int = 0
     second_guess: bool = False
     forced: frozenset[BranchSide] = frozenset()  # each is taken once, whatever its test says
