@@ -111,7 +111,7 @@ def _fully_shard(session: DryRunSession, original: Function, module: Any, **opti
 def _sharded_model(
     session: DryRunSession, new: Function, kind: type, module: Any, **options: Any
 ) -> Any:
-    """The model stands for its own wrapper, which would pass on its attributes and keep its keys."""
+    """The model stands for its wrapper, which would pass on its attributes and keep its keys."""
     units = default_units(module) if options.get("auto_wrap_policy") else []
     _shard(
         session, module, units, getattr(options.get("mixed_precision"), "param_dtype", None), True
