@@ -29,13 +29,13 @@ def dry_run(
     run = partial(in_child, on_progress=on_progress or (lambda text: None))
     result = run(request)
     if result.stop and (result.stop.after_skip or result.stop.after_guess):
-        result = _settled(result, request, run)
+        result = settled(result, request, run)
     if result.report is None:
         raise CannotCheckError(result.refusal)
     return result.report
 
 
-def _settled(first: Result, request: Request, run: Callable[[Request], Result]) -> Result:
+def settled(first: Result, request: Request, run: Callable[[Request], Result]) -> Result:
     """A run that gets past the failure, or else one whose failure is the script's own."""
     assert first.stop is not None
     stop, believed = first.stop, first

@@ -152,7 +152,7 @@ class Dispatcher(DispatchMode):
         if known.cuda_refusal:
             state.repeatable = False
             require(state.label is CPU, known.cuda_refusal)
-        specs = () if known.result is None else known.result
+        specs = () if known.result is None else _frozen(known.result)
         state.launch(traits.aten_name, operands, specs, known.macs, known.other_flops, op, options)
         if not known.counted:
             state.note_uncounted(op)

@@ -49,6 +49,7 @@ class RealDataMode(FunctionMode):
         self.lifter = Lifter(state)
         self.has_backward = self.caches_beside_autograd = True
         self.is_in_model = False  # rules need to see all that a model does
+        self.runs_data = True
         self.real_calls = 0
         self._noise = 0
 
@@ -80,7 +81,7 @@ class RealDataMode(FunctionMode):
         return self.record(op, args, kwargs, run)
 
     def _is_real(self, func: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> bool:
-        if self.is_in_model or self.state.in_backward:
+        if self.is_in_model or self.state.in_backward or not self.runs_data:
             return False
         for tensor in tensors:
             if tensor.is_meta or not self.lifter.is_current(tensor):
