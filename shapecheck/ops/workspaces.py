@@ -143,7 +143,6 @@ def _padded(x: Spec, groups: int) -> int:
 def _cudnn_workspace(x: Spec, weight: Spec, y: Spec, given: dict[str, Any], backward: bool) -> int:
     """Tensor cores want channels last, so cuDNN transposes other maps on their way in and out."""
     groups, unit_stride = given["groups"], max(given["stride"]) == 1
-    single = x.dtype == torch.float32
     if x.dtype.itemsize > 4 or not x.dtype.is_floating_point:
         return 0
     if is_channels_last(x) or is_channels_last(weight):
@@ -152,16 +151,24 @@ def _cudnn_workspace(x: Spec, weight: Spec, y: Spec, given: dict[str, Any], back
         return x.nbytes + y.nbytes if backward and unit_stride and x.dtype == torch.float16 else 0
     padded_groups = groups if backward or groups > _FEW_GROUPS else 1
     transposes = _padded(x, padded_groups) + _padded(y, padded_groups) + weight.nbytes
+    if groups > 1 or given["transposed"]:
+        return transposes
+    single, pointwise = x.dtype == torch.float32, prod(weight.shape[2:]) == 1
+    if pointwise and unit_stride and _is_plain_product(x, weight, backward):
+        # In backward each sample gives a weight gradient of its own, in float32.
+        return min(4 * weight.numel * x.shape[0], transposes) if backward else 0
+    if prod(weight.shape[1:]) < _SHORT_DOT and (single or not backward):
+        return transposes if backward and pointwise and unit_stride else 0
+    direct_output = single and not (backward or unit_stride) and prod(y.shape[2:]) % 8 == 0
+    return transposes - y.nbytes if pointwise and direct_output else transposes
+
+
+def _is_plain_product(x: Spec, weight: Spec, backward: bool) -> bool:
+    """Whether cuDNN runs a 1×1 convolution as a matrix product for each sample."""
     batch, positions = x.shape[0], prod(x.shape[2:])
-    pointwise = prod(weight.shape[2:]) == groups == 1 and unit_stride and positions % 4 == 0
     macs_per_byte = weight.numel / (sum(weight.shape[:2]) * x.dtype.itemsize)
-    if pointwise and macs_per_byte < _BOUND_BY_ARITHMETIC:
-        # A plain product for each sample, and so in backward a weight gradient for each.
-        if backward and single and positions > _POSITIONS_PER_SAMPLE * batch:
-            return transposes
-        return min(4 * weight.numel * batch, transposes) if backward else 0
-    short = prod(weight.shape[1:]) < _SHORT_DOT and groups == 1 and not given["transposed"]
-    return 0 if short and (single or not backward) else transposes
+    too_few = backward and x.dtype == torch.float32 and positions > _POSITIONS_PER_SAMPLE * batch
+    return positions % 4 == 0 and macs_per_byte < _BOUND_BY_ARITHMETIC and not too_few
 
 
 def _in_the_layout_of(maps: Sequence[Spec], x: Spec, weight: Spec) -> int:
