@@ -13,14 +13,18 @@ from shapecheck.ir.events import Backward, Forward, OptimizerBuilt
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.queries import ancestors
 from shapecheck.ir.recording import Turn
+from shapecheck.ir.spec import Shape
 from shapecheck.report import Finding
 from shapecheck.rules import source
 from shapecheck.rules.context import Context, rule_functions
 from shapecheck.rules.errors import script_raises
+from shapecheck.rules.findings import with_fixes
 from shapecheck.rules.script import coverage, crashes
-from shapecheck.rules.script.history import History, dated
+from shapecheck.rules.script.history import History, dated, on_line
+from shapecheck.rules.wording import listed
 
 _SEVERITIES = ("error", "warning", "note")
+_FITTED_TO_SAMPLES = ("wrong-in-features", "wrong-in-channels", "wrong-norm-size")
 
 
 def errors_of(history: History, failure: Failure, turn: Turn | None, device: str) -> list[Finding]:
@@ -35,8 +39,27 @@ def errors_of(history: History, failure: Failure, turn: Turn | None, device: str
         with steps.viewing(history, step, failure) as trace:
             found = recover(trace, steps.plan_for(trace, step, device)).findings
         if failure.phase == "forward" or found[0].rule != "forward-raises":
+            found[0] = _beside_earlier_calls(found[0], history, step)
             return [dated(_where_it_runs(each, failure), turn) for each in found]
     return [script_raises.explain(history, failure, turn)]
+
+
+def _beside_earlier_calls(found: Finding, history: History, step: Step) -> Finding:
+    """A model that has run on other samples suits those, so it is these that must change."""
+    failed = step.forward
+    if not (failed and failed.has_failed and found.rule in _FITTED_TO_SAMPLES):
+        return found
+    earlier = (f for f in history.forwards if f.model.identity is failed.model.identity)
+    ran = next((f for f in earlier if _sample_shapes(f) != _sample_shapes(failed)), None)
+    if ran is None:
+        return found
+    before, now = (listed(value.shape for value in f.scope.inputs) for f in (ran, failed))
+    help = f"`{ran.model.name}` ran{on_line(ran)} with {before}, and now gets {now}: prepare both alike"
+    return with_fixes(replace(found, help=help), ())
+
+
+def _sample_shapes(forward: Forward) -> list[Shape]:
+    return [value.shape[1:] for value in forward.scope.inputs]
 
 
 def _where_it_runs(found: Finding, failure: Failure) -> Finding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from shapecheck.ir.graph import LOSS, Call, Failure, Scope, Trace, Value
 from shapecheck.ir.queries import upstream
 from shapecheck.ir.recording import Event
 from shapecheck.ir.spec import map_leaves
+from shapecheck.rules import edits
 from shapecheck.rules.script.history import History
 from shapecheck.trace import Input, Plan
 
@@ -162,6 +164,19 @@ def _name_inputs(trace: Trace, forward: Forward | None) -> None:
             for name, value in (bound.arguments | kwargs).items():
                 if isinstance(value, Value):
                     value.name = name
+    written = {value: _as_written(trace.root, value) for value in trace.inputs}
+    if len(set(written.values())) == len(written):
+        for value, text in written.items():
+            value.name = text or value.name
+
+
+def _as_written(model: Scope, value: Value) -> str:
+    """What the script's own line calls an input, such as `images` or `batch["image"]`."""
+    call = edits.expression_of(model) if model.site else None
+    arguments = call.node.args if call and len(call.node.args) == len(model.inputs) else ()
+    node = arguments[list(model.inputs).index(value)] if arguments else None
+    is_plain = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+    return call.child(node).text if call and node and is_plain else ""
 
 
 def _name_targets(trace: Trace, calls: list[Call], outside: dict[Value, Any]) -> None:

@@ -36,6 +36,11 @@ def is_in_loss(place: Place) -> bool:
     return scope_of(place).name == LOSS
 
 
+def is_in_script(trace: Trace) -> bool:
+    """Whether the user's own line calls the model, so that its inputs are real batches."""
+    return trace.root.site is not None
+
+
 def is_layer(call: Call) -> bool:
     """Whether one of torch's own modules, within the model, makes this call."""
     return call.site is None and call.scope.name != "" and not is_in_loss(call)

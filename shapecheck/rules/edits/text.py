@@ -150,3 +150,16 @@ def removed(code: Syntax | None) -> Change:
     if index := siblings.index(code.node):
         return spliced(code, code.child(siblings[index - 1]).end, code.end, "")
     return spliced(code, code.start, code.child(siblings[1]).start, "")
+
+
+def moved(code: Syntax | None, anchor: Syntax | None, *, below: bool) -> Change:
+    """Move a statement, with its comment, to just above or below another of the same block."""
+    if not (code and anchor and code.parent == anchor.parent and code.indent == anchor.indent):
+        return None
+    if not (_is_alone(code) and code.start[0] == code.end[0]):
+        return None
+    number, name = code.start[0], code.file.name
+    line = code.line(number)
+    # The last line of a file may have no ending, so the break before it is the one that goes.
+    cut = Edit(name, number - 1, len(code.line(number - 1)), number, len(line), "")
+    return together([cut], (line_after if below else line_before)(anchor, line.lstrip()))

@@ -56,7 +56,7 @@ from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
-from shapecheck.rules.findings import site_of
+from shapecheck.rules.findings import is_in_script, site_of
 from shapecheck.rules.wording import listed
 
 RULE = "forward-raises"
@@ -164,7 +164,7 @@ def _state_hint(crash: Crash) -> str:
     scope, before = crash.failure.scope, _layer_before(crash.failure.scope)
     if isinstance(scope.module, nn.LSTM | nn.LSTMCell) and len(scope.inputs) == 2:
         state = scope.inputs[1]
-        if not (given := crash.given(state)):
+        if is_in_script(crash.trace) or not (given := crash.given(state)):
             return "an LSTM's state is a pair: pass `(h0, c0)`"
         rank = scope.inputs[0].ndim if isinstance(scope.module, nn.LSTMCell) else 3
         sizes = ",".join(map(str, state.shape[-rank:]))

@@ -53,6 +53,7 @@ from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
 from shapecheck.rules.crashes.several_outputs import not_one_tensor
+from shapecheck.rules.crashes.squeezes import squeezed_batches
 from shapecheck.rules.crashes.targets import advice_for, index_shape
 from shapecheck.rules.wording import listed
 from shapecheck.trace.objective import NotOneTensorError
@@ -76,6 +77,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         elif _dtype_for(call) != call.inputs[1].dtype:
             yield _wrong_dtype(crash, call, needs_proof=False)
         yield from _wrong_weight(crash, call)
+        yield from squeezed_batches(crash, RULE)
     elif call and not ancestors(call.inputs).isdisjoint(crash.trace.targets):
         yield _in_own_loss(crash, call)
 

@@ -46,15 +46,16 @@ from functools import partial
 from math import isqrt, prod
 from operator import methodcaller
 
-from shapecheck.ir.families import RECURRENT
-from shapecheck.ir.graph import Call, Value
-from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin, trail
+from shapecheck.ir.families import RECURRENT, TARGET_LOSSES
+from shapecheck.ir.graph import Value
+from shapecheck.ir.queries import calls_behind, is_feature_map, shape_origin
 from shapecheck.ir.spec import Shape
 from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, probing, ranks, repairs, sizing
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
 from shapecheck.rules.crashes.layer_input import LayerInput, layer_input_at
-from shapecheck.rules.findings import scope_of, site_of
+from shapecheck.rules.crashes.squeezes import squeezed_batches
+from shapecheck.rules.findings import scope_of
 
 RULE = "wrong-rank"
 
@@ -62,9 +63,8 @@ _IMAGE_CHANNELS = (1, 3, 4)
 
 
 def diagnose(crash: Crash) -> Iterator[Diagnosis]:
-    for call in calls_behind(crash.place.inputs):
-        if call.name == "squeeze" and _drops_the_batch(call):
-            yield _squeezed_batch(crash, call)
+    if not (crash.call and crash.call.name in TARGET_LOSSES):
+        yield from squeezed_batches(crash, RULE)
     yield from _no_batch_axis(crash)
     layer = crash.layer_input
     if layer and (layer.has_wrong_rank or _lacks_an_axis(layer)):
@@ -72,42 +72,6 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
     else:
         for x, message, help, site in ranks.problems(crash):
             yield crash.diagnosis(RULE, message, help, rank=Rank.LIKELY, about=x, site=site)
-
-
-def _drops_the_batch(call: Call) -> bool:
-    shape = call.inputs[0].shape
-    return len(call.args) == 1 and not call.kwargs and shape[:1] == (1,) and not call.repaired
-
-
-def _squeezed_batch(crash: Crash, call: Call) -> Diagnosis:
-    x = call.inputs[0]
-    batch = 1 if origins.is_final_state(x) else 0
-    others = tuple(axis for axis, size in enumerate(x.shape) if axis != batch and size == 1)
-    named = edits.calling(call, "squeeze", str(others if others[1:] else phrases.numbers(others)))
-    change = named if others else edits.without(crash.trace, call)
-    return crash.diagnosis(
-        RULE,
-        f"`squeeze()` also removes the batch axis when the batch is 1, so "
-        f"{phrases.located(crash.place)} fails",
-        f"name the axes to remove: `squeeze({phrases.numbers(others)})`" if others else "remove it",
-        rank=Rank.CAUSE,
-        label=f"{x.shape} becomes {call.outputs[0].shape}",
-        at=call,
-        fix=site_of(crash.place) if call.site is None else None,
-        repair=repairs.replacing(call, lambda tensor: tensor.squeeze(others)),
-        fixes=[edits.fix("keep the batch axis", change, safe=True)],
-        needs_proof=True,
-        is_evident=_reaches_unchanged(call, crash),
-    )
-
-
-def _reaches_unchanged(squeeze: Call, crash: Crash) -> bool:
-    """Whether the tensor that fails still has as few axes as `squeeze` left, and the right size."""
-    rank = squeeze.outputs[0].ndim
-    has_wrong_size = crash.layer_input and crash.layer_input.has_wrong_size
-    return not has_wrong_size and any(
-        value.ndim == rank and squeeze in trail(value) for value in crash.place.inputs
-    )
 
 
 def _no_batch_axis(crash: Crash) -> Iterator[Diagnosis]:

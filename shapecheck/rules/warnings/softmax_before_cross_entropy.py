@@ -43,7 +43,7 @@ from shapecheck.ir.sites import Site
 from shapecheck.report import Finding, Severity
 from shapecheck.rules import edits, source
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, layer_site, site_of
+from shapecheck.rules.findings import finding, is_in_script, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.logits import (
     activation_behind,
@@ -54,6 +54,7 @@ from shapecheck.rules.flow.logits import (
 )
 from shapecheck.rules.flow.written_losses import scored_outputs
 from shapecheck.rules.grouping import one_per_line
+from shapecheck.support.entry_point import worded
 
 RULE = "softmax-before-cross-entropy"
 
@@ -65,7 +66,7 @@ def check(context: Context) -> Iterator[Finding]:
     for softmax, loss in activations_before(class_losses(trace), SOFTMAXES):
         yield misplaced(trace, RULE, softmax, loss, "applies softmax again", "softmax")
     loss_is_known = context.plan.loss is not None or trace.has_loss or calls_in(trace, LOSSES)
-    if not loss_is_known:
+    if not (loss_is_known or is_in_script(trace)):  # there, every loss is seen
         yield from _without_loss(context)
 
 
@@ -94,7 +95,8 @@ def _without_loss(context: Context) -> Iterator[Finding]:
             yield _ends_in(trace, softmax, message, "remove it and return the raw scores", None)
         elif _may_be_the_prediction(trace, softmax):
             message = "that is a mistake if it is trained with cross-entropy"
-            help = "give `--loss` to settle it; `CrossEntropyLoss` wants the raw scores"
+            option = worded("`--loss`", "`loss=`")
+            help = f"give {option} to settle it; `CrossEntropyLoss` wants the raw scores"
             yield _ends_in(trace, softmax, message, help, "note")
 
 
