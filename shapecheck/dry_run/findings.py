@@ -54,8 +54,8 @@ def _beside_earlier_calls(found: Finding, history: History, step: Step) -> Findi
     if ran is None:
         return found
     before, now = (listed(value.shape for value in f.scope.inputs) for f in (ran, failed))
-    help = f"`{ran.model.name}` ran{on_line(ran)} with {before}, and now gets {now}: prepare both alike"
-    return with_fixes(replace(found, help=help), ())
+    help = f"`{ran.model.name}` ran{on_line(ran)} with {before}, and now gets {now}"
+    return with_fixes(replace(found, help=f"{help}: prepare both alike"), ())
 
 
 def _sample_shapes(forward: Forward) -> list[Shape]:

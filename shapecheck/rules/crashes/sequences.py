@@ -17,6 +17,7 @@ from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.crashes import origins, phrases, repairs, sequence_fixes
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank
+from shapecheck.rules.findings import is_in_script
 
 
 def mismatches(crash: Crash, rule: str) -> Iterator[Diagnosis]:
@@ -69,6 +70,8 @@ def _state(crash: Crash, rule: str, scope: Scope) -> Iterator[Diagnosis]:
         reads_steps_first = x.ndim == 3 and not layer.batch_first
         if reads_steps_first and state.shape == (shape[0], x.shape[0], shape[2]):
             yield from _batch_first(crash, rule, scope, message, state)
+    if state.ndim == 3 and state.shape[::2] == shape[::2] and is_in_script(crash.trace):
+        help += "\nsize the state by each batch, or pass `drop_last=True` to the DataLoader"
     if is_computed := state.shape[:-1] == shape[:-1] and _is_a_layers_result(state):
         help = (
             f"set `hidden_size` to {state.shape[-1]}, and resize the layer after it to match\n"

@@ -61,6 +61,8 @@ def _argument(call: Call, name: str) -> Syntax | None:
                 not isinstance(call.args[-1], Value) and literal(code.child(left)) is not None
             )
             return code.child((left, right)[position != is_reflected])
+        case ast.Compare(left, _, [right]) if position is not None and len(call.inputs) == 2:
+            return code.child((left, right)[position])
         case ast.AugAssign(_, _, right) if position == 1:
             return code.child(right)
         case ast.UnaryOp(_, tensor) | ast.Subscript(tensor) | ast.Attribute(tensor) if (

@@ -163,3 +163,14 @@ def moved(code: Syntax | None, anchor: Syntax | None, *, below: bool) -> Change:
     # The last line of a file may have no ending, so the break before it is the one that goes.
     cut = Edit(name, number - 1, len(code.line(number - 1)), number, len(line), "")
     return together([cut], (line_after if below else line_before)(anchor, line.lstrip()))
+
+
+def importing(near: Syntax, module: str) -> Change:
+    """Import a module above a file's first import, unless the file has another use for its name."""
+    tree = near.file.tree
+    if any(isinstance(node, ast.Name) and node.id == module for node in ast.walk(tree)):
+        return None
+    imports = (near.child(n) for n in tree.body if isinstance(n, ast.Import | ast.ImportFrom))
+    written = (code for code in imports if code.text.startswith(("import ", "from ")))
+    first = next((code for code in written if "__future__" not in code.text), None)
+    return line_before(first, f"import {module}")

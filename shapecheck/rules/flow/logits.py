@@ -142,6 +142,8 @@ def _removal(trace: Trace, activation: Call, loss: Call) -> Fix | None:
     """Safe if only the loss reads the activation, and no caller is known to want its numbers."""
     if _is_softmax(activation) or maker(operand(loss)) is not activation:
         return None
+    if change := _bypass(activation, loss):
+        return edits.fix("give the loss the raw scores", change, safe=not trace.failure)
     path = [value for value in upstream([operand(loss)], PASSIVE) if value.call]
     is_shared = any(len(trace.users.get(value, ())) > 1 for value in path)
     is_returned = not is_in_loss(loss) and any(value in trace.outputs for value in path)
@@ -151,6 +153,28 @@ def _removal(trace: Trace, activation: Call, loss: Call) -> Fix | None:
     has_callers = not is_beside_loss and (is_a_helpers or _is_thresholded(activation))
     safe = not (trace.failure or loss.repaired or is_shared or is_returned or has_callers)
     return edits.fix(f"remove {called(activation)}", edits.without(trace, activation), safe=safe)
+
+
+def _bypass(activation: Call, loss: Call) -> edits.Change:
+    """`p = softmax(scores)` and `loss(p, y)`: the loss takes `scores`, and `p` stays for others."""
+    scores, given = (edits.operand_of(call, operand(call)) for call in (activation, loss))
+    if not (scores and given and operand(loss).call is activation):
+        return None
+    function = scores.enclosing(ast.FunctionDef, ast.Module)
+    are_names = isinstance(scores.node, ast.Name) and isinstance(given.node, ast.Name)
+    if not (function and are_names and function == given.enclosing(ast.FunctionDef, ast.Module)):
+        return None
+    is_rebound = any(
+        isinstance(node, ast.Name)
+        and node.id == scores.text
+        and isinstance(node.ctx, ast.Store)
+        and scores.start[0] <= node.lineno <= given.start[0]
+        for node in ast.walk(function.node)
+    )
+    is_changed = activation.in_place or scores.is_within(ast.If, ast.IfExp) != given.is_within(
+        ast.If
+    )
+    return None if is_rebound or is_changed else edits.replaced(given, scores.text)
 
 
 def _is_thresholded(activation: Call) -> bool:
