@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
-
+from shapecheck.ir import families
 from shapecheck.ir.arguments import argument, softmax_axis
-from shapecheck.ir.axes.factors import Axis, are_features, has_data
+from shapecheck.ir.axes.factors import are_features, has_data
 from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.ir.queries import calls_in, downstream, maker, source
-from shapecheck.rules.flow.masks import HIDING, MOVES, Masking, Masks
-from shapecheck.trace.evaluate import for_real
+from shapecheck.ir.queries import downstream
+from shapecheck.rules.findings import is_in_loss
+from shapecheck.rules.flow.mask_patterns import Triangle, hidden_tokens, triangle
+from shapecheck.rules.flow.masks import HIDING, Masking, Masks
+from shapecheck.rules.flow.weighted_sums import wrong_sum
 
-_BOTH = {False: ("and", "logical_and", "mul"), True: ("or", "logical_or")}  # by what they hide
-_KEEPS_VALUES = MOVES | {"to", "long", "int"}
+_KEEPS_WEIGHTS = families.COPIES | families.DROPOUTS | {"type_as"}
+_NEGLIGIBLE, _SWAMPING = 1e-3, 1e7  # beside scores of about 1, in float32
 
 
 class Attention(NamedTuple):
@@ -25,27 +25,60 @@ class Attention(NamedTuple):
     call: Call
     maskings: Sequence[Masking]
     may_have_more: bool  # it is causal, or has what may be a mask that cannot be read
-
-    @property
-    def is_fused(self) -> bool:
-        return self.call.name in ("scaled_dot_product_attention", "multi_head_attention_forward")
-
-    @property
-    def key_axis(self) -> int:
-        """Counted from the end, as masks line up."""
-        return -1 if self.is_fused else softmax_axis(self.call) - self.call.inputs[0].ndim
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """How many queries and keys there are."""
-        if not self.is_fused:
-            shape = (1, *self.call.inputs[0].shape)
-            return shape[-2 if self.key_axis == -1 else -1], shape[self.key_axis]
-        steps = 0 if self.call.name == "multi_head_attention_forward" else -2
-        return self.call.inputs[0].shape[steps], self.call.inputs[1].shape[steps]
+    is_over_data: bool  # it runs over positions, and not over classes or experts
+    key_axis: int  # counted from the end, as masks line up
+    queries: int
+    keys: int
 
 
-def varying_axes(masks: Masks, mask: Value) -> list[int]:
+class Fault(NamedTuple):
+    """What is wrong with a mask."""
+
+    kind: Literal["weak", "swamps", "queries", "heads", "tokens", "triangle", "late"]
+    masking: Masking
+    detail: str | Triangle = ""  # words for the tokens that it hides, or its triangle
+
+
+def attention_of(masks: Masks, call: Call) -> Attention:
+    if call.name in families.ATTENTIONS:
+        found = [*masks.given_to(call)]
+        steps = 0 if call.name == "multi_head_attention_forward" else -2
+        queries, keys = (value.shape[steps] for value in call.inputs[:2])
+        has_more = None in found or bool(argument(call, "is_causal"))
+        return Attention(call, [*filter(None, found)], has_more, True, -1, queries, keys)
+    scores = call.inputs[0]
+    found, axis = [*masks.before(scores)], softmax_axis(call) - scores.ndim
+    is_over_data = scores in masks.layouts and has_data(masks.layouts[scores][axis])
+    queries, keys = (1, *scores.shape)[-2 if axis == -1 else -1], scores.shape[axis]
+    return Attention(call, [*filter(None, found)], None in found, is_over_data, axis, queries, keys)
+
+
+def triangle_of(masks: Masks, attention: Attention, masking: Masking) -> Triangle | None:
+    is_square = attention.queries == attention.keys and attention.key_axis == -1
+    return triangle(masks, masking, attention.keys) if is_square else None
+
+
+def faults_of(trace: Trace, masks: Masks, attention: Attention) -> Iterator[Fault]:
+    call = attention.call
+    is_softmax = call.name in families.SOFTMAXES
+    if is_softmax and attention.maskings and wrong_sum(trace, call):
+        return  # the mask may well be right, which `softmax-wrong-axis` will show
+    readers = downstream(trace, call.outputs if is_softmax else (), _KEEPS_WEIGHTS)
+    later = [found[0] for found in map(masks.applied_by, readers) if found]
+    hiding = (masking for masking in attention.maskings if masking.hides_where is not None)
+    is_covered = attention.may_have_more or any(_is_on_keys(masks, attention, m) for m in hiding)
+    for masking in attention.maskings:
+        if masking.how == "add" and any((level or 0) >= _SWAMPING for level in masking.levels):
+            yield Fault("swamps", masking)
+        elif not (is_covered or later) and (fault := _hides_no_key(masks, attention, masking)):
+            yield fault
+        elif masking.hides_where is not None:
+            yield from _hides_wrong_keys(trace, masks, attention, masking, bool(later))
+    if not (is_covered or attention.maskings):
+        yield from (Fault("late", m) for m in later if _is_late(trace, masks, attention, m))
+
+
+def _varying_axes(masks: Masks, mask: Value) -> list[int]:
     """The axes, counted from the end, along which a mask is no mere copy."""
     layout = masks.layouts.get(mask)
     return [
@@ -56,137 +89,62 @@ def varying_axes(masks: Masks, mask: Value) -> list[int]:
     ]
 
 
-def hides_keys(masks: Masks, attention: Attention) -> bool:
-    return attention.may_have_more or any(
-        m.hides_where is not None and attention.key_axis in varying_axes(masks, m.mask.value)
-        for m in attention.maskings
-    )
+def _is_on_keys(masks: Masks, attention: Attention, masking: Masking) -> bool:
+    return attention.key_axis in _varying_axes(masks, masking.mask.value)
 
 
-def is_weak(masking: Masking) -> bool:
-    """Whether it sets, shifts or scales the masked scores by too little to hide them."""
+def _hides_no_key(masks: Masks, attention: Attention, masking: Masking) -> Fault | None:
+    mask = masking.mask.value
+    if masking.hides_where is None:
+        is_weak = _is_weak(masking) and _is_on_keys(masks, attention, masking)
+        return Fault("weak", masking) if is_weak else None
+    rows = (at for at in _varying_axes(masks, mask) if at >= -2 and at > -mask.ndim)
+    is_turned = mask in masks.layouts and any(mask.shape[at] == attention.keys for at in rows)
+    return Fault("queries", masking) if is_turned and attention.is_over_data else None
+
+
+def _is_weak(masking: Masking) -> bool:
+    """A level such as -1 or 0.5 may be a bias, or meant for scores that are scaled up later."""
     levels = {level for level in masking.levels if level is not None}
-    if masking.how == "multiply":
-        return levels == {0, 1}
     if masking.how == "fill":
-        return all(level >= -1 for level in levels)
-    return levels == {0, 1} or max(map(abs, levels)) < 1e-3
+        return all(abs(level) < _NEGLIGIBLE or level > 1 / _NEGLIGIBLE for level in levels)
+    return levels == {0, 1} or (masking.how == "add" and max(map(abs, levels)) < _NEGLIGIBLE)
 
 
-def swamps_scores(masking: Masking) -> bool:
-    """Whether it adds so much that rounding leaves nothing of the scores that stay in view."""
-    return masking.how == "add" and any((level or 0) >= 1e7 for level in masking.levels)
+def _hides_wrong_keys(
+    trace: Trace, masks: Masks, attention: Attention, masking: Masking, is_masked_later: bool
+) -> Iterator[Fault]:
+    if _has_batch_on_heads(masks, attention, masking):
+        yield Fault("heads", masking)
+    elif tokens := hidden_tokens(trace, masks, masking):
+        yield Fault("tokens", masking, tokens)
+    elif (found := triangle_of(masks, attention, masking)) not in (None, "causal"):
+        # The fused kernel gives zeros for a row with no keys.
+        copes = is_masked_later or attention.call.name == "scaled_dot_product_attention"
+        if not (found == "no diagonal" and copes) and not argument(attention.call, "is_causal"):
+            yield Fault("triangle", masking, found or "")
 
 
-def applied_after(trace: Trace, masks: Masks, softmax: Call) -> Iterator[Masking]:
-    """The masks that a softmax's weights meet directly."""
-    through = ("dropout", "to", "type_as", "float", "contiguous", "clone")
-    for call in downstream(trace, softmax.outputs, through):
-        if found := masks.applied_by(call):
-            yield found[0]
-
-
-def is_renormalised(trace: Trace, masking: Call) -> bool:
-    later = downstream(trace, masking.outputs, ("dropout", "to", "add", "mul", "masked_fill"))
-    return any(call.name in ("div", "normalize") or _sums_weights(call, masking) for call in later)
-
-
-def _sums_weights(call: Call, masking: Call) -> bool:
-    return call.name == "sum" and call.inputs[0] is masking.outputs[0]
-
-
-def is_hugely_negative(masking: Masking) -> bool:
-    return any(level is not None and level <= HIDING for level in masking.levels)
-
-
-def misplaced_batch(masks: Masks, attention: Attention, masking: Masking) -> Axis | None:
-    """The axis of features, such as heads, that the first axis of a mask's input lines up with."""
-    mask, scores = masking.mask.value, attention.call.inputs[0]
-    own, others = masks.layouts.get(mask, ()), masks.layouts.get(scores, ())
-    if (
-        attention.is_fused
-        or len(varying_axes(masks, mask)) < 2
-        or masking.call.outputs[0].shape != scores.shape
-    ):
-        return None
-    unmasked = masks.layouts.get(masking.call.inputs[0], others)
-    for axis, other in zip(own[::-1], unmasked[::-1], strict=False):
-        is_first = len(axis) == 1 and axis[0].origin.kind == "input" and axis[0].origin.axis == 0
-        if (
-            is_first
-            and other
-            and are_features(other)
-            and has_data(unmasked[0])
-            and len(own) < len(unmasked)
-        ):
-            return other
-    return None
-
-
-def triangle(masks: Masks, attention: Attention, masking: Masking) -> tuple[str, int] | None:
-    """Whether a known mask hides the keys "after" or "before" `query + offset`, and the offset."""
-    mask, where, (queries, keys) = masking.mask, masking.hides_where, attention.sizes
-    is_square = mask.value.shape[-2:] == (keys, keys) and queries == keys
-    if where is None or not is_square or attention.key_axis != -1:
-        return None
-    # Among a few positions, a mask that is data may be a triangle by chance.
-    known = masks.known(mask.value) if mask.value not in masks.layouts or keys > 4 else None
-    level = mask.levels[not where]
-    if known is None or level not in known.levels or not isinstance(known.condition, Tensor):
-        return None
-    with for_real():
-        hidden = known.condition == (level == known.levels[0])
-        steps = torch.arange(hidden.shape[-1], device="cpu")
-        ahead = steps - steps[:, None]
-        for offset in (0, 1, -1):
-            if (hidden == (ahead > offset)).all():
-                return "after", offset
-            if (hidden == (ahead < offset)).all():
-                return "before", offset
-    return None
-
-
-def hidden_tokens(trace: Trace, masks: Masks, masking: Masking) -> str | None:
-    """Words for the real tokens, if they are what a padding mask hides."""
-    condition, where = masking.mask.condition, masking.hides_where
-    if not isinstance(condition, Value) or where is None:
-        return None
-    parts = _conditions(masks, condition, where)
-    return next(filter(None, (_real_tokens(trace, masks, *part) for part in parts)), None)
-
-
-def _conditions(masks: Masks, condition: Value, where: bool) -> Iterator[tuple[Value, bool]]:
-    """A padding mask is often joined with a causal one. Each part then hides on its own."""
-    if condition.call is None or condition.call.name not in _BOTH[where]:
-        yield condition, where
-        return
-    for part in filter(None, map(masks.read, condition.call.inputs)):
-        if isinstance(part.condition, Value):
-            yield from _conditions(masks, part.condition, bool(part.levels[0]) == where)
-
-
-def _real_tokens(trace: Trace, masks: Masks, condition: Value, where: bool) -> str | None:
-    call = condition.call
-    if call is None:
-        is_kept = any(_keeps(masks, mul, condition, where) for mul in calls_in(trace, ["mul"]))
-        return f"the positions that a product with `{condition.name}` keeps" if is_kept else None
-    operands = [source(value, _KEEPS_VALUES) for value in call.inputs]
-    if call.name in ("eq", "ne", "gt") and type(pad := argument(call, "other")) is int:
-        ids = [source(c.inputs[0], _KEEPS_VALUES) for c in calls_in(trace, ["embedding"])]
-        is_padding = operands[0] in ids and (call.name != "gt" or pad == 0)
-        return f"every token but id {pad}" if is_padding and where == (call.name != "eq") else None
-    if call.name in ("lt", "le", "gt", "ge") and len(operands) == 2:
-        is_range = [(made := maker(value)) and made.name == "arange" for value in operands]
-        lengths = operands[bool(is_range[0])]
-        is_inside = (call.name in ("lt", "le")) == bool(is_range[0])
-        if any(is_range) and lengths.name and where == is_inside:
-            return f"the first `{lengths.name}` positions of each sample"
-    return None
-
-
-def _keeps(masks: Masks, product: Call, condition: Value, where: bool) -> bool:
-    """Whether a product with the same mask keeps just what the attention hides."""
-    found = masks.applied_by(product)
-    if found is None or found[0].mask.condition is not condition:
+def _has_batch_on_heads(masks: Masks, attention: Attention, masking: Masking) -> bool:
+    """Whether a mask is short of an axis, so that its first lines up with learned features."""
+    own, scores = (masks.layouts.get(v, ()) for v in (masking.mask.value, masking.call.inputs[0]))
+    if attention.call is masking.call or not 1 < len(own) < len(scores):
         return False
-    return found[0].levels == ((1, 0) if where else (0, 1))
+    is_first = [(f.origin.kind, f.origin.axis) for f in own[0]] == [("input", 0)]
+    heads = scores[-len(own)]
+    return is_first and any(own[1:]) and bool(heads) and are_features(heads) and has_data(scores[0])
+
+
+def _is_late(trace: Trace, masks: Masks, attention: Attention, masking: Masking) -> bool:
+    """For a mask on a softmax's weights, which is sound if they are then normalised again."""
+    if any((level or 0) <= HIDING for level in masking.levels):
+        return True
+    zeroes = masking.mask.is_certain and 0 in masking.levels and not is_in_loss(masking.call)
+    if not (zeroes and attention.is_over_data and _is_on_keys(masks, attention, masking)):
+        return False
+    weights = masking.call.outputs[0]
+    later = downstream(trace, [weights], _KEEPS_WEIGHTS | {"add", "mul", "masked_fill"})
+    return not any(
+        call.name in ("div", "normalize") or (call.name == "sum" and call.inputs[0] is weights)
+        for call in later
+    )
