@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 from shapecheck.config.cards import Card, known_cards
@@ -53,12 +52,7 @@ class Timing:
                 mine[key] += times * ms  # type: ignore[index]
         self.unknown |= other.unknown
 
-    def summary(
-        self,
-        samples: int | None = None,
-        total_s: float | None = None,
-        not_timed: Iterable[str] = (),
-    ) -> Time:
+    def summary(self, samples: int | None = None, not_timed: Iterable[str] = ()) -> Time:
         """The report's figures, where these calls are one step."""
         not_timed = list(not_timed)
         if self.unknown:
@@ -73,7 +67,6 @@ class Timing:
             optimizer_ms=self.by_phase["optimizer"],
             by_bound=dict(self.by_bound),
             samples=samples,
-            total_s=total_s,
             not_timed=tuple(not_timed),
         )
 
@@ -83,11 +76,13 @@ def time_of(
 ) -> Timing:
     """From an idle card until it has finished the last of these calls."""
     timing, constants = Timing(card), constants or fitted()
-    price_of = cache(lambda kernel: _price(kernel, card, tf32, constants))
+    prices: dict[object, _Price] = {}
     host = finished = 0.0  # when the host has queued a call, and when the card has run it
     last = None
     for kernel in kernels:
-        price = price_of(kernel._replace(call=None))
+        key = kernel.name if kernel.is_view else (*kernel[:4], kernel.phase, kernel.device)
+        if (price := prices.get(key)) is None:
+            price = prices[key] = _price(kernel, card, tf32, constants)
         host += price.host + _host_us(host_overhead(kernel, last), constants)
         last = kernel
         if busy := sum(price.card.values()):
