@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from shapecheck import sandbox
@@ -29,6 +30,16 @@ def _save(
     session: ScriptSession, original: Function, tokenizer: Any, path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     return original(tokenizer, sandbox.writable(path), *args, **kwargs)
+
+
+@PATCHES.replaces("tokenizers.models:Model.save")
+def _save_vocabulary(
+    session: ScriptSession, original: Function, model: Any, folder: Any, *args: Any, **kwargs: Any
+) -> list[str]:
+    """It chooses its own files' names, so they are written elsewhere and then moved."""
+    with TemporaryDirectory() as elsewhere:
+        files = map(Path, original(model, elsewhere, *args, **kwargs))
+        return [str(file.replace(Path(folder, file.name))) for file in files]
 
 
 @PATCHES.replaces("transformers.utils.hub:cached_files?")

@@ -28,7 +28,8 @@ width = len(load_file("file")["a"])
     "tokenizers": """
 from tokenizers import Tokenizer, models
 Tokenizer(models.WordLevel({str(n): n for n in range(7)}, "0")).save("file")
-width = Tokenizer.from_file("file").get_vocab_size()
+(vocabulary,) = Tokenizer.from_file("file").model.save(".")
+width = len(eval(open(vocabulary).read()))
 """,
     "h5py": """
 import h5py
