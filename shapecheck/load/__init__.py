@@ -87,5 +87,5 @@ def _looked_up(
     with sandbox.redirected() as box, Project(root, parsed.file, args) as project:
         notes = chain(project.notes, box.assumptions())  # both are read only after a failure
         with explained(f"load {target}", notes), project.running(device) as session:
-            found = take(Lookup(parsed, project, session.assumptions))
+            found = take(Lookup(parsed, project, session))
         yield found

@@ -12,8 +12,10 @@ import torch
 
 from shapecheck import integrations
 from shapecheck._compat.patches import Patches
+from shapecheck.integrations import loggers
 from shapecheck.load.launcher import ONE_PROCESS
 from shapecheck.load.unattended import UNATTENDED
+from shapecheck.support.entry_point import IN_COMMAND
 from shapecheck.trace import building
 from shapecheck.trace.isolation.settings import torch_settings_restored
 from shapecheck.trace.script_session import ScriptSession
@@ -36,6 +38,7 @@ def loading(device: str, notes: list[str]) -> Iterator[ScriptSession]:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(session.running())
         stack.enter_context(integrations.applied(session))
+        stack.enter_context(_without_trackers(session))
         stack.enter_context(UNATTENDED.applied(notes))
         stack.enter_context(_SEEDS.applied())
         stack.enter_context(ONE_PROCESS.applied())
@@ -47,10 +50,32 @@ def loading(device: str, notes: list[str]) -> Iterator[ScriptSession]:
 
 
 @contextmanager
+def _without_trackers(session: ScriptSession) -> Iterator[None]:
+    """A real one would wait for its server. The caller gets the real ones back."""
+    finders, modules = list(sys.meta_path), dict(sys.modules)
+    with loggers.script_conditions(session):
+        (stand_in,) = (finder for finder in sys.meta_path if finder not in finders)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(stand_in)
+            for name, module in list(sys.modules.items()):
+                if getattr(module, "__dict__", {}).get("__loader__") is stand_in:
+                    package, _, last = name.rpartition(".")
+                    getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
+                    del sys.modules[name]
+            sys.modules.update(
+                {name: modules[name] for name in modules.keys() - sys.modules.keys()}
+            )
+
+
+@contextmanager
 def settings_restored() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_restore_path, sys.path, list(sys.path))
         undo.callback(_restore_environment, dict(os.environ))
+        if IN_COMMAND.get():  # in the caller's process, matplotlib would keep it
+            os.environ["MPLBACKEND"] = "agg"
         undo.enter_context(torch_settings_restored())
         undo.callback(_restore_logging, _log_handlers(), logging.root.level)
         for name in ("stdout", "stderr", "excepthook"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -23,7 +23,9 @@ from shapecheck.load.project import Project
 from shapecheck.load.search import Found
 from shapecheck.load.target import Target
 from shapecheck.support.spelling import suggestion
+from shapecheck.trace.script_session import ScriptSession
 
+_MOST_GUESSES = 4
 # For arguments such as `act=nn.GELU`, whatever the file itself imports.
 _CONVENIENCES = SimpleNamespace(torch=torch, nn=nn)
 
@@ -31,8 +33,8 @@ _CONVENIENCES = SimpleNamespace(torch=torch, nn=nn)
 class Lookup:
     """The module of a MODEL string, once as much of it has run as the expression needs."""
 
-    def __init__(self, target: Target, project: Project, assumed: Iterable[str]) -> None:
-        self._target, self._project, self._assumed = target, project, assumed
+    def __init__(self, target: Target, project: Project, session: ScriptSession) -> None:
+        self._target, self._project, self._session = target, project, session
         self._search = project.execution.search
         path = target.file or project.locate(target.where)
         self.file = str(path) if path else None
@@ -61,7 +63,13 @@ class Lookup:
             for name in self._search.names
             if (line := self._next_construction(name))
         ]
-        return [*self._project.execution.assumptions(), *self._assumed, *later]
+        guessed = {
+            f"while the model was built, at {guess.call.site}, {guess.text}": None
+            for guess in self._session.state.guesses
+            if guess.call.site and guess.call.site.is_users
+        }
+        passed_over = self._project.execution.assumptions()
+        return [*passed_over, *self._session.assumptions, *list(guessed)[:_MOST_GUESSES], *later]
 
     def _run(self, path: Path) -> ModuleType:
         tree, expression = self._tree, self._target.tree.body

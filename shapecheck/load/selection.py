@@ -33,7 +33,8 @@ def for_definitions(tree: ast.Module, wanted: set[str]) -> list[ast.stmt]:
     An import, a definition or an assignment is left out if nothing that runs needs its name.
     """
     body = _with_guard(tree.body, is_run=False)
-    if (_sources(body, wanted) - names.bound(*body)) & names.bound(*tree.body):
+    unbound = _sources(body, wanted) - names.bound(*body)
+    if unbound & (names.bound(*tree.body) | names.declared_global(tree)):
         body = _with_guard(tree.body, is_run=True)  # the class reads an `args` that is made there
     sources = _sources(body, wanted)
     if sources & _REFLECTIVE or {"sys", "__name__"} <= sources:
@@ -72,18 +73,30 @@ def _end(body: list[ast.stmt], wanted: set[str], sources: set[str]) -> int:
     """Where the file, having made all that the names need, begins to use them or other classes."""
     definitions = _definitions(body)
     reads = _reads_by_name(definitions)
-    setters = {node.name for node in definitions if names.declared_global(node) & sources}
+    modules = names.bound(*(node for node in body if isinstance(node, ast.Import)))
+    classes = {node.name for node in definitions if isinstance(node, ast.ClassDef)}
+
+    def changed(*nodes: ast.AST) -> set[str]:
+        """Those of the sources whose objects these statements visibly change, or may patch."""
+        calls = (part for part in names.in_scope(*nodes) if isinstance(part, ast.Call))
+        given = {part.id for call in calls for part in call.args if isinstance(part, ast.Name)}
+        owners = {names.root(part) for node in nodes for part in names.assigned_parts(node)}
+        owners = owners.union(given & classes, *map(names.changed_in_place, nodes))
+        return (owners & sources) - modules
+
+    setters = {
+        node.name
+        for node in definitions
+        if names.declared_global(node) & sources or changed(*node.body) & reads[node.name]
+    }
     used = [
         set() if isinstance(node, names.Definition) else names.reached(names.read(node), reads)
         for node in body
     ]
-    modules = names.bound(*(node for node in body if isinstance(node, ast.Import)))
     start = 0
     for index, node in enumerate(body):
-        changed = {names.root(part) for part in names.assigned_parts(node)} - modules
-        if (names.bound(node) | changed) & sources or used[index] & setters:
+        if names.bound(node) & sources or changed(node) or used[index] & setters:
             start = index + 1
-    classes = {node.name for node in definitions if isinstance(node, ast.ClassDef)}
     later = range(start, len(body))
     uses = (index for among in (wanted, classes) for index in later if used[index] & among)
     return next(uses, len(body))
@@ -93,7 +106,7 @@ def _without_unused(body: list[ast.stmt], wanted: set[str], mentioned: set[str])
     reads = _reads_by_name(_definitions(body))
     uses = {node: names.reached(names.read(node), reads) for node in body}
     binds = {node: names.bound(node) for node in body}
-    # Whatever mentions a variable may change its object, as `first = next(rows)` does.
+    # Whatever mentions a variable or a class may change its object, as `first = next(rows)` does.
     variables = names.bound(*filter(_may_make_variables, body))
     kept = {node for node in body if not _only_binds(node, mentioned)}
     while True:
@@ -112,7 +125,7 @@ def _without_unused(body: list[ast.stmt], wanted: set[str], mentioned: set[str])
 
 def _may_make_variables(node: ast.stmt) -> bool:
     is_constant = isinstance(getattr(node, "value", None), ast.Constant)
-    return not (is_constant or isinstance(node, names.Definition | names.Import))
+    return not (is_constant or isinstance(node, names.Function | names.Import))
 
 
 def _only_binds(node: ast.stmt, mentioned: set[str]) -> bool:

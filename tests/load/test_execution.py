@@ -230,3 +230,28 @@ def test_the_callers_streams_and_generators_are_left_alone(opened):
         model = Net()
     """)
     assert state() == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "setattr(Net, 'width', 7)",
+        "def patch(): Net.width = 7\ndone = patch()",
+        "def main():\n  global WIDTH\n  WIDTH = 7\nif __name__ == '__main__': main()",
+    ],
+)
+def test_a_class_gets_the_changes_that_are_made_before_its_use(opened, change):
+    width = "WIDTH" if "WIDTH" in change else "getattr(Net, 'width', 1)"
+    code = f"def make(): return Net({width})\n{change}"
+    assert opened(code, "make").model.body.out_features == 7
+
+
+def test_a_tracker_does_nothing_but_hold_the_settings(opened):
+    code = "import wandb\nwandb.init(config={'width': 7})\nmodel = Net(wandb.config.width)"
+    assert opened(code).model.body.out_features == 7
+    assert "wandb" not in sys.modules
+
+
+def test_a_size_that_rests_on_unknown_values_is_an_assumption(opened):
+    code = "kept = int((Net().body.weight > 0).sum())\nmodel = Net(kept + 1)"
+    assert "s.py:11" in opened(code).assumptions[0]
