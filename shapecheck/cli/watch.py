@@ -13,6 +13,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -20,7 +21,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO, NoReturn
 
 import watchfiles
@@ -80,11 +80,16 @@ def _run_forked(
     """Run one check in a child; return the files that it read and the libraries it imported."""
     _flush()
     gc.freeze()  # or the child's collector would touch, and so copy, every inherited page
-    with TemporaryFile("w+", buffering=1, encoding="ascii") as log:
+    with (
+        tempfile.TemporaryFile("w+", buffering=1, encoding="ascii") as log,
+        # A check that is killed cannot delete its own sandbox.
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary,
+    ):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about libraries' idle threads
             child = os.fork()
         if child == 0:
+            tempfile.tempdir = temporary
             _be_the_child(run_once, log)
         try:
             status = _wait_for_check(child, log, started)

@@ -102,6 +102,7 @@ def _close(sandbox: Sandbox) -> None:
         os.chdir(sandbox.overlay.first_cwd)
     if sandbox.process != os.getpid():  # a fork that the code made has run on to here
         os._exit(0)
+    process.forget_fork_server(sandbox)
     if sandbox.unrestricted:
         sandbox.unrestricted.submit(sandbox.overlay.discard).result()
     else:

@@ -45,6 +45,14 @@ def _start_process(sandbox: Sandbox, original: Function, process: Any) -> None:
     original(process)
 
 
+def forget_fork_server(sandbox: Sandbox) -> None:
+    """One that the code started is confined, and must not go on to make the caller's processes."""
+    server: Any = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if server and sandbox.overlay.owns(server._forkserver_address):
+        os.close(server._forkserver_alive_fd)  # which ends it
+        server.__init__()
+
+
 @PROCESS.replaces("atexit:register")
 def _at_exit(sandbox: Sandbox, original: Function, function: Any, *args: Any, **kwargs: Any) -> Any:
     """The script's clean-up would run after the sandbox has gone, on the real files."""
