@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from shapecheck.ir import families
@@ -12,7 +13,6 @@ from shapecheck.ir.axes.factors import (
     Factor,
     Layout,
     Origin,
-    are_features,
     coalesced,
     has_data,
     size_of,
@@ -21,7 +21,7 @@ from shapecheck.ir.axes.factors import (
 )
 from shapecheck.ir.axes.flow import AxisFlow, Meeting, Use
 from shapecheck.ir.graph import Call, Trace, Value
-from shapecheck.ir.queries import downstream, is_feature_map
+from shapecheck.ir.queries import downstream, is_feature_map, maker
 from shapecheck.rules.flow.transpositions import written_sizes
 from shapecheck.rules.grouping import first_of_each
 
@@ -107,9 +107,22 @@ def _is_worked_out(reshape: Call, axis: int) -> bool:
     return False
 
 
+def _seams(layout: Layout, pieces: frozenset[Factor]) -> Iterator[tuple[Factor, ...]]:
+    """Each piece with a neighbour in its axis. Once these have all parted, the tear is undone."""
+    for axis in layout:
+        yield from (
+            pair for pair in pairwise(axis) if has_data(pair) and not pieces.isdisjoint(pair)
+        )
+        yield from (
+            (f,) for f in axis if f.origin.kind == "fused" and f.origin.is_data and f in pieces
+        )
+
+
 def _misleads(trace: Trace, flow: AxisFlow, tear: Tear) -> Scramble | None:
+    seams = set(_seams(flow.layouts[tear.reshape.outputs[0]], tear.pieces))
+
     def is_torn(value: Value) -> bool:
-        return any(not tear.pieces.isdisjoint(axis) for axis in flow.layouts.get(value, ()))
+        return not seams.isdisjoint(_seams(flow.layouts.get(value, ()), tear.pieces))
 
     uses = [use for use in flow.uses if not tear.pieces.isdisjoint(flow.factors(use))]
     cuts = {use.call for use in uses if use.role in _CUTS_AXIS}
@@ -120,7 +133,7 @@ def _misleads(trace: Trace, flow: AxisFlow, tear: Tear) -> Scramble | None:
 
     later = dict.fromkeys(downstream(trace, tear.reshape.outputs, passes))
     readers = [use.call for use in uses if use.call in later and _is_misled(flow, tear, use)]
-    if tear.has_impostor or tear.is_uneven:
+    if tear.is_uneven or (tear.has_impostor and not _only_deals_features(flow, tear)):
         readers += [
             call
             for call, left, right in flow.meetings
@@ -151,7 +164,7 @@ def _is_misled(flow: AxisFlow, tear: Tear, use: Use) -> bool:
     for axis in (flow.layouts[use.value][at] for at in use.axes):
         if tear.pieces.isdisjoint(axis):
             continue
-        if are_features(axis):
+        if not has_data(axis):
             is_misled = tear.has_impostor and use.role in ("recurrent", "attention")
         elif use.role == "window" and _wraps_around(axis, tear):
             is_misled = True
@@ -177,12 +190,26 @@ def _lists_rows(flow: AxisFlow, tear: Tear) -> bool:
     return is_cut and maps.ndim > 3 and maps.shape[1] % rows.shape[-1] == 0 and is_feature_map(maps)
 
 
+def _only_deals_features(flow: AxisFlow, tear: Tear) -> bool:
+    """Whether each position's features become several rows, as heads or anchors do.
+
+    With as many rows as there were features, and no transposition before, one was likely meant.
+    """
+    result = tear.reshape.outputs[0]
+    axes = [flow.layouts[result][at] for at in tear.axes]
+    is_dealt = not any(has_data(axis) for axis in axes[1:]) and not has_data(axes[0][-1:])
+    old = tear.reshape.inputs[0]
+    is_arranged = (made := maker(old, families.COPIES)) and made.name in families.TRANSPOSES
+    return is_dealt and bool(is_arranged or size_of(axes[0]) != old.shape[-1])
+
+
 def _is_wrong(flow: AxisFlow, tear: Tear) -> bool:
     """For a result that no call reads."""
     maps, result = tear.reshape.inputs[0], tear.reshape.outputs[0]
     is_map = maps.ndim == result.ndim and is_feature_map(maps)
     wraps = is_map and any(_wraps_around(flow.layouts[result][at], tear) for at in tear.axes)
     has_impostor = any(has_data(flow.layouts[result][at]) for at in tear.impostors)
+    has_impostor &= not _only_deals_features(flow, tear)
     return has_impostor or tear.is_uneven or wraps or _lists_rows(flow, tear)
 
 

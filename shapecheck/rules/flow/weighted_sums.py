@@ -74,10 +74,8 @@ def _needs_weights(trace: Trace, softmax: Call, total: Sum) -> bool:
             )
         are_pairs = scorer.name in families.PRODUCTS and all(v in layouts for v in scorer.inputs)
         return are_pairs and scores.shape[axis] == scores.shape[summed]  # attention among channels
-    if any(has_data(layout[at]) for at in total.free):  # the queries
+    if any(has_data(layout[at]) for at in (axis, *total.free)):  # such as the queries
         return True
-    if has_data(layout[axis]):
-        return total.call.name in families.PRODUCTS
     # Attentive pooling: a weight for each of the values that it was made from, or for each head.
     if values.shape == scores.shape and not total.free:
         return source(values) in upstream([scores])
