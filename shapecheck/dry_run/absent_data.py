@@ -23,13 +23,18 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.ir.sites import OWNERS, USER, users_site
 from shapecheck.load.missing import Missing, first_cause
 from shapecheck.sandbox.callers import frames
+from shapecheck.support.entry_point import worded
 
 HOOK = "__shapecheck_absent__"  # the builtin that wrapped statements call
-ADVICE = (
-    "If it is a DataLoader's data, one `-i` for each tensor of a batch stands in for it, as in "
-    "`shapecheck run -i 32,3,224,224 -i 32:int64 train.py`"
-)
 PATCHES = Patches()
+
+
+def advice() -> str:
+    return "If it is a DataLoader's data, " + worded(
+        "one `-i` for each tensor of a batch stands in for it, as in "
+        "`shapecheck run -i 32,3,224,224 -i 32:int64 train.py`",
+        'a shape for each tensor of a batch stands in for it: `input=["32,3,224,224", "32:int64"]`',
+    )
 
 _BATCHES = 100
 

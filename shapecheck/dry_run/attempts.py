@@ -26,7 +26,10 @@ def dry_run(
 ) -> ScriptReport:
     """`script` is a path or "-m package.module", and `root` its working directory."""
     request = Request(script, options, tuple(inputs), (root or Path()).resolve())
-    run = partial(in_child, on_progress=on_progress or (lambda text: None))
+    return report_on(request, partial(in_child, on_progress=on_progress or (lambda text: None)))
+
+
+def report_on(request: Request, run: Callable[[Request], Result]) -> ScriptReport:
     result = run(request)
     if result.stop and (result.stop.after_skip or result.stop.after_guess):
         result = settled(result, request, run)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 
 from shapecheck import sandbox
-from shapecheck.dry_run.absent_data import ADVICE
+from shapecheck.dry_run.absent_data import advice
+from shapecheck.dry_run.loaders import ENDS_A_LOADER
 from shapecheck.dry_run.request import Stop
 from shapecheck.dry_run.run import Run
 from shapecheck.errors import CannotCheckError
@@ -21,7 +22,7 @@ from shapecheck.trace.retries import why_untrustworthy
 from shapecheck.trace.session import FAILED_SCOPE
 from shapecheck.trace.state import CannotFollow
 
-_LACKS = (LookupError, AssertionError, NameError, FileNotFoundError, ArithmeticError, StopIteration)
+_LACKS = (LookupError, AssertionError, NameError, FileNotFoundError, ArithmeticError)
 _ADDRESS = re.compile(r"0x[0-9a-f]+|/tmp\S+")  # these differ from one run to the next
 
 
@@ -71,9 +72,9 @@ def _why_not_its_own(error: BaseException, failure: Failure, run: Run) -> str | 
     if isinstance(error, ImportError | MemoryError | SyntaxError) or _lacks_a_file(failure, run):
         return sandbox.refusal(error) or _needs(error)
     if reason := sandbox.refusal(error) or _restated_refusal(error):
-        return reason if run.session.model_events else f"{reason}\n{ADVICE}"
+        return reason if run.session.model_events else f"{reason}\n{advice()}"
     if run.absent_data.has_missed_a_path and not run.session.model_events and failure.call is None:
-        return f"it fails after looking for a path that is not here ({_needs(error)})\n{ADVICE}"
+        return f"it fails after looking for a path that is not here ({_needs(error)})\n{advice()}"
     return why_untrustworthy(failure)
 
 
@@ -97,7 +98,7 @@ def _lacks_a_file(failure: Failure, run: Run) -> bool:
 def _needs(error: BaseException) -> str:
     text = explain(error).partition("\n")[0]
     if isinstance(error, FileNotFoundError):
-        return f"it needs a file that is not here ({text})\n{ADVICE}"
+        return f"it needs a file that is not here ({text})\n{advice()}"
     return text
 
 
@@ -153,6 +154,8 @@ def _may_be_for_lack(error: BaseException, site: Site) -> bool:
     if isinstance(error, KeyError):
         key = error.args[0] if error.args else None
         return not isinstance(key, str) or (any(map(str.isdigit, key)) and site.is_users)
+    if isinstance(error, StopIteration):  # a loader is as long after a skip as without it
+        return not vars(error).get(ENDS_A_LOADER)
     is_a_guard = site.is_users and dis.opname[site.code.co_code[site.offset]] == "RAISE_VARARGS"
     is_misspelt = type(error) is NameError and error.name not in _assigned_in(site)
     return is_a_guard or "NoneType" in str(error) or (isinstance(error, _LACKS) and not is_misspelt)

@@ -32,6 +32,7 @@ from shapecheck.ir.sites import OURS, OWNERS, TORCH
 from shapecheck.trace.values import tensors_in
 
 PATCHES = Patches()
+ENDS_A_LOADER = "ends_a_loader"  # set on a `StopIteration`
 
 _LARGE_SAMPLE = 2**15  # elements, as in a 105 × 105 colour image
 _SAMPLES_POOLED = 64
@@ -181,7 +182,11 @@ class Batches:
             if self.length:  # a loop that calls `next` itself must reach the last batch too
                 loaders.observe(self.source.is_at_its_end, self.position + 1, self.length)
         loaders.fetching = self.loader
-        batch = session.while_fetching(self._inner.__next__)
+        try:
+            batch = session.while_fetching(self._inner.__next__)
+        except StopIteration as end:
+            vars(end)[ENDS_A_LOADER] = self.position == self.length
+            raise
         self.position += 1
         loaders.samples += self.loader.batch_size or 1
         self._latest = _shallow_copy(batch)

@@ -133,7 +133,7 @@ def _on_copy(live: Weight, copier: MetaCopies) -> Weight:
 
 def _variable_for(module: nn.Module) -> str | None:
     """What the outermost of the user's running functions that has the module calls it."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     for frame in reversed(frames):
         is_users = OWNERS[frame.f_code.co_filename] is USER
         if is_users and (name := next(_names_for(module, variables_of(frame)), None)):

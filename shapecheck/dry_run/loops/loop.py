@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from shapecheck.dry_run.loops.variables import Advancing, Finder, Path, Size, Va
 from shapecheck.ir.events import Skip
 from shapecheck.ir.recording import LoopRun, LoopSite, Recording, Turn
 from shapecheck.ir.spec import META
+from shapecheck.ir.storage import Block
 from shapecheck.trace.devices import is_accelerator
 
 _TRIFLE = 500  # work that is never worth a skip
@@ -62,6 +64,7 @@ class Loop:
         self._model_events = shared.model_events()
         self._is_working = False
         self._since_skip = 0
+        self._sampled: int | None = None  # the latest turn that has a sample
         self._sizes: dict[Path, Size] | None = None
 
     @property
@@ -81,10 +84,13 @@ class Loop:
             return next(self.cursor)
         except StopIteration:
             self.index -= 1
+            if self._sampled == self.index:  # a last turn, often of a partial batch, is not typical
+                self._samples.pop()
             raise
 
     def _between_turns(self, frame: FrameType) -> None:
         shared = self.shared
+        gc.collect(0)  # a real run would not keep a turn's cycles for long
         updates: dict[str, Any] = {}
         variables = shared.finder.variables(frame, updates, shared.counters())
         is_new = self._end_turn(variables)
@@ -114,6 +120,7 @@ class Loop:
         growth[ALLOCATED] = sum(shared.recording.allocations.changes[self._start.tick :])
         self._samples.append(Sample(self._start, end, shared.work() - self._work, rare, growth))
         del self._samples[:-_SAMPLES_KEPT]
+        self._sampled = self.index
         return shared.new_branches != self._branches
 
     @property
@@ -207,7 +214,7 @@ class Loop:
                 variable.grow(total, each)
                 share = share if variable.room is None else min(share, variable.room / total)
         if len(ordinary) > 1 and (allocated := growth.get(ALLOCATED)):
-            self._hold_memory(ordinary[-2], allocated[1], share * allocated[0])
+            self._hold_memory(ordinary[-2], ordinary[-1], allocated[1], share * allocated[0])
         spans = [(sample.start, sample.end, times) for sample, times in repeats if times]
         shared.recording.add(Skip(self.record, spans))
         self._note_unpredicted()
@@ -216,20 +223,21 @@ class Loop:
         self.index += count
         self.just_skipped, self._since_skip = count, 0
 
-    def _hold_memory(self, earlier: Sample, each: Size, total: Size) -> None:
+    def _hold_memory(self, earlier: Sample, latest: Sample, each: Size, total: Size) -> None:
         """What each turn leaves on the GPU, the skipped ones would have left as well."""
-        log = self.shared.recording.allocations
-        left = [
-            block
-            for block in log.blocks_born(earlier.start.tick, earlier.end.tick)
-            if block.died is None and is_accelerator(block.device) and block() is not None
-        ]
+        log, left = self.shared.recording.allocations, self._left_by(earlier)
         if left and each > 0 and total > 0:
             nbytes = int(total * min(1, sum(block.size for block in left) / each))
             with functions_off(), dispatch_off():
                 held = torch.empty(min(nbytes, sys.maxsize // 2), dtype=torch.uint8, device=META)
                 log.open(held, left[0].device, left[0].call)
-            vars(left[0]()).setdefault("held_with_it", []).append(held)
+            # Lists are padded with their latest items, so those live as long as the padding.
+            alike = [block for block in self._left_by(latest) if block.size == left[0].size]
+            vars((alike or left)[0]()).setdefault("held_with_it", []).append(held)
+
+    def _left_by(self, sample: Sample) -> list[Block]:
+        born = self.shared.recording.allocations.blocks_born(sample.start.tick, sample.end.tick)
+        return [b for b in born if b.died is None and is_accelerator(b.device) and b() is not None]
 
     def _note_unpredicted(self) -> None:
         for comparison, course in self.courses.items():

@@ -168,9 +168,8 @@ def repeated(items: list[Any], count: int) -> Iterator[Any]:
 
 def _extend(items: list[Any] | deque[Any], total: Size, each: Size) -> None:
     latest = list(islice(reversed(items), max(int(each), 1)))[::-1]
-    items.extend(
-        repeated(latest, min(max(int(total), 0), getattr(items, "maxlen", None) or sys.maxsize))
-    )
+    room = (getattr(items, "maxlen", None) or sys.maxsize) - len(items)
+    items.extend(repeated(latest, min(max(int(total), 0), room)))
 
 
 def _lengthen(array: Any, axis: int, store: Callable[[Any], None], total: Size, each: Size) -> None:
