@@ -1,9 +1,12 @@
 """Findings about a model, and their fixes, inside a whole script."""
 
 import pytest
+import torch._dynamo  # noqa: F401  (an optimizer imports it, which each forked run would repeat)
 from written_models import fixes_of
 
 import shapecheck
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """\
 import torch
@@ -34,6 +37,9 @@ SLIPS = {
     "the last batch": ("(rows).squeeze(1)", "(rows).squeeze()"),
     "a size": ("Linear(8, 1)", "Linear(7, 1)"),
     "probabilities": ("criterion(scores,", "criterion(chances,"),
+    "clipping too late": (CLIP + STEP, STEP + CLIP),
+    "no train mode": ("    model.train()\n", ""),
+    "no eval mode": ("    model.eval()\n", ""),
 }
 
 
@@ -49,7 +55,18 @@ def test_a_slip_is_undone(slip, tmp_path):
     result = fixes_of(lambda: shapecheck.run(path), tmp_path)
     assert len(result.before[0].report.problems) == 1
     result.write()
-    assert path.read_text() == SCRIPT
+    assert sorted(map(str.strip, path.read_text().splitlines())) == sorted(
+        map(str.strip, SCRIPT.splitlines())
+    )
+    assert not shapecheck.run(path).problems
+
+
+def test_a_copy_of_the_best_weights_brings_its_import(tmp_path):
+    keeping = "    if epoch == 0:\n        best = model.state_dict()\nmodel.load_state_dict(best)\n"
+    (path := tmp_path / "train.py").write_text(SCRIPT + keeping)
+    fixes_of(lambda: shapecheck.run(path), tmp_path).write()
+    kept = keeping.replace("model.state_dict()", "copy.deepcopy(model.state_dict())")
+    assert path.read_text() == f"import copy\n{SCRIPT}{kept}"
 
 
 def test_a_model_is_not_resized_for_data_that_is_prepared_otherwise(tmp_path):

@@ -93,6 +93,10 @@ def _may_have_changed(history: History, taken: StateDictTaken, use: Loaded | Sav
 
 def _copying(taken: StateDictTaken) -> Fix | None:
     call = edits.expression_at(taken.site)
-    deepcopy = call and call.callee == "state_dict" and edits.spelling(call, "copy.deepcopy")
-    change = edits.wrapped(call, f"{deepcopy}(", ")") if deepcopy else None
-    return edits.fix("keep a copy", change, safe=True)
+    if call is None or call.callee != "state_dict":
+        return None
+    deepcopy = edits.spelling(call, "copy.deepcopy")
+    change = edits.wrapped(call, f"{deepcopy or 'copy.deepcopy'}(", ")")
+    return edits.fix(
+        "keep a copy", change, [] if deepcopy else edits.importing(call, "copy"), safe=True
+    )

@@ -53,6 +53,7 @@ from shapecheck.ir.events import (
     Update,
 )
 from shapecheck.report import Finding
+from shapecheck.rules.script import loop_fixes
 from shapecheck.rules.script.history import History, by_site, on_line
 
 RULE = "clipping-misplaced"
@@ -90,6 +91,7 @@ def _while_scaled(history: History, clip: GradientsClipped) -> Finding:
         "these gradients are clipped while they are still multiplied by the scaler's factor",
         "call the scaler's `unscale_(optimizer)` first",
         at=clip,
+        fixes=[loop_fixes.unscaling(clip)],
     )
 
 
@@ -103,4 +105,5 @@ def _without_effect(history: History, clip: GradientsClipped) -> Finding:
         is_after = update is not None and update.turn == clip.turn
         why = f"the step{on_line(update)} has been taken" if is_after else "backward has yet to run"
         help = "clip between `backward()` and `step()`"
-    return history.finding(RULE, f"this clipping has no effect: {why}", help, at=clip)
+    fixes = [loop_fixes.before_the_step(history, clip)]
+    return history.finding(RULE, f"this clipping has no effect: {why}", help, at=clip, fixes=fixes)

@@ -53,6 +53,7 @@ from shapecheck.ir.events import Forward, ModeSet, Update
 from shapecheck.ir.families import DROPOUTS, LOSSES
 from shapecheck.ir.graph import Call, Value
 from shapecheck.report import Finding
+from shapecheck.rules.script import loop_fixes
 from shapecheck.rules.script.history import History, by_site
 from shapecheck.rules.wording import called
 
@@ -85,6 +86,7 @@ def check_script(history: History) -> Iterator[Finding]:
             + ("still drops values" if noisy.name in DROPOUTS else "uses each batch's statistics"),
             f"call `{forward.model.owner}.eval()` before evaluating, and `.train()` after",
             at=forward,
+            fixes=[loop_fixes.switching_mode(history, forward, "eval")],
         )
 
 

@@ -45,6 +45,7 @@ from collections.abc import Iterator
 
 from shapecheck.ir.events import Backward, GradientsRead, Leaf, OptimizerBuilt, Update
 from shapecheck.report import Finding
+from shapecheck.rules.script import loop_fixes
 from shapecheck.rules.script.history import History, by_site, layers_of, on_line
 
 RULE = "gradients-discarded"
@@ -77,6 +78,7 @@ def _never_applied(history: History, optimizer: OptimizerBuilt) -> Iterator[Find
             at=steps[0],
             fix=cleared.site,
             label="there are no gradients by now",
+            fixes=[loop_fixes.after_the_step(cleared, steps[0])],
         )
     elif len(steps) > 1 and not backwards:
         yield _steps_on_nothing(history, optimizer, steps[0])

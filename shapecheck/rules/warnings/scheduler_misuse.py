@@ -49,6 +49,7 @@ from collections.abc import Iterator
 from shapecheck.ir.events import SchedulerBuilt, SchedulerStep, Update
 from shapecheck.ir.recording import Event, LoopRun
 from shapecheck.report import Finding
+from shapecheck.rules.script import loop_fixes
 from shapecheck.rules.script.history import History, on_line
 
 RULE = "scheduler-misuse"
@@ -113,7 +114,8 @@ def _wrong_time(
         message = f"this {name} is stepped before the optimizer, so its first rate is skipped"
         help = f"move it after the optimizer's `step()`{on_line(update)}"
         if not step.has_epoch:
-            yield history.finding(RULE, message, help, at=step, fix=update.site)
+            fixes = [loop_fixes.after_the_step(step, update)]
+            yield history.finding(RULE, message, help, at=step, fix=update.site, fixes=fixes)
         return
     loops = _loops(update)
     if not history.is_complete or len(loops) < 2:

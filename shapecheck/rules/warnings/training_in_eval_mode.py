@@ -56,6 +56,7 @@ from torch import nn
 from shapecheck.ir.events import Forward, ModeSet
 from shapecheck.ir.graph import Scope
 from shapecheck.report import Finding
+from shapecheck.rules.script import loop_fixes
 from shapecheck.rules.script.history import History, by_site, on_line
 from shapecheck.rules.wording import called
 
@@ -86,6 +87,7 @@ def check_script(history: History) -> Iterator[Finding]:
             f"`{forward.model.name}` is trained in eval mode{since}, so {layer} is off",
             f"call `{forward.model.owner}.train()` before training, and after each evaluation",
             at=forward,
+            fixes=[loop_fixes.switching_mode(history, forward, "train")],
             fix=switch.site if switch and follows_evaluation else None,
             severity=None if follows_evaluation and _is_left_on(history, switch, same) else "note",
         )
