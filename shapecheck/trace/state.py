@@ -149,8 +149,8 @@ class TraceState:
 
     def note_uncounted(self, op: OpOverload) -> None:
         self.repeatable = False
-        # The gradient of a known operator may have no entry, but adds no MACs.
-        if not (self.in_backward and op.namespace == "aten"):
+        # An update, or the gradient of a known operator, may have no entry, but adds no MACs.
+        if not ((self.in_backward or self.phase == "optimizer") and op.namespace == "aten"):
             self.uncounted.add(op.name().partition(".")[0].removeprefix("aten::"))
 
     def call_that_made(self, node: object) -> Call | None:

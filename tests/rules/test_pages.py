@@ -30,7 +30,9 @@ def run(tmp_path, monkeypatch):
     def run(code):
         Path("model.py").write_text(code, encoding="utf-8")
         words = shlex.split(code.partition("\n")[0])[2:]
-        result = CliRunner().invoke(command, [*words, "--format", "json", "-o", "report.json"])
+        at = 1 if words[0] == "run" else len(words)  # what follows a script goes to the script
+        words[at:at] = ["--format", "json", "-o", "report.json"]
+        result = CliRunner().invoke(command, words)
         assert result.exit_code in (0, 1), result.output
         return json.loads(Path("report.json").read_text(encoding="utf-8"))["findings"]
 
