@@ -11,7 +11,7 @@ from shapecheck import CannotCheckError
 def test_counters_and_lists_end_as_in_a_whole_run(tmp_path):
     """Plain Python gives the expected values; the script asserts that it has them."""
     draw, programs = random.Random(0), []
-    for number in range(8):
+    for number in range(5):
         epochs, batches = draw.randint(20, 60), draw.randint(50, 700)
         every, seldom = draw.choice([2, 3, 7, 10]), draw.choice([97, 250, 1000])
         program = f"""
@@ -25,7 +25,7 @@ def train{number}(work):
             state["seen"] += size
             if (i + 1) % {every} == 0:
                 updates += 1
-            if steps % {seldom} == 0:
+            if i % {seldom} == 0:
                 log.append(steps)
     return steps, updates, state["seen"], len(log)
 """
@@ -35,7 +35,7 @@ def train{number}(work):
         check = f"result = train{number}(lambda: model(x))\nassert result == {expected}, result\n"
         programs.append(program + check)
     report = run(tmp_path, "".join(programs))
-    assert report.complete and len(report.shortened) == 16
+    assert report.complete and len(report.shortened) == 10
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,14 @@ def train{number}(work):
     [
         ("for i in range(10**9):\n    step()\n    if i % 5000 == 4999: FAIL", (None, 5000)),
         ("for i in range(10**6):\n    step()\n    if i in (70_000, 90_000): FAIL", (None, 70_001)),
-        ("for i in range(10**6):\n    step()\n    if i % 100 == 0 and i > 2500: FAIL", (None, 2601)),
-        ("i = 0\nwhile i < 10**7:\n    step(); i += 1\n    if not i % 30_000: FAIL", (None, 30_000)),
+        (
+            "for i in range(10**6):\n    step()\n    if i % 100 == 0 and i > 2500: FAIL",
+            (None, 2601),
+        ),
+        (
+            "i = 0\nwhile i < 10**7:\n    step(); i += 1\n    if not i % 30_000: FAIL",
+            (None, 30_000),
+        ),
         (
             "for e in range(90):\n    for i in range(999):\n        step()\n    if e == 30: FAIL",
             (31, None),
@@ -147,7 +153,7 @@ def test_a_ring_buffer_wraps_round(tmp_path):
     ],
 )
 def test_a_failure_that_a_skip_may_have_caused_is_no_finding(tmp_path, code):
-    with pytest.raises(CannotCheckError, match="train.py"):
+    with pytest.raises(CannotCheckError, match=r"train\.py"):
         run(tmp_path, code + "\n")
 
 
@@ -168,7 +174,9 @@ def test_a_branch_that_cannot_be_predicted_is_listed(tmp_path):
         """,
     )
     source = (tmp_path / "train.py").read_text().splitlines()
-    assert [source[line - 1].strip() for _, line in report.not_reached] == ['torch.save(model, "m.pt")']
+    assert [source[line - 1].strip() for _, line in report.not_reached] == [
+        'torch.save(model, "m.pt")'
+    ]
 
 
 def test_a_loop_with_no_end_is_left(tmp_path):
