@@ -36,6 +36,7 @@ def advice() -> str:
         'a shape for each tensor of a batch stands in for it: `input=["32,3,224,224", "32:int64"]`',
     )
 
+
 _BATCHES = 100
 
 

@@ -64,7 +64,8 @@ def _is_unchanged_operand(result: Tensor, call: Call) -> bool:
     value: Value | None = getattr(result, VALUE, None)
     if value is None or value not in call.inputs or call.name == "lift_fresh":  # as in `from_numpy`
         return False
-    return value.version == value.block.version and value.requires_grad == result.requires_grad
+    is_unwritten = value.version == value.block.version and value.block is block_of(result)
+    return is_unwritten and value.requires_grad == result.requires_grad
 
 
 class Values:

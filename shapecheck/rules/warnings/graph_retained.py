@@ -64,6 +64,8 @@ _GRAPHS = 3  # alive at once; the latest loss and the best one may well be
 def check_script(history: History) -> Iterator[Finding]:
     for forwards in by_site(history.forwards):
         attached = [f for f in forwards if any(value.requires_grad for value in f.scope.outputs)]
+        # Calls that share a backward, such as the moves of an episode, are one step.
+        attached = list({history.backward_after(f) or f: f for f in attached}.values())
         for position in range(len(attached) - _GRAPHS + 1):
             *earlier, latest = attached[position : position + _GRAPHS]
             if all(_is_kept_in_vain(history, forward, latest) for forward in earlier):
