@@ -56,7 +56,7 @@ def distinct_steps(history: History) -> list[Step]:
 
 def step_of(history: History, forward: Forward) -> Step:
     """A teacher's call leads to a backward too, but with no gradient."""
-    learns = any(call.grad_enabled for call in history.calls_of(forward)[:1])
+    learns = any(call.grad_enabled for call in history.calls_of(forward))
     return Step(forward, history.backward_after(forward) if learns else None)
 
 
@@ -110,13 +110,27 @@ def _trace(history: History, step: Step, failure: Failure | None) -> Trace:
         trace.phase_starts = {"forward": forward.start.tick, "loss": forward.end.tick}
         for weight in trace.weights:
             weight.block.weight = weight
-            weight.has_gradient = forward.model.leaves.get(weight) in history.reached
+            is_reached = forward.model.leaves.get(weight) in history.reached
+            # What an unfinished script has yet to train cannot be known.
+            weight.has_gradient = is_reached or (weight.trainable and not history.is_complete)
+        trace.made_in_forward = _built_while_running(trace, own)
     if backward:
         trace.objectives, trace.savers = backward.objectives, backward.savers
         trace.phase_starts.setdefault("loss", backward.start.tick)
         trace.phase_starts["backward"] = backward.start.tick
         trace.overwrites = backward.overwrites if failure else []
     return trace
+
+
+def _built_while_running(trace: Trace, calls: list[Call]) -> list[nn.Module]:
+    """The unregistered modules that the model's own `forward`, or what it calls, has built."""
+    strays = [scope for scope in trace.scopes if not scope.registered]
+    if not strays:
+        return []
+    places: list[Call | Scope] = [*calls, *trace.scopes[1:]]
+    running = {place.site.code for place in places if place.site}
+    late = (scope for scope in strays if any(site.code in running for site in scope.built_at))
+    return [scope.module for scope in late if scope.module is not None]
 
 
 def _later_calls(history: History, step: Step, failure: Failure | None) -> list[Call]:

@@ -44,15 +44,16 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from shapecheck.ir.arguments import argument
 from shapecheck.ir.families import CLASS_LOSSES, TARGET_LOSSES
-from shapecheck.ir.graph import Call
+from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import ancestors
 from shapecheck.ir.spec import Shape, dtype_name
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 from shapecheck.rules.crashes import origins, phrases, repairs
 from shapecheck.rules.crashes.crash import Crash, Diagnosis, Rank, Repair
-from shapecheck.rules.crashes.several_outputs import not_one_tensor
+from shapecheck.rules.crashes.several_outputs import given_several, not_one_tensor
 from shapecheck.rules.crashes.squeezes import squeezed_batches
 from shapecheck.rules.crashes.targets import advice_for, index_shape
 from shapecheck.rules.wording import listed
@@ -69,6 +70,8 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         losses = [call for call in crash.trace.calls if call.name in TARGET_LOSSES]
         mixed = [loss for loss in losses if _dtype_for(loss) != loss.inputs[1].dtype]
         yield from (_wrong_dtype(crash, loss, needs_proof=True) for loss in mixed)
+    elif call and call.name in TARGET_LOSSES and not isinstance(argument(call, "input"), Value):
+        yield from given_several(crash, RULE, call)
     elif call and call.name in TARGET_LOSSES and len(call.inputs) > 1:
         if not call.inputs[0].dtype.is_floating_point:
             yield _not_scores(crash, call)

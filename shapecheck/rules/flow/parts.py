@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shapecheck.ir.graph import BUILT_AT, Scope, Trace, Weight
+from shapecheck.ir.graph import BUILT_AT, Scope, Trace, Value, Weight
 from shapecheck.ir.sites import Site
 from shapecheck.report import units
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.edits import expression_at
+from shapecheck.rules.findings import is_in_script
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -73,9 +74,17 @@ def size_of(parts: Sequence[Part]) -> str:
     return units.plural(count, "parameter")
 
 
-def is_updated_by_hand(part: Part) -> bool:
-    """Whether the step writes to its weights, as it does to a moving average."""
-    return any(weight.block.version for weight in part.weights)
+def is_updated_by_hand(trace: Trace, part: Part) -> bool:
+    """Whether its weights are written to without a gradient, as a moving average's are."""
+    if not is_in_script(trace):
+        return any(weight.block.version for weight in part.weights)
+    # A script also initialises them, which is before they are read.
+    blocks = {weight.block for weight in part.weights}
+    return any(value.block in blocks and is_written_later(value) for value in trace.users)
+
+
+def is_written_later(value: Value) -> bool:
+    return value.block.version > value.version
 
 
 def is_a_copy(part: Part) -> bool:

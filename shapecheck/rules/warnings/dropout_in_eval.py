@@ -193,14 +193,16 @@ def _stays_on(trace: Trace, call: Call) -> Finding:
 
 
 def _following_mode(call: Call) -> Fix | None:
-    if not (call.site and call.scope.module and call.site.code in users_methods(call.scope.module)):
+    methods = users_methods(call.scope.module) if call.scope.module is not None else ()
+    if not (call.site and call.site.code in methods and call.site.code.co_argcount):
         return None  # there is no `self` whose mode it could follow
+    mode = f"{call.site.code.co_varnames[0]}.training"
     if call.name == _ATTENTION:
         rate = edits.written_argument(call, "dropout_p")
-        text = f"{edits.as_operand(rate)} if self.training else 0.0" if rate else ""
+        text = f"{edits.as_operand(rate)} if {mode} else 0.0" if rate else ""
         change = edits.replaced(rate, text)
     elif given := edits.written_argument(call, "training"):
-        change = edits.replaced(given, "self.training")
+        change = edits.replaced(given, mode)
     else:
-        change = edits.with_argument(call, "training", "self.training")
+        change = edits.with_argument(call, "training", mode)
     return edits.fix("drop only in train mode", change, safe=True)

@@ -49,6 +49,7 @@ class Net(nn.Module):
 
 from __future__ import annotations
 
+import ast
 import linecache
 import re
 from collections.abc import Iterator
@@ -59,9 +60,16 @@ from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import downstream
 from shapecheck.ir.sites import LIBRARY, Site
 from shapecheck.report import Finding
-from shapecheck.rules import source
+from shapecheck.rules import edits, source
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import Place, calling_sites, finding, running_site, site_of
+from shapecheck.rules.findings import (
+    Place,
+    calling_sites,
+    finding,
+    is_in_script,
+    running_site,
+    site_of,
+)
 from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
 from shapecheck.rules.flow.gradient_fixes import reconnecting
 from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, missing_gradients
@@ -84,7 +92,7 @@ def check(context: Context) -> Iterator[Finding]:
     cuts = missing_gradients(context).cut
     switches = {call: _switch_around(call) for call in cuts.values() if not call.grad_enabled}
     for weights in grouped(cuts, lambda w: str(switches.get(cuts[w]) or site_of(cuts[w]))):
-        parts = [part for part in parts_of(trace, weights) if not is_updated_by_hand(part)]
+        parts = [part for part in parts_of(trace, weights) if not is_updated_by_hand(trace, part)]
         calls = sorted({cuts[w] for part in parts for w in part.weights}, key=lambda c: c.index)
         if calls and not calls[0].repaired and not _makes_target(trace, calls[-1]):
             yield _blocked(context, parts, calls, switches.get(calls[0]))
@@ -172,7 +180,11 @@ def _may_be_meant(
     context: Context, parts: list[Part], calls: list[Call], switch: Site | None
 ) -> bool:
     trace, cut = context.trace, calls[0]
-    if context.optimizer:  # it holds these weights, so they are meant to learn
+    if is_in_script(trace):  # most give `model.parameters()` to the optimizer, whatever is fixed
+        code = edits.expression_at(switch or running_site(cut))
+        if code and code.is_within(ast.If, ast.IfExp):
+            return True
+    elif context.optimizer:  # it holds these weights, so they are meant to learn
         return False
     if not (switch.is_users if switch else is_users_choice(cut)):
         return True

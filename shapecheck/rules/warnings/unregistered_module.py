@@ -62,8 +62,9 @@ from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits, source
 from shapecheck.rules.building import assigning_site, building_site
 from shapecheck.rules.context import Context
-from shapecheck.rules.findings import finding, is_in_loss
+from shapecheck.rules.findings import finding, is_in_loss, is_in_script
 from shapecheck.rules.flow.authors import makes_parameter
+from shapecheck.rules.flow.parts import is_written_later
 from shapecheck.rules.grouping import first_of_each, grouped, one_per_line
 from shapecheck.rules.wording import quoted
 
@@ -101,7 +102,10 @@ def _unregistered(
     trainable_in = cache(_trainable_blocks)
     for call, value in strays:
         if scope := stray_around(call.scope):
-            if value.block in trainable_in(scope.module):
+            # A script's trace has copies of its modules, with other storages.
+            is_leaf = value.requires_grad and value.call is None and is_in_script(trace)
+            blocks = trainable_in(scope.module)
+            if value.block in blocks or (is_leaf and blocks):
                 layers.append(scope)
         elif value.requires_grad and value.call is None:
             tensors.setdefault(value, call)
@@ -122,6 +126,7 @@ def _strays(trace: Trace, has_late_layers: bool) -> list[tuple[Call, Value]]:
         and value.name is None
         and (call.grad_enabled or not trace.training)
         and not call.repaired
+        and not (is_in_script(trace) and is_written_later(value))  # something does train it
         and not is_in_loss(call)
     ]
 

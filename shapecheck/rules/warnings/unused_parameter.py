@@ -81,7 +81,9 @@ def check(context: Context) -> Iterator[Finding]:
     if missing.discarded:
         yield from _discarded(trace, missing.discarded)
     if missing.idle:
-        parts = [part for part in parts_of(trace, missing.idle) if not is_updated_by_hand(part)]
+        parts = [
+            part for part in parts_of(trace, missing.idle) if not is_updated_by_hand(trace, part)
+        ]
         yield from _idle(context, parts)
 
 
