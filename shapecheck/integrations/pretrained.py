@@ -9,19 +9,17 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from shapecheck._compat.patches import Function, Patches, patched
+from shapecheck._compat.patches import Function, Patches
 from shapecheck.errors import CannotCheckError
 from shapecheck.integrations import bitsandbytes
 from shapecheck.integrations.weights import NOT_DOWNLOADED, NoMismatch, fill_empty, one_device
-from shapecheck.trace.values import VALUE
 
 if TYPE_CHECKING:
     from shapecheck.trace.script_session import ScriptSession
@@ -157,21 +155,6 @@ def _set_adapter(
     devices = (weight.device for weight in model.parameters() if weight.device.type != "meta")
     fill_empty(model, next(devices, "cpu"))
     return NoMismatch([], [])
-
-
-@PATCHES.replaces("accelerate.big_modeling:init_on_device")
-@contextmanager
-def _init_on_device(
-    session: ScriptSession, original: Function, *args: Any, **kwargs: Any
-) -> Iterator[None]:
-    """It hands all of a parameter's attributes to the constructor, the tracer's among them."""
-    new = nn.Parameter.__new__
-
-    def without_ours(*args: Any, **attributes: Any) -> Any:
-        return new(*args, **{name: value for name, value in attributes.items() if name != VALUE})
-
-    with patched(nn.Parameter, "__new__", without_ours), original(*args, **kwargs):
-        yield
 
 
 @PATCHES.replaces("accelerate:load_checkpoint_and_dispatch", "accelerate:load_checkpoint_in_model")

@@ -67,12 +67,18 @@ def _uncompiled(
 
 @_PATCHES.replaces("torch.nn:Parameter.__new__")
 def _parameter_on_meta(
-    session: ScriptSession, new: Any, cls: type, data: Any = None, requires_grad: bool = True
+    session: ScriptSession,
+    new: Any,
+    cls: type,
+    data: Any = None,
+    requires_grad: bool = True,
+    **attributes: Any,
 ) -> nn.Parameter:
+    attributes.pop(VALUE, None)  # `init_empty_weights` passes on all of a parameter's `__dict__`
     if type(data) is Tensor and not session.values.is_traced(data):
         data = session.meta_copy_of(data).clone()
         session.state.block(data).contents = None  # it may be `torch.Tensor(3, 4)`, still unwritten
-    return new(cls, data, requires_grad)  # type: ignore[no-any-return]
+    return new(cls, data, requires_grad, **attributes)  # type: ignore[no-any-return]
 
 
 @_PATCHES.replaces("torch._utils:_get_obj_state")
