@@ -11,7 +11,7 @@ from shapecheck._compat.torch_private import base_of, dispatch_off, functions_of
 from shapecheck.ir.contents import copied_from
 from shapecheck.ir.spec import axis_order, dense, is_strided, meta_tensor, spec_of
 from shapecheck.ir.storage import Block, block_of
-from shapecheck.trace.devices import CPU
+from shapecheck.trace.devices import label_of
 from shapecheck.trace.state import TraceState
 
 # The recording would keep every batch alive, for values that are almost never read again.
@@ -68,7 +68,7 @@ class Lifter:
         )
         spec = dense(real.shape, real.dtype, order)
         copy = meta_tensor(spec).requires_grad_(real.requires_grad)
-        block = self.state.allocations.open(copy, CPU, None)
+        block = self.state.allocations.open(copy, label_of(real), None)
         if spec.numel <= _MOST_FLOATS_KEPT or not real.is_floating_point():
             block.contents = copied_from(real, spec, exact=True)
         return copy

@@ -24,9 +24,15 @@ from shapecheck.ir.graph import Value
 from shapecheck.ir.spec import META, axis_order, dense, is_strided, spec_of
 from shapecheck.ir.storage import Block
 from shapecheck.trace.devices import label_of
-from shapecheck.trace.isolation.places import ABSENT, Fields, attributes_of, fields_of, per_class
-from shapecheck.trace.isolation.saved_state import (
+from shapecheck.trace.isolation.places import (
+    ABSENT,
     ATOMS,
+    Fields,
+    attributes_of,
+    fields_of,
+    per_class,
+)
+from shapecheck.trace.isolation.saved_state import (
     MAX_ITEMS,
     SavedState,
     is_shared_by_threads,

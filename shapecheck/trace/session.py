@@ -26,7 +26,7 @@ from shapecheck.ir.spec import Shape
 from shapecheck.trace import autocast, guards, native_attention, pretend_gpu
 from shapecheck.trace.dispatcher import Dispatcher
 from shapecheck.trace.function_mode import FunctionMode
-from shapecheck.trace.isolation.leaks import NO_COLLECTING, Leaks
+from shapecheck.trace.isolation.leaks import NO_COLLECTING, Leaks, Mark, Span
 from shapecheck.trace.isolation.randomness import SeededRandomness
 from shapecheck.trace.isolation.saved_state import restoring
 from shapecheck.trace.isolation.settings import torch_settings_restored
@@ -67,6 +67,7 @@ class Session:
         self.module_repairs: Sequence[ModuleRepair] = ()
         self.randomness = SeededRandomness()
         self.told_device: str | None = None  # what the code is told it has; None: the truth
+        self.imports: list[Span] = []
         self.paused = False
         self._entering: nn.Module | None = None  # a model whose scope is open already
 
@@ -120,10 +121,13 @@ class Session:
         """A library that is imported late outlives this run, so its tensors must be real."""
         if self.paused:
             return load(*args)
-        saved = self.copies.saved
+        saved, first = self.copies.saved, Mark()
         with self.pausing(True), functions_off(), dispatch_off(), self.randomness.restored():
-            with saved.keeping_changes() if saved else nullcontext():
-                module = load(*args)
+            try:
+                with saved.keeping_changes() if saved else nullcontext():
+                    module = load(*args)
+            finally:
+                self.imports.append((first, Mark()))
             return saved.protect(module) if saved else module
 
     @contextmanager
@@ -257,7 +261,7 @@ def built_alone(
     factory: Any, build: Callable[[Any], nn.Module], device: str
 ) -> Iterator[nn.Module]:
     """`build(factory)` on meta. Whatever else the factory changes is undone as the block ends."""
-    start: list[None] = []
+    start = Mark()
     with ExitStack() as afterwards, restoring(factory):
         with guards.collector_paused(), NO_COLLECTING.applied(), building(device):
             session: Session = _thread.session
@@ -267,7 +271,7 @@ def built_alone(
                 modules = list(filter(torch_private.is_initialised, session.new_modules.values()))
                 weights = (w for m in modules for w in torch_private.own_parameters(m).values())
                 own = {*map(id, modules), *map(id, weights)}
-                afterwards.callback(Leaks(session.state, own, start).remove)
+                afterwards.callback(Leaks(session.state, own, start, session.imports).remove)
         yield model
 
 

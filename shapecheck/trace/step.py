@@ -24,7 +24,7 @@ from shapecheck.trace import autocast, guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
 from shapecheck.trace.endless_loops import LoopWatch
 from shapecheck.trace.inputs import InputMaker
-from shapecheck.trace.isolation.leaks import NO_COLLECTING, Leaks
+from shapecheck.trace.isolation.leaks import NO_COLLECTING, Leaks, Mark
 from shapecheck.trace.isolation.saved_state import SavedState, names_in
 from shapecheck.trace.loss_call import LossCall
 from shapecheck.trace.meta_copy import MetaCopies
@@ -75,13 +75,13 @@ class _Step:
     def run(self) -> Trace:
         copies = self.session.copies
         copies.saved = saved = SavedState(self._notice)
-        start: list[None] = []
+        start = Mark()
         try:
             self._trace(saved)
         finally:
             saved.restore()
             if self._runs_code_beyond_torchs():
-                Leaks(self.state, copies.originals, start).remove()
+                Leaks(self.state, copies.originals, start, self.session.imports).remove()
         return self.trace
 
     def _notice(self, code: CodeType) -> None:

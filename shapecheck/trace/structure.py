@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from shapecheck.ir.graph import Value
 from shapecheck.ir.interface import Record
 from shapecheck.ir.spec import map_leaves
-from shapecheck.trace.isolation.places import ABSENT, Fields, attributes_of, fields_of
-from shapecheck.trace.isolation.saved_state import ATOMS, MAX_ITEMS
+from shapecheck.trace.isolation.places import ABSENT, ATOMS, Fields, attributes_of, fields_of
+from shapecheck.trace.isolation.saved_state import MAX_ITEMS
 from shapecheck.trace.values import VALUE
 
 _DEPTH = 4  # of objects within objects: an output, its cache, a layer's entry

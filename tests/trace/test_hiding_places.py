@@ -11,6 +11,8 @@ import threading
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from small_models import Runs, runs
 from torch import nn
 
@@ -152,7 +154,12 @@ PLACES = {
     "cached noise": (
         "@functools.lru_cache(2)\ndef noise(n):\n    return torch.rand(n), n\nnoise(1)",
         None,
-        "return y + noise(4)[0]",
+        "return y + noise(4)[0] + noise(1)[0]",
+    ),
+    "full cache": (
+        "@functools.lru_cache(3)\ndef noise(n):\n    return torch.rand(n)\nnoise(1)",
+        None,
+        "return y + noise(1) + noise(4) + noise((1, 4))",
     ),
     "queue": ("Q = queue.Queue()", None, "Q.put(y.detach()); return y + Q.queue[0]"),
 }
@@ -308,10 +315,15 @@ def test_what_a_late_import_registers_stays(tmp_path, module_in):
     assert_untouched(tmp_path, source, reset=lambda: (forget_registry(), forget_plugin()))
 
 
-@pytest.mark.parametrize("call", LEAKS)
-def test_no_tensor_is_left_in_a_library(tmp_path, module_in, call):
+@pytest.mark.parametrize(
+    ("where", "call"),
+    [*(("import library", call) for call in LEAKS), ("", LEAKS[1]), ("", LEAKS[4])],
+)
+def test_no_tensor_is_left_in_a_library(tmp_path, module_in, where, call):
     reset = module_in("site-packages", "library", LIBRARY)
-    assert_untouched(tmp_path, source_of("import library", None, f"return y + {call}"), reset=reset)
+    assert_untouched(
+        tmp_path, source_of(where, None, f"import library; return y + {call}"), reset=reset
+    )
 
 
 @pytest.mark.parametrize("ending", ["y.view(7)", "exit()", "__import__('gc').collect()"])
@@ -402,6 +414,7 @@ def test_torchs_settings_are_put_back(monkeypatch):
         torch.set_deterministic_debug_mode("error")
         torch.set_autocast_enabled("cpu", True)
         torch.set_grad_enabled(False)
+        torch.set_default_device("meta")
         torch.default_generator.manual_seed(5)
         nn.modules.module.register_module_forward_hook(lambda _, __, y: y * 2)
         return x
@@ -447,3 +460,34 @@ def test_building_a_class_leaves_nothing_behind(tmp_path, module_in):
 def test_building_makes_no_search_of_the_heap(monkeypatch):
     monkeypatch.setattr(gc, "get_referrers", None)
     runs(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.utils.spectral_norm(nn.Linear(4, 4))), (2, 4))
+
+
+# Each wraps an object in another, and says how to get it back.
+HOLDERS = [
+    ("[{}]", "{}[0]"),
+    ("({}, 1)", "{}[0]"),
+    ("dict(key={})", "{}['key']"),
+    ("collections.deque([{}])", "{}[0]"),
+    ("collections.defaultdict(int, key={})", "{}['key']"),
+    ("collections.namedtuple('Pair', 'it')({})", "{}.it"),
+    ("dataclasses.make_dataclass('Box', ['it'], slots=True)({})", "{}.it"),
+    ("type('Box', (), dict(it={}))", "{}.it"),
+    ("type('Box', (), dict(it={}))()", "{}.it"),
+    ("(lambda it: lambda: it)({})", "{}()"),
+    ("(lambda it={}: it)", "{}()"),
+    ("functools.partial(lambda it: it, {})", "{}()"),
+    ("types.SimpleNamespace(it={})", "{}.it"),
+    ("types.MappingProxyType(dict(key={}))", "{}['key']"),
+    ("[{}].__getitem__", "{}(0)"),
+]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(HOLDERS), max_size=5), st.booleans())
+def test_state_is_put_back_however_it_is_nested(tmp_path_factory, holders, is_global):
+    made, taken = "[]", "HELD" if is_global else "self.held"
+    for (wrap, _), (_, unwrap) in zip(holders, reversed(holders), strict=True):
+        made, taken = wrap.format(made), unwrap.format(taken)
+    body = f"seen = {taken}; seen.append(len(seen) + 1); return y * seen[-1]"
+    source = source_of(f"HELD = {made}", None, body) if is_global else source_of("", made, body)
+    assert_untouched(tmp_path_factory.mktemp("nested"), source)

@@ -4,34 +4,34 @@ from __future__ import annotations
 
 import gc
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from itertools import pairwise
 from typing import Any
 
 from shapecheck.trace.isolation import places
 from shapecheck.trace.isolation.places import ABSENT, CACHED_FUNCTION, attributes_of
 
 
-def evict(item: Any, new: Container[int]) -> None:
+def evict(items: Sequence[Any], new: Container[int]) -> None:
     """`new` has the ids of the holders to pass over."""
-    holders = [holder for holder in gc.get_referrers(item) if id(holder) not in new]
-    for holder in holders:
+    leaked = set(map(id, items))
+    for holder in gc.get_referrers(*items):
+        if id(holder) in new or holder is items:
+            continue
         if type(holder) is CACHED_FUNCTION:
-            holder.cache_clear()  # first, as nothing else may change its table
-    for holder in holders:
-        if isinstance(holder, dict):
-            evict_entries(holder, {id(item)})
+            _evict_cached(holder, leaked)
+        elif isinstance(holder, dict):
+            evict_entries(holder, leaked)
         elif isinstance(holder, (list, deque, set)):
-            items = places.Items(holder)
-            items.saved = [other for other in items.saved if other is not item]
-            items.restore()
+            place = places.Items(holder)
+            place.saved = [item for item in place.saved if id(item) not in leaked]
+            place.restore()
         else:
-            _clear_attributes(holder, {id(item)})
+            _clear_attributes(holder, leaked)
 
 
 def evict_entries(table: dict[Any, Any], leaked: Container[int]) -> None:
     for owner in gc.get_referrers(table):
-        if type(owner) is CACHED_FUNCTION:
-            return owner.cache_clear()  # type: ignore[no-any-return]
         if attributes_of(owner) is table or isinstance(owner, type):
             return _clear_attributes(owner, leaked)
     entries = places.Dict(table)
@@ -39,6 +39,20 @@ def evict_entries(table: dict[Any, Any], leaked: Container[int]) -> None:
         if id(key) in leaked or id(item) in leaked:
             entries.put(key, ABSENT)
     return None
+
+
+def _evict_cached(function: Any, leaked: Container[int]) -> None:
+    """Earlier entries must stay: one may be a random table that the model has been trained with.
+
+    A bounded `lru_cache` lists each key before its result, and allows for a key's removal.
+    """
+    parts, size = gc.get_referents(function), function.cache_info().currsize
+    for table in filter(places.is_linked_table, parts):
+        for key, result in pairwise(parts):
+            if id(result) in leaked or id(key) in leaked:
+                table.pop(key, None)
+    if function.cache_info().currsize == size:
+        function.cache_clear()
 
 
 def _clear_attributes(owner: Any, leaked: Container[int]) -> None:

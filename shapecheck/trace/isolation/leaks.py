@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import compress, count, repeat
 from operator import is_
@@ -33,6 +33,9 @@ from shapecheck.trace.state import TraceState
 NO_COLLECTING = Patches()
 NO_COLLECTING.returns(0, "gc:collect")
 
+Mark = list[None]  # made only for its place in the collector's list
+Span = tuple[Mark, Mark]
+
 _CHUNK = 128
 _TENSORS = frozenset([Tensor, nn.Parameter])
 
@@ -43,24 +46,31 @@ class Leaks:
     The collector is paused during a run, so its youngest generation lists all that the run made.
     """
 
-    def __init__(self, state: TraceState, own: Container[int], start: list[None]) -> None:
-        """`own` has the ids of the model's parts, and `start` is a list made as the run began."""
+    def __init__(
+        self, state: TraceState, own: Container[int], start: Mark, imports: Sequence[Span]
+    ) -> None:
+        """`own` has the ids of the model's parts. What an import has made is no part of the run."""
         self._state = state
         self._references: _References | None = None
         made = gc.get_objects(0)
-        del made[: next(compress(count(), map(is_, made, repeat(start))), 0)]
+        del made[: _position(start, made)]
+        for first, last in imports:
+            del made[_position(first, made) : _position(last, made)]
         with for_real():
             if next(_survivors(made, state, own), None) is not None:
                 references = _References(made, state, own)
-                self._tensors = references.exposed_tensors()
-                self._references = references if self._tensors else None
+                self._references = references if references.exposed else None
 
     def remove(self) -> None:
         if self._references:
             with for_real():
-                for tensor in self._tensors:
+                for tensor in self._references.exposed_tensors():
                     _make_real(tensor, self._state)
                 self._references.evict_meta_tensors()
+
+
+def _position(mark: Mark, made: list[Any]) -> int:
+    return next(compress(count(), map(is_, made, repeat(mark))), 0)
 
 
 def _survivors(made: list[Any], state: TraceState, own: Container[int]) -> Iterator[int]:
@@ -88,12 +98,13 @@ class _References:
         self.references = list(map(sys.getrefcount, made))
         self.positions = list(_survivors(made, state, own))
         self.holders: dict[int, list[int]] = {}  # objects are known by their place in `made`
+        self.exposed: set[int] = set()
         level = set(self.positions)
         while level:
             self._find_holders(level)
+            self.exposed.update(filter(self._is_held_from_outside, level))
             level = {above for below in level for above in self._foreign_holders(below)}
             level -= self.holders.keys()
-        self.exposed = set(filter(self._is_held_from_outside, self.holders))
 
     def _find_holders(self, level: set[int]) -> None:
         """A long run makes millions of objects, so most are ruled out a chunk at a time."""
@@ -107,19 +118,18 @@ class _References:
                         self.holders[wanted[key]].append(position)
 
     def exposed_tensors(self) -> list[Tensor]:
-        positions = self.positions if self.exposed else ()
-        return [self.made[p] for p in positions if self.exposed.intersection(self._above([p]))]
+        return [self.made[p] for p in self.positions if self.exposed.intersection(self._above([p]))]
 
     def evict_meta_tensors(self) -> None:
         above = set(self._above(p for p in self.positions if self.made[p].is_meta))
         leaked, new = {id(self.made[position]) for position in above}, set(map(id, self.made))
-        for item in [self.made[position] for position in above & self.exposed]:
-            if (
-                type(item) is dict
-            ):  # one that was empty is new to the collector, but not to the user
-                evict_entries(item, leaked)
-            else:
-                evict(item, new | {id(self.made)})
+        exposed = above & self.exposed
+        # A dict that was empty is new to the collector, but not to its owner.
+        tables = {position for position in exposed if type(self.made[position]) is dict}
+        for position in tables:
+            evict_entries(self.made[position], leaked)
+        if others := [self.made[position] for position in exposed - tables]:
+            evict(others, new | {id(self.made)})
 
     def _above(self, positions: Iterable[int]) -> Iterator[int]:
         return walk(positions, self._foreign_holders)

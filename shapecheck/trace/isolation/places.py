@@ -11,9 +11,13 @@ from types import CellType, MemberDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 T = TypeVar("T")
 
+ATOMS = frozenset(
+    [int, float, complex, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
+)
 ABSENT: Any = object()
 CACHED_FUNCTION: Any = type(lru_cache(len))
 
@@ -194,6 +198,12 @@ def fields_of(kind: type) -> list[Any]:
         return [vars(CellType)["cell_contents"]]
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if type(member) is MemberDescriptorType]
+
+
+def is_linked_table(part: Any) -> bool:
+    """Whether it is a bounded `lru_cache`'s table, to which only the cache itself may add."""
+    first = next(iter(part.values()), None) if type(part) is dict else None
+    return type(first).__name__ == "_lru_list_elem"
 
 
 def _identical(first: Any, second: Any) -> bool:

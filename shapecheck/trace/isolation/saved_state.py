@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from io import IOBase
-from itertools import islice
+from itertools import filterfalse, islice
 from operator import setitem
 from types import (
     CellType,
@@ -39,6 +39,7 @@ from shapecheck.sandbox import has_other_threads
 from shapecheck.trace.isolation import places
 from shapecheck.trace.isolation.places import (
     ABSENT,
+    ATOMS,
     Bindings,
     Data,
     Place,
@@ -47,9 +48,6 @@ from shapecheck.trace.isolation.places import (
 )
 from shapecheck.trace.isolation.stand_ins import StandIns, is_large_array
 
-ATOMS = frozenset(
-    [int, float, complex, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
-)
 MAX_ITEMS = 10_000  # a longer container is restored, but the search enters only this many items
 MAX_OBJECTS = 200_000
 LIBRARY_DEPTH = 3  # a trainer, say, leads to much that no model changes
@@ -62,14 +60,18 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that Python code may have made
 class SavedState:
     """The state of the user's objects before a run. Use it with torch's modes off."""
 
-    def __init__(self, on_code: Callable[[CodeType], None] = lambda code: None) -> None:
+    def __init__(
+        self,
+        on_code: Callable[[CodeType], None] = lambda code: None,
+        stand_ins: StandIns | None = None,
+    ) -> None:
         self._on_code = on_code  # told of each function that the search enters
         self._places: list[Place] = []
         self._seen: dict[int, Any] = {}
         self._pending: deque[tuple[Any, int]] = deque()
         self._names: dict[int, set[str] | None] = {}  # the globals that are saved; None: all
         self._modules: set[str] = set()  # of libraries, but searched as the user's are
-        self._stand_ins = StandIns()
+        self._stand_ins = stand_ins or StandIns()
 
     def protect(self, item: Any) -> Any:
         """Save all that the item leads to. Returns the item, or what the run must use instead."""
@@ -116,13 +118,14 @@ class SavedState:
 
     def _save(self, place: Bindings, depth: int) -> None:
         self._places.append(place)
+        plain = self._stand_ins.never_replaced
         for key, item in islice(place.entries(), MAX_ITEMS):
-            if type(item) in ATOMS or item is ABSENT:
+            if type(item) in plain or item is ABSENT:
                 continue
-            if (stand_in := self._stand_ins.of(item)) is item:
-                self._reach([item], depth)
-            else:
+            if (stand_in := self._stand_ins.of(item)) is not item:
                 place.put(key, stand_in)
+            if stand_in is item or issubclass(type(item), tuple):
+                self._reach([item], depth)
 
     def _is_searched(self, module: Any) -> bool:
         return module in self._modules or _owner_of(module) is USER
@@ -166,7 +169,12 @@ class SavedState:
         self._save(places.Fields(cell, places.fields_of(CellType)), depth)
 
     def _dict(self, mapping: dict[Any, Any], depth: int) -> None:
-        self._save(places.Dict(mapping), depth)
+        self._save(place := places.Dict(mapping), depth)
+        if issubclass(type(next(iter(place.saved), None)), torch.Tensor):  # an optimizer's state
+            for key, item in place.read().items():
+                if (stand_in := self._stand_ins.of(key)) is not key:
+                    place.put(key, ABSENT)
+                    place.put(stand_in, item)
         if type(mapping) is not dict:
             self._instance(mapping, depth)
 
@@ -183,9 +191,9 @@ class SavedState:
             self._places.append(Data(np.asarray(values), np.copy, np.copyto))
 
     def _cached_function(self, function: Any, depth: int) -> None:
-        """Entries cannot be removed one by one. `leaks` deals with a cache that was in use."""
+        """An empty cache is emptied again. A bounded one that was in use is left to `leaks`."""
         if function.cache_info().currsize:
-            self._reach(filter(_is_not_linked_table, gc.get_referents(function)), depth)
+            self._reach(filterfalse(places.is_linked_table, gc.get_referents(function)), depth)
         else:
             self._places.append(Data(function, _entries, lambda cached, _: cached.cache_clear()))
             self._reach([function.__wrapped__], depth)
@@ -219,9 +227,9 @@ class SavedState:
 
 
 @contextmanager
-def restoring(item: Any) -> Iterator[SavedState]:
+def restoring(item: Any, stand_ins: StandIns | None = None) -> Iterator[SavedState]:
     """Put back all that the item leads to, once the block ends."""
-    saved = SavedState()
+    saved = SavedState(stand_ins=stand_ins)
     try:
         saved.protect(item)
         yield saved
@@ -297,9 +305,3 @@ def is_shared_by_threads(attributes: dict[str, Any]) -> bool:
 
 def _entries(function: Any) -> int:
     return int(function.cache_info().currsize)
-
-
-def _is_not_linked_table(part: Any) -> bool:
-    """A bounded cache's table points into a linked list, so only the cache may change it."""
-    first = next(iter(part.values()), None) if type(part) is dict else None
-    return type(first).__module__ != "functools"

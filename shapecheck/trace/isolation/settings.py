@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from shapecheck._compat.torch_private import backend_settings, global_hook_tables
-from shapecheck.trace.isolation.places import Dict
+from shapecheck._compat.torch_private import backend_settings, default_device, global_hook_tables
+from shapecheck.trace.isolation.places import ABSENT, Dict
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
+    (default_device, torch.set_default_device),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
@@ -42,7 +43,7 @@ def torch_settings_restored() -> Iterator[None]:
             yield
         finally:
             for (get, put), value in zip(_SETTINGS, before, strict=True):
-                if value is not None and _read(get) != value:
+                if value is not ABSENT and _read(get) != value:
                     put(value)
             for table in tables:
                 table.restore()
@@ -52,4 +53,4 @@ def _read(get: Callable[[], Any]) -> Any:
     try:
         return get()
     except RuntimeError:  # TF32's older switches, once the newer ones have been set
-        return None
+        return ABSENT

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from shapecheck.trace.evaluate import for_real
-from shapecheck.trace.isolation.places import per_class
+from shapecheck.trace.isolation.places import ATOMS, per_class
 from shapecheck.trace.state import CannotFollow
 
 MAX_ARRAY_BYTES = 2**26  # a larger array is not copied, but made read-only
@@ -28,6 +28,8 @@ _GLOBAL_GENERATORS = {id(random.seed.__self__): random, id(np.random.rand.__self
 
 class StandIns:
     """Makes each stand-in once. They behave as the originals for other threads, and once closed."""
+
+    never_replaced: frozenset[type] = ATOMS
 
     def __init__(self) -> None:
         self._thread: int | None = get_ident()
