@@ -61,14 +61,16 @@ def _blocks(module: nn.Module) -> Iterable[nn.Module]:
 
 
 def shifts_for(
-    wrapped: Replication | Sharding, blocks: Sequence[Block], passes: Sequence[Pass]
-) -> list[Shift]:
+    wrapped: Iterable[Replication | Sharding], blocks: Sequence[Block], passes: Sequence[Pass]
+) -> Iterator[Shift]:
     """What to add to the log of a single device."""
-    if isinstance(wrapped, Sharding):
-        return _FullyShard(wrapped, blocks).shifts_in(passes)
-    learning = (_block_of(weight) for weight in wrapped.model.parameters() if weight.requires_grad)
-    buckets = sum(block.size for block in set(learning) if block)
-    return [Shift(wrapped.since, _BUFFERS, buckets)]
+    sharded: set[Block] = set()
+    for one in wrapped:
+        if isinstance(one, Sharding):
+            yield from _FullyShard(one, blocks, sharded).shifts_in(passes)
+        else:
+            learning = {_block_of(p) for p in one.model.parameters() if p.requires_grad}
+            yield Shift(one.since, _BUFFERS, sum(block.size for block in learning if block))
 
 
 def _block_of(tensor: Tensor | None) -> Block | None:
@@ -92,9 +94,10 @@ class _Run(NamedTuple):
 
 
 class _FullyShard:
-    """Follows the hooks of `fully_shard` through a log."""
+    """Follows the hooks of `fully_shard` through a log. `sharded` is shared by all its models."""
 
-    def __init__(self, sharding: Sharding, blocks: Sequence[Block]) -> None:
+    def __init__(self, sharding: Sharding, blocks: Sequence[Block], sharded: set[Block]) -> None:
+        self.sharded = sharded
         self.sharding = sharding
         self.blocks = blocks
         self.root = _Unit()
@@ -131,7 +134,7 @@ class _FullyShard:
         for phase, start, end in passes:
             born = self._born_in(start, end)
             if phase == "optimizer":
-                for block in born:
+                for block in self._claim(born):
                     self._resize(block, block.kind or "temporaries", 1, share, block.born - 1)
             elif any(block.call and block.call.scope.module in own for block in born):
                 self._drop_autocast_copies(born)
@@ -157,7 +160,7 @@ class _FullyShard:
         self, runs: Sequence[_Run], born: Sequence[Block], before: int, last: int
     ) -> None:
         """While one unit is differentiated, the next is already being fetched."""
-        gradients = dict.fromkeys(block for block in born if block.kind == "gradients")
+        gradients = dict.fromkeys(self._claim(b for b in born if b.kind == "gradients"))
         for block in gradients:
             self._resize(block, "gradients", 1, self.sharding.gathered, block.born - 1)
         upcoming = [run.unit for run in runs]
@@ -213,9 +216,14 @@ class _FullyShard:
     def _drop_autocast_copies(self, born: Iterable[Block]) -> None:
         """Parameters that are gathered in half precision need none."""
         if self.sharding.gathered < 1:
-            for block in born:
-                if block.kind == "weight copies":
-                    self._resize(block, block.kind, 1, 0, block.born - 1)
+            for block in self._claim(b for b in born if b.kind == "weight copies"):
+                self._resize(block, "weight copies", 1, 0, block.born - 1)
+
+    def _claim(self, blocks: Iterable[Block]) -> list[Block]:
+        """Those that no other model has sharded: a pass may serve several."""
+        fresh = [block for block in blocks if block not in self.sharded]
+        self.sharded.update(fresh)
+        return fresh
 
     def _shift(self, tick: int, kind: str, nbytes: int) -> None:
         self.shifts.append(Shift(tick, kind, nbytes))

@@ -52,7 +52,7 @@ class MemoryUse:
         changes, starts = trace.allocations.changes, trace.phase_starts
         bounds = pairwise([*starts.values(), len(changes)])
         passes = [Pass(phase, *ticks) for phase, ticks in zip(starts, bounds, strict=True)]
-        self.communication = shifts_for(self.wrapped, self.blocks, passes) if self.wrapped else []
+        self.communication = [*shifts_for(filter(None, [self.wrapped]), self.blocks, passes)]
         kept = [
             Shift(-1, "optimizer", sum(self.state)),
             Shift(-1, WORKSPACES, sum(workspace.size for workspace in self.workspaces)),

@@ -37,7 +37,7 @@ class ScriptMemory:
                 changes[block.died] = -block.size
         shifts = [*_cublas_workspaces(blocks, passes, card)] if on_cuda else []
         sharded = any(isinstance(one, Sharding) for one in wrapped)
-        shifts += [shift for one in wrapped for shift in shifts_for(one, blocks, passes)]
+        shifts += shifts_for(wrapped, blocks, passes)
         self.occupancy = Occupancy(blocks, changes, passes, shifts)
         kept = [] if sharded else [Request(shift.nbytes, shift.tick, None) for shift in shifts]
         requests = [*requests_for(blocks), *kept]
