@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -39,6 +39,7 @@ class Sharding(NamedTuple):
     stored: float = 1  # shards, their gradients, and the gradients as they are reduced
     gathered: float = 1  # whole parameters and their gradients
     reshard_after_forward: bool = True
+    copies: Mapping[nn.Module, nn.Module] = {}  # where calls name a module's copy: its original
 
     @property
     def share(self) -> float:
@@ -105,6 +106,9 @@ class _FullyShard:
         self.unit_of: dict[nn.Module | Block | None, _Unit] = {}
         for module in sharding.units:
             self.unit_of = dict.fromkeys(module.modules(), _Unit()) | self.unit_of
+        for copy, module in sharding.copies.items():
+            if unit := self.unit_of.get(module):
+                self.unit_of[copy] = unit
         self._assign_parameters()
         self.shifts: list[Shift] = []
         self.resizes: list[Shift] = []  # of the log's own blocks
@@ -130,7 +134,7 @@ class _FullyShard:
         for unit in dict.fromkeys([self.root, *self.unit_of.values()]):
             for block in unit.parameters:
                 self._resize(block, "parameters", 1, share, block.born - 1)
-        own = set(self.sharding.model.modules())
+        own = {*self.sharding.model.modules(), *self.sharding.copies}
         for phase, start, end in passes:
             born = self._born_in(start, end)
             if phase == "optimizer":

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import nn
 
 from shapecheck.config.cards import Card
 from shapecheck.cost import script_memory
 from shapecheck.cost.distributed import Replication, Sharding
 from shapecheck.cost.occupancy import Pass
-from shapecheck.ir.events import Backward, Forward, Update
+from shapecheck.ir.events import Backward, Forward, Model, Update
 from shapecheck.ir.recording import Event, Recording
+from shapecheck.ir.storage import block_of
 from shapecheck.report import Moment
 from shapecheck.report.script import ScriptMemory
 from shapecheck.rules.findings import running_site
@@ -24,6 +27,13 @@ class ScriptPeak:
     ) -> None:
         self.recording = recording
         passes = list(_passes(recording.events))
+        models = {event.model for event in recording.of_kind(Forward) if hasattr(event, "model")}
+        wrapped = [
+            one._replace(copies=dict(_copies(one.model, models)))
+            if isinstance(one, Sharding)
+            else one
+            for one in wrapped
+        ]
         self.use = script_memory.ScriptMemory(recording.allocations, passes, card, wrapped)
 
     def summary(self) -> ScriptMemory:
@@ -59,6 +69,18 @@ class ScriptPeak:
 
     def timeline(self) -> tuple[Moment, ...]:
         return tuple(self.use.occupancy.timeline()) if self.use.occupancy.blocks else ()
+
+
+def _copies(live: nn.Module, models: Iterable[Model]) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Each recorded copy of a module within `live`, with that module."""
+    members, blocks = list(live.modules()), set(map(block_of, live.parameters()))
+    for model in models:
+        holder = next((weight.module for weight in model.weights if weight.block in blocks), None)
+        for copy in model.modules:
+            if type(copy) is type(live):
+                within = list(copy.modules())
+                if holder in within and len(within) == len(members):
+                    yield from zip(within, members, strict=True)
 
 
 def _passes(events: Sequence[Event]) -> Iterator[Pass]:
