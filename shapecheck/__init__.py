@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from shapecheck.api import Analysis, ShapeCheckError, analyze, check
     from shapecheck.errors import CannotCheckError
     from shapecheck.report import Finding, Report
-    from shapecheck.script_api import DryRun, run
+    from shapecheck.script_api import DryRun, check_step, run
 
 __all__ = [
     "Analysis",
@@ -18,6 +18,7 @@ __all__ = [
     "ShapeCheckError",
     "analyze",
     "check",
+    "check_step",
     "run",
 ]
 
@@ -26,6 +27,7 @@ _HOMES = {
     "Finding": "report",
     "Report": "report",
     "DryRun": "script_api",
+    "check_step": "script_api",
     "run": "script_api",
 }
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shapecheck.analysis.script_job import ScriptJob
+from shapecheck.api import ShapeCheckError
 from shapecheck.config.options import Options
 from shapecheck.config.shapes import InputSpec, parse_spec
 from shapecheck.errors import CannotCheckError
 from shapecheck.report.script import ScriptReport
+from shapecheck.support.spelling import unknown
 from shapecheck.support.terminal import for_stdout, progress
+
+_STEP_OPTIONS = ("device", "gpu", "max_memory", "ignore", "depth")
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +56,44 @@ def run(script: str | os.PathLike[str], args: Sequence[object] = (), **options: 
     job = job_for(script, args, **options)
     with progress(f"shapecheck: running {job.script}") as tell:
         return DryRun(**vars(job.run(tell)), depth=job.options.depth)
+
+
+def check_step(
+    function: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> DryRun:
+    """Dry-run a few calls of a live function that takes a training step. Nothing of it changes.
+
+    Args:
+        function: It may use any models, optimizers and schedulers that it can reach.
+        *args: Its arguments, such as a batch, as it would be given them.
+        kwargs: Its keyword arguments.
+        **options: device, gpu, max_memory, ignore and depth. The default device is the one that
+            its tensors are on.
+
+    Raises:
+        ShapeCheckError: The step has an error or a warning, or is over budget.
+        CannotCheckError: An argument is wrong, or the function cannot be followed.
+    """
+    __tracebackhide__ = True
+    from shapecheck.dry_run import live_step
+
+    for key in options:
+        if key not in _STEP_OPTIONS:
+            raise CannotCheckError(
+                f"{unknown('option', key, _STEP_OPTIONS)}\n"
+                "Arguments that the function takes by name go in `kwargs={...}`."
+            )
+    parsed = Options.parse_for_script(options)
+    is_device_given = bool(options.get("device") or parsed.gpu)
+    with progress("shapecheck: checking the step"):
+        found = live_step.check_step(function, args, kwargs or {}, parsed, is_device_given)
+    report = DryRun(**vars(found), depth=parsed.depth)
+    if report.problems:
+        raise ShapeCheckError(report)
+    return report
 
 
 def job_for(

@@ -5,7 +5,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
+from torch import nn
 
 import shapecheck
 from shapecheck.analysis.script_job import ScriptJob
@@ -201,3 +203,20 @@ def test_a_model_that_is_called_in_parts_has_a_graph_of_those_parts_alone():
         ("enc", (5, 4)),
         ("dec", (5, 3)),
     ]
+
+
+def test_check_step_raises_on_a_problem_and_names_a_stray_keyword():
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(batch, clears):
+        if clears:
+            optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+
+    assert shapecheck.check_step(step, torch.ones(3, 4), kwargs={"clears": True}).complete
+    with pytest.raises(shapecheck.ShapeCheckError, match="missing-zero-grad"):
+        shapecheck.check_step(step, torch.ones(3, 4), False)
+    with pytest.raises(shapecheck.CannotCheckError, match="go in `kwargs="):
+        shapecheck.check_step(step, torch.ones(3, 4), clears=True)
