@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sized
 from functools import lru_cache
+from inspect import isgenerator, isgeneratorfunction
 from time import process_time
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -160,7 +161,21 @@ def _is_open_ended(loop: Loop, frame: FrameType) -> bool:
     source = _value_of(over.func if isinstance(over, ast.Call) else over, frame)
     if source is itertools.repeat:
         return isinstance(over, ast.Call) and len(over.args) + len(over.keywords) == 1
+    if isgenerator(source) or isgeneratorfunction(source):
+        return _yields_for_ever(source.gi_code if isgenerator(source) else source.__code__)
     return any(source is kind for kind in _ENDLESS) or type(source) in _ENDLESS[:2]
+
+
+def _yields_for_ever(generator: CodeType) -> bool:
+    """Whether it has a `while True` with no way out."""
+    lines = {line for _, _, line in generator.co_lines()}
+    return any(
+        isinstance(loop, ast.While)
+        and isinstance(loop.test, ast.Constant)
+        and not any(isinstance(part, (ast.Break, ast.Return, ast.Try)) for part in ast.walk(loop))
+        for loop in _loops_in("".join(linecache.getlines(generator.co_filename)))
+        if loop.lineno in lines
+    )
 
 
 def _tested_names(loop: Loop) -> list[ast.expr]:

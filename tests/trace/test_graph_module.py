@@ -14,7 +14,6 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.utils.checkpoint import checkpoint
 
 import shapecheck
-from shapecheck.trace.fx_export import fx_graph_module
 from shapecheck.trace.values import returned_tensors
 
 SHIFT = torch.arange(6.0)
@@ -38,7 +37,7 @@ class Doubled(torch.autograd.Function):
 
 
 def graph_module(model, *inputs, **options):
-    return fx_graph_module(shapecheck.analyze(model, *inputs, **options).details.trace)
+    return shapecheck.analyze(model, *inputs, **options).graph_module
 
 
 def assert_computes_forward(model, *inputs, device="cuda", **kwargs):

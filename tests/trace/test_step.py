@@ -182,6 +182,16 @@ def counts_without_end(m, x):
         x = x.contiguous()
 
 
+def steps():
+    while True:
+        yield 1
+
+
+def draws_without_end(m, x):
+    for size in steps():
+        x = x + size
+
+
 def counts_to_the_end(m, x):
     step = 0
     while True:
@@ -210,7 +220,9 @@ def impatient(monkeypatch):
     monkeypatch.setattr(endless_loops, "SECONDS_BETWEEN_LOOKS", 0.02)
 
 
-@pytest.mark.parametrize("forward", [forever, forgets_to_count, counts_without_end])
+@pytest.mark.parametrize(
+    "forward", [forever, forgets_to_count, counts_without_end, draws_without_end]
+)
 def test_an_endless_loop_is_refused(impatient, forward):
     with pytest.raises(shapecheck.CannotCheckError, match=r"test_step\.py:\d+: a loop may never"):
         shapecheck.analyze(Runs(forward, fc=nn.Linear(2, 2)), (2, 2))

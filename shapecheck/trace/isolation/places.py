@@ -15,7 +15,7 @@ import torch
 
 T = TypeVar("T")
 
-ATOMS = frozenset(
+ATOMS: frozenset[type] = frozenset(
     [int, float, complex, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size]
 )
 ABSENT: Any = object()
