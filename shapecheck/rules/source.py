@@ -103,15 +103,15 @@ def call_at(site: Site) -> ast.Call | None:
     return next((call for call in calls if site.columns[1] in (None, call.end_col_offset)), None)
 
 
+def is_call(site: Site) -> bool:
+    return dis.opname[site.code.co_code[site.offset]].startswith("CALL")
+
+
 def _call_by_turn(site: Site, calls: list[ast.Call]) -> ast.Call | None:
     """Without columns: a line's calls run in the order in which their brackets close."""
-    turns = [
-        other
-        for other in _instructions(site.code, site.line)
-        if dis.opname[other.code.co_code[other.offset]].startswith("CALL")
-    ]
+    turns = list(filter(is_call, _instructions(site.code, site.line)))
     if len(turns) != len(calls) or site not in turns:
-        return calls[0] if calls else None
+        return calls[0] if len(calls) == 1 else None
     return sorted(calls, key=lambda call: (call.end_lineno, call.end_col_offset))[turns.index(site)]
 
 
@@ -121,6 +121,8 @@ def site_for(code: CodeType, node: ast.expr) -> Site | None:
     if sys.version_info >= (3, 11):
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         sites = [site for site in sites if site.columns == (node.col_offset, end)] or sites
+    elif isinstance(node, ast.Call):
+        sites = [site for site in sites if is_call(site) and call_at(site) is node] or sites
     return sites[-1] if sites else None
 
 

@@ -70,7 +70,7 @@ def recover(trace: Trace, plan: Plan) -> Recovery:
         following, beyond = _diagnosed(after)
         if not _has_safe_fix(following.findings[0]) and _rests_on_repair(after.crash()):
             # The two may have one cause, which the first fix would only hide.
-            findings, found = _unsafe(findings), _unsafe(found)
+            findings, moved = _unsafe(findings), _unsafe(moved)
             diagnosis = diagnosis._replace(findings=_unsafe(diagnosis.findings))
         if _is_cascade(diagnosis, run, after, following):
             break

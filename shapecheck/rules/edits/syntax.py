@@ -124,13 +124,13 @@ def _by_position(file: source.ParsedFile, site: Site) -> ast.AST | None:
 
 def _by_line(site: Site) -> ast.AST | None:
     """Python 3.10 knows no columns, so an operator must be the only one on its line."""
-    operation = dis.opname[site.code.co_code[site.offset]]
-    if operation.startswith("CALL"):
+    if source.is_call(site):
         return source.call_at(site)
+    operation = dis.opname[site.code.co_code[site.offset]]
     kinds = {"SUBSCR": ast.Subscript, "BINARY": ast.BinOp, "INPLACE": ast.AugAssign}
-    kind = next((kind for word, kind in kinds.items() if word in operation), ast.expr)
+    kind = next((kind for word, kind in kinds.items() if word in operation), ast.Attribute)
     nodes = [node for node in source.nodes_at(site) if isinstance(node, kind)]
-    return nodes[0] if len(nodes) == 1 or (nodes and kind is ast.expr) else None
+    return nodes[0] if len(nodes) == 1 else None
 
 
 def spelling(near: Syntax, name: str) -> str | None:
