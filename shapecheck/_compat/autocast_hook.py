@@ -41,7 +41,7 @@ def register_operators() -> None:
 
 @cache
 def _library(namespace: str) -> Any:
-    library: Any = Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+    library: Any = Library(namespace, "IMPL")
     if namespace == "_":  # stands for all the other operators
         library.fallback(fallthrough_kernel, _KEY.name)
     return library

@@ -29,8 +29,7 @@ from shapecheck.trace.inputs import inputs_in
 
 UNKNOWN = "?"
 
-_PATIENCE = 100_000  # torch calls in all the runs of a search: a few seconds
-_FEWEST_RUNS = 6
+_FEWEST_RUNS = 6  # before a search may be called hopeless
 
 
 @collector_paused()  # each probe lives to the end, so a search for garbage would find none
@@ -98,7 +97,7 @@ class _Search:
         if not region.is_unlimited or self._mind_the_batch(anchor, region) != (anchor, None):
             return None
         formulas = self._inference(examined.trace).proportional(region)
-        return formulas and _Answer(examined, sizes, formulas)
+        return _Answer(examined, sizes, formulas) if formulas else None
 
     def in_full(self, usual: Sizes) -> _Answer:
         chosen, anchor = choose_sizes(self.prober, usual, self.options.dim, self.batch)
@@ -116,7 +115,7 @@ class _Search:
     def _stop_if_hopeless(self, anchor: Probe) -> None:
         """Once a search has grown long, it goes on only if it has a formula to show for it."""
         prober = self.prober
-        if prober.work < _PATIENCE or len(prober.probes) < _FEWEST_RUNS or anchor.trace is None:
+        if not prober.has_run_long or len(prober.probes) < _FEWEST_RUNS or anchor.trace is None:
             return
         prober.after_a_run = lambda: None
         alike = [probe for probe in prober.probes if probe.runs and probe.path == anchor.path]

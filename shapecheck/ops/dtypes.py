@@ -28,7 +28,7 @@ _ALIKE = {
 
 def check_dtypes(use: Use) -> None:
     name, first = use.name, next(specs_in(use.args), None)
-    if first is None or use.op.namespace != "aten":
+    if first is None or not first.numel or use.op.namespace != "aten":
         return
     dtype = first.dtype
     reason = f"{name.strip('_')} does not take {dtype_name(dtype)}"

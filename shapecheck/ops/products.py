@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from math import prod
 from typing import Any
 
@@ -79,7 +80,7 @@ def _convolution(
     require(0 not in shape[2:] or shape[0] == 0, "the input {} is empty", shape)
     settings = [per_axis(each, rank - 2) for each in (stride, padding, dilation, output_padding)]
     require({*map(len, settings)} == {rank - 2}, "each setting needs {} numbers", rank - 2)
-    windows = [Window(*each, transposed) for each in zip(kernel[2:], *settings, strict=True)]
+    windows = map(Window, kernel[2:], *settings, repeat(transposed))
     sizes = list(map(_slid_size, windows, shape[2:]))
     require(min(sizes) > 0, "the input {} is too small for a {} kernel", shape, kernel[2:])
     channels_last = is_channels_last(x) or is_channels_last(weight)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.batch import batch_name
+from shapecheck.support.entry_point import worded
 from shapecheck.support.spelling import unknown
 from shapecheck.symbolic.expressions import Sizes
 from shapecheck.trace import Input
@@ -48,6 +49,7 @@ def _check_names(names: Sizes, asked: Sizes) -> None:
         return
     if names:
         raise CannotCheckError(f"dim: {unknown('dimension', name, names)}")
+    example = worded(f"--input 8,{name},512", f'"8,{name},512"')
     raise CannotCheckError(
-        f"dim: no input has a dimension named `{name}`; name one as in --input 8,{name},512"
+        f"dim: no input has a dimension named `{name}`; name one as in {example}"
     )

@@ -33,7 +33,9 @@ def refused_batch(accepted: Region, batch: str, inputs: Sequence[Input]) -> Prob
 
 def fixed_silently(accepted: Region, batch: str) -> Finding | None:
     """`view(32, -1, 64)` takes other batches too, and deals their samples out among 32 rows."""
-    traces = (probe.trace for probe in accepted.members if probe.trace)
+    traces = [probe.trace for probe in accepted.members if probe.trace]
+    if len({len(trace.outputs) for trace in traces}) > 1:
+        return None  # a list with an item for each sample, as a detector returns
     leading = {value.shape[:1] for trace in traces for value in trace.outputs[:1]}
     if len(leading) != 1 or (rows := max(leading.pop(), default=0)) < _LEAST_LIKELY_BATCH:
         return None

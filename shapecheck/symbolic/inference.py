@@ -113,7 +113,9 @@ class Inference:
                     region.visit([wanted])
             fresh = [*region.members][known:]
             refuted = [formulas.drop_refuted(self._evidence(probe)) for probe in fresh]
-            if not any(refuted) and (attempt or not formulas.gaps):  # more runs may fill a gap
+            # The fresh runs may fill a gap.
+            worth_another_try = formulas.gaps and not attempt and not self._prober.has_run_long
+            if not any(refuted) and not worth_another_try:
                 break
         return formulas
 

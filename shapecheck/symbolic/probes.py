@@ -21,6 +21,7 @@ from shapecheck.symbolic.refusals import Refusal, refusal_in
 from shapecheck.trace import Input, Plan, follow
 
 _OVERFLOW = re.compile("overflow|too large to", re.IGNORECASE)
+_PATIENCE = 100_000  # torch calls in all the runs of a search: a few seconds
 _WORK_OF_A_GUESS = 10  # its stand-in values are computed for real
 
 
@@ -77,7 +78,7 @@ class Prober:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.max_calls = plan.max_calls
-        self.work = 0  # of all the runs so far, in torch calls
+        self._work = 0  # of all the runs so far, in torch calls
         self.after_a_run: Callable[[], None] = lambda: None  # it may raise, to end the search
         self._probes: dict[frozenset[tuple[str, int]], Probe] = {}
 
@@ -85,12 +86,16 @@ class Prober:
     def probes(self) -> list[Probe]:
         return list(self._probes.values())
 
+    @property
+    def has_run_long(self) -> bool:
+        return self._work >= _PATIENCE
+
     def at(self, sizes: Sizes) -> Probe:
         key = frozenset(sizes.items())
         if key not in self._probes:
             probe = self._probes[key] = self._run(sizes)
             gc.collect(0)  # the run's own garbage only, which may hold real tensors
-            self.work += probe.work
+            self._work += probe.work
             self.after_a_run()
         return self._probes[key]
 

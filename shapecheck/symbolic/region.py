@@ -75,7 +75,8 @@ class Region:
         return self._at(dict.fromkeys(group, size))
 
     def sample(self, count: int) -> None:
-        """Make new members, with all the names varied at once."""
+        """Make new members, with all the names varied at once; just one in a long search."""
+        count = 1 if self._prober.has_run_long else count
         known = set(self.members)
         for _ in range(_DRAWS_EACH * count):
             probe = self._draw()

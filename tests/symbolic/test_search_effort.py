@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shapecheck
-from shapecheck.analysis import named_sizes
+from shapecheck.symbolic import probes
 from shapecheck.trace import step
 
 
@@ -60,7 +60,7 @@ def test_a_long_search_ends_unless_it_has_a_formula(runs, monkeypatch):
     def erratic(x):
         return x @ torch.ones(x.size(2), 2 + x.size(2) ** 3 % 101)
 
-    monkeypatch.setattr(named_sizes, "_PATIENCE", 0)
+    monkeypatch.setattr(probes, "_PATIENCE", 0)
     report = shapecheck.analyze(After(erratic), "B,3,T", mode="eval")
     assert report.complete and not report.formulas
     assert "so the search was ended" in report.named.conditions[0]

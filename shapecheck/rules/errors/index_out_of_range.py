@@ -104,7 +104,7 @@ def _for_tensor(crash: Crash, call: Call, error: IndexOutOfRangeError) -> Diagno
         help,
         label=label,
         fix=fix,
-        repair=indices and repairs.with_operand(call, indices, torch.zeros_like),
+        repair=repairs.with_operand(call, indices, torch.zeros_like) if indices else None,
     )
 
 
