@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shapecheck._compat.torch_private import is_compiled
@@ -13,8 +13,8 @@ from shapecheck.cost.optimizer import step_kernels
 from shapecheck.cost.time.step import Timing, time_of
 from shapecheck.cost.time.work import Tf32
 from shapecheck.ir.batch import batch_name
-from shapecheck.ir.graph import Call, Scope, Trace
-from shapecheck.report import Layer, Report
+from shapecheck.ir.graph import Trace
+from shapecheck.report import Report
 from shapecheck.trace import Plan
 from shapecheck.trace.inputs import inputs_in
 
@@ -23,8 +23,10 @@ def with_time(report: Report, trace: Trace, plan: Plan, options: Options, card: 
     timing = step_timing(trace, options, card)
     batch = batch_size(plan, trace)
     samples = batch and batch * (options.accumulate if trace.training else 1)
-    time = timing.summary(samples, not_timed=_not_timed(plan, options))
-    return replace(report, time=time, layers=_timed(report.layers, trace, timing.by_call))
+    time = timing.summary(samples, _not_timed(plan, options))
+    return replace(
+        report, time=time, layers=LayerTable(trace, {}).timed(report.layers, timing.by_call)
+    )
 
 
 def step_timing(trace: Trace, options: Options, card: Card) -> Timing:
@@ -55,19 +57,3 @@ def _not_timed(plan: Plan, options: Options) -> Iterator[str]:
         yield "torch.compile's fusion: this is the time in eager mode"
     if options.strategy:
         yield "communication between the devices"
-
-
-def _timed(
-    layers: Sequence[Layer], trace: Trace, by_call: Mapping[Call | None, float]
-) -> tuple[Layer, ...]:
-    sources = LayerTable(trace, {}).sources
-    has_a_row = set(sources)
-    totals: dict[Scope | Call | None, float] = {None: 0.0}
-    timed = []
-    for layer, source in zip(reversed(layers), reversed(sources), strict=True):  # children first
-        steps = source.steps if isinstance(source, Scope) else []
-        calls = [source] if isinstance(source, Call) else [s for s in steps if s not in has_a_row]
-        own = sum(by_call.get(call, 0.0) for call in calls if isinstance(call, Call))
-        totals[source] = own + sum(totals[step] for step in steps if step in has_a_row)
-        timed.append(layer._replace(time_ms=own, total_time_ms=totals[source]))
-    return tuple(reversed(timed))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 
@@ -18,6 +18,8 @@ _SCOPE_MARKS = ("called-again", "unregistered", "repaired", "failed")
 
 
 class LayerTable:
+    """The rows of one trace, in call order, each parent before its children."""
+
     def __init__(
         self,
         trace: Trace,
@@ -35,6 +37,22 @@ class LayerTable:
         self._listed: set[nn.Module] = set()
         self._failed = trace.failure.scope if trace.failure else None
         self._add_scope(trace.root, depth=0)
+
+    def timed(
+        self, rows: Sequence[Layer], ms_by_call: Mapping[Call | None, float]
+    ) -> tuple[Layer, ...]:
+        """`rows`, which stand for the same sources as this table's, with their times."""
+        has_a_row = set(self.sources)
+        totals: dict[Scope | Call | None, float] = {}
+        timed = []
+        for row, source in zip(reversed(rows), reversed(self.sources), strict=True):  # leaves first
+            steps = source.steps if isinstance(source, Scope) else []
+            calls = [source] if isinstance(source, Call) else steps
+            own = [call for call in calls if call is source or call not in has_a_row]
+            ms = sum(ms_by_call.get(call, 0.0) for call in own if isinstance(call, Call))
+            totals[source] = ms + sum(totals[step] for step in steps if step in has_a_row)
+            timed.append(row._replace(time_ms=ms, total_time_ms=totals[source]))
+        return tuple(reversed(timed))
 
     def _add_scope(self, scope: Scope, depth: int) -> Layer:
         module, position = scope.module, len(self.rows)

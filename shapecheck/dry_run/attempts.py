@@ -35,6 +35,10 @@ def report_on(request: Request, run: Callable[[Request], Result]) -> ScriptRepor
         result = settled(result, request, run)
     if result.report is None:
         raise CannotCheckError(result.refusal)
+    if any(finding.rule == "out-of-memory" for finding in result.report.findings):
+        from shapecheck.dry_run.smaller_runs import with_advice
+
+        return with_advice(result.report, request, run)
     return result.report
 
 

@@ -20,7 +20,7 @@ import torch
 
 from shapecheck import sandbox
 from shapecheck._compat.patches import Patches
-from shapecheck.dry_run import absent_data, failures, processes
+from shapecheck.dry_run import absent_data, failures, processes, smaller_runs
 from shapecheck.dry_run.loops.rewrite import HOOKS
 from shapecheck.dry_run.request import Request, Result
 from shapecheck.dry_run.run import Run
@@ -48,6 +48,7 @@ def execute(request: Request, tell: Callable[[str], None]) -> Result:
             with (
                 run.watching(),
                 _PATCHES.applied(),
+                smaller_runs.changed(request),
             ):
                 try:
                     program.execute(run.rewrite)

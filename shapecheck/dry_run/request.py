@@ -23,6 +23,9 @@ class Request(NamedTuple):
     extra_turns: int = 0
     second_guess: bool = False
     forced: frozenset[BranchSide] = frozenset()  # each is taken once, whatever its test says
+    # Changes that may make it fit its card.
+    batch_divisor: int = 1
+    checkpointing: bool = False
 
 
 class Stop(NamedTuple):

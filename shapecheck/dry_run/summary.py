@@ -6,16 +6,19 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+from shapecheck.config.cards import Card
 from shapecheck.dry_run import failures, findings, tables
 from shapecheck.dry_run.peak import ScriptPeak
 from shapecheck.dry_run.run import Run
+from shapecheck.dry_run.timing import Timer
 from shapecheck.ir.events import Forward
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import LoopRun, LoopSite
 from shapecheck.load.notebook import cell_of
 from shapecheck.report import Budget, Finding, units
-from shapecheck.report.script import Line, ScriptReport, ScriptTime, ShortenedLoop
+from shapecheck.report.script import Line, ScriptReport, ShortenedLoop
 from shapecheck.rules import is_ignored
+from shapecheck.rules.errors import out_of_memory
 from shapecheck.rules.script.history import History
 
 
@@ -23,6 +26,7 @@ def summarise(run: Run, failure: Failure | None) -> ScriptReport:
     options, recording = run.request.options, run.recording
     history = History(recording, is_complete=failure is None)
     peak = ScriptPeak(recording, options.gpu, run.session.wrapped)
+    timer = Timer(recording, options.gpu, run.tf32) if options.gpu else None
     report = ScriptReport(
         run.request.script,
         options.args,
@@ -32,8 +36,8 @@ def summarise(run: Run, failure: Failure | None) -> ScriptReport:
         complete=failure is None,
         assumptions=(*run.session.assumptions, *_guesses(run), *_caught(run, failure)),
         memory=peak.summary(),
-        time=_time(run) if failure is None else None,
-        models=tuple(tables.models_of(history, failure)),
+        time=timer.summary(run.session.untimed) if timer and failure is None else None,
+        models=tuple(tables.models_of(history, failure, timer)),
         shortened=tuple(_shortened(run.hooks.loops)),
         not_reached=tuple(sorted(set(_not_reached(run)))) if failure is None else (),
         uncounted_ops=tuple(sorted(recording.uncounted)),
@@ -45,18 +49,23 @@ def summarise(run: Run, failure: Failure | None) -> ScriptReport:
         )
     turn = failures.turn_of(failure, run) if failure else None
     errors = findings.errors_of(history, failure, turn, options.device) if failure else []
-    others = [*_over_budget(report), *findings.other_findings(history, options.device)]
+    others = [
+        *_out_of_memory(report, options.gpu),
+        *_over_budget(report),
+        *findings.other_findings(history, options.device),
+    ]
     # An error that stops the script cannot be ignored: all that follows it is unchecked.
     found = [*errors, *(each for each in others if not is_ignored(each, options.ignore))]
     return replace(report, findings=tuple(map(_with_cells, found)))
 
 
-def _time(run: Run) -> ScriptTime | None:
-    if (card := run.request.options.gpu) is None:
-        return None
-    from shapecheck.dry_run.timing import script_time
-
-    return script_time(run.recording, card, run.tf32, list(run.session.untimed))
+def _out_of_memory(report: ScriptReport, card: Card | None) -> Iterator[Finding]:
+    memory = report.memory
+    if card and out_of_memory.exceeds(memory, card):
+        found = out_of_memory.finding(memory, card, of="script")
+        yield replace(
+            found, file=memory.file, line=memory.line, epoch=memory.epoch, step=memory.step
+        )
 
 
 def _with_cells(finding: Finding) -> Finding:

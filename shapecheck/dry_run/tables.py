@@ -11,6 +11,7 @@ from shapecheck.cost.flow import flow_of, model_alone
 from shapecheck.cost.layers import LayerTable
 from shapecheck.dry_run import steps
 from shapecheck.dry_run.steps import Step
+from shapecheck.dry_run.timing import Timer
 from shapecheck.ir.events import Forward
 from shapecheck.ir.graph import Call, Failure, Trace, Value
 from shapecheck.report import FlowNode, Layer, Report
@@ -18,7 +19,7 @@ from shapecheck.report.script import ScriptModel
 from shapecheck.rules.script.history import History
 
 
-def models_of(history: History, failure: Failure | None) -> list[ScriptModel]:
+def models_of(history: History, failure: Failure | None, timer: Timer | None) -> list[ScriptModel]:
     """Each by its costliest call, and by one in training if there is any."""
     costliest: dict[tuple[str, str, str], tuple[tuple[bool, bool, int], Step]] = {}
     for forward in history.of_kind(Forward):
@@ -30,19 +31,23 @@ def models_of(history: History, failure: Failure | None) -> list[ScriptModel]:
             costliest[key] = rank, step
     owners: dict[tuple[str, str], dict[str, Report]] = defaultdict(dict)
     for (owner, kind, name), (_, step) in costliest.items():
-        owners[owner, kind][name] = _report(history, step, failure)
+        owners[owner, kind][name] = _report(history, step, failure, timer)
     return [
         ScriptModel(owner, parts.get(owner) or _joined(owner, kind, parts))
         for (owner, kind), parts in owners.items()
     ]
 
 
-def _report(history: History, step: Step, failure: Failure | None) -> Report:
+def _report(history: History, step: Step, failure: Failure | None, timer: Timer | None) -> Report:
     assert step.forward is not None
     has_failed = step.forward.has_failed
     with steps.viewing(history, step, failure if has_failed else None) as trace:
         layers = LayerTable(trace, _saved(trace))
         flow = flow_of(model_alone(trace), layers)
+    rows: Sequence[Layer] = layers.rows
+    if timer and not has_failed:
+        start, end = step.forward.start, (step.backward or step.forward).end
+        rows = layers.timed(rows, timer.of_stretch(start, end).by_call)
     parameters = [weight for weight in trace.weights if weight.is_parameter]
     return Report(
         model=type(trace.model).__name__,
@@ -53,7 +58,7 @@ def _report(history: History, step: Step, failure: Failure | None) -> Report:
         trainable_params=sum(weight.numel for weight in parameters if weight.trainable),
         macs=layers.rows[0].total_macs,
         other_flops=sum(row.other_flops for row in layers.rows),
-        layers=tuple(layers.rows),
+        layers=tuple(rows),
         complete=not has_failed,
         details=SimpleNamespace(flow=flow),
     )

@@ -3,65 +3,93 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
-from statistics import median
 
 from shapecheck.config.cards import Card
 from shapecheck.cost.time.step import Timing, time_of
 from shapecheck.cost.time.work import Tf32
-from shapecheck.ir.events import Skip, Update
+from shapecheck.ir.events import Backward, Forward, Skip, Update
 from shapecheck.ir.recording import Position, Recording
-from shapecheck.report.script import ScriptTime
+from shapecheck.report.time import Time
 from shapecheck.trace.devices import is_accelerator
 
-Measure = Callable[[Position, Position], float]  # of the stretch of a recording between two moments
+Stretch = tuple[Position, Position]  # of a recording
 
 _START = Position(0, 0, 0, 0)
 _STEPS_TIMED = 5
 
 
-def script_time(
-    recording: Recording, card: Card, tf32: Tf32, untimed: list[str]
-) -> ScriptTime | None:
-    """None if the script runs nothing on the card."""
-    if not any(kernel.macs and is_accelerator(kernel.device) for kernel in recording.kernels):
-        return None
-    updates = _main_updates(recording)
+class Timer:
+    """Times stretches of one recording. What runs on the CPU, such as loading data, is left out."""
 
-    def on_card(start: Position, end: Position) -> float:
-        kernels = recording.kernels[start.kernels : end.kernels]
-        return time_of([k for k in kernels if is_accelerator(k.device)], card, tf32).ms
+    def __init__(self, recording: Recording, card: Card, tf32: Tf32) -> None:
+        self.recording, self.card, self.tf32 = recording, card, tf32
+        self._with_skipped: Callable[[Stretch], Timing] = cache(self._time_with_skipped)
+        self._updates = _main_updates(recording)
+        self._steps_in: Callable[[Stretch], int] = cache(self._count_steps)
 
-    def count_steps(start: Position, end: Position) -> float:
-        return sum(start.events <= update.start.events < end.events for update in updates)
+    def of_stretch(self, start: Position, end: Position) -> Timing:
+        """Of the turns that ran."""
+        kernels = self.recording.kernels[start.kernels : end.kernels]
+        return time_of((k for k in kernels if is_accelerator(k.device)), self.card, self.tf32)
 
-    milliseconds, steps = with_skipped(recording, on_card), with_skipped(recording, count_steps)
-    single = [(a.end, b.end) for a, b in pairwise(updates) if steps(a.end, b.end) == 1]
-    stride = max(len(single) // _STEPS_TIMED, 1)
-    is_cut_off = any(skip.loop.is_cut_off for skip in recording.of_kind(Skip))
-    return ScriptTime(
-        card.name,
-        median(milliseconds(*step) for step in single[::stride]) if single else None,
-        None if is_cut_off else milliseconds(_START, recording.now) / 1000,
-        int(steps(_START, recording.now)),
-        tuple(_caveats(card, untimed)),
-    )
-
-
-def with_skipped(recording: Recording, measure: Measure) -> Measure:
-    """The same measure, with the turns that were skipped within the stretch."""
-
-    @cache
-    def whole(start: Position, end: Position) -> float:
-        events = recording.events[start.events : end.events]
-        repeats = (each for event in events if isinstance(event, Skip) for each in event.repeats)
-        return measure(start, end) + sum(
-            count * whole(first, last) for first, last, count in repeats
+    def summary(self, not_timed: Iterable[str]) -> Time | None:
+        """The step is the median one, from one update of the weights to the next."""
+        recording = self.recording
+        if not any(kernel.macs and is_accelerator(kernel.device) for kernel in recording.kernels):
+            return None
+        everything = (_START, recording.now)
+        whole = self._with_skipped(everything)
+        ends = pairwise(update.end for update in self._updates)
+        steps = [stretch for stretch in ends if self._steps_in(stretch) == 1]
+        steps = steps[:: max(len(steps) // _STEPS_TIMED, 1)]
+        steps.sort(key=lambda stretch: self._with_skipped(stretch).ms)
+        step = steps[(len(steps) - 1) // 2] if steps else None
+        timing = self._with_skipped(step) if step else Timing(self.card)
+        time = replace(timing, unknown=whole.unknown).summary(
+            step and self._samples(step), not_timed
         )
+        if any(skip.loop.is_cut_off for skip in recording.of_kind(Skip)):
+            endless = "the whole run: a loop has no end that could be found"
+            return replace(time, not_timed=(endless, *time.not_timed))
+        return replace(time, total_s=whole.ms / 1000, steps=self._steps_in(everything))
 
-    return whole
+    def _time_with_skipped(self, stretch: Stretch) -> Timing:
+        timing = self.of_stretch(*stretch)
+        for repeated, times in self._skipped(stretch):
+            timing.add(self._with_skipped(repeated), times)
+        return timing
+
+    def _count_steps(self, stretch: Stretch) -> int:
+        start, end = stretch
+        ran = sum(start.events <= update.start.events < end.events for update in self._updates)
+        return ran + sum(times * self._steps_in(each) for each, times in self._skipped(stretch))
+
+    def _skipped(self, stretch: Stretch) -> Iterator[tuple[Stretch, int]]:
+        """Each stretch that stands for turns skipped within this one, and for how many."""
+        for event in self._events(stretch):
+            if isinstance(event, Skip):
+                yield from (((first, last), times) for first, last, times in event.repeats)
+
+    def _events(self, stretch: Stretch) -> Sequence[object]:
+        return self.recording.events[stretch[0].events : stretch[1].events]
+
+    def _samples(self, stretch: Stretch) -> int | None:
+        """Known only if one model is called once for each backward, with its batch first."""
+        events = self._events(stretch)
+        forwards = [event for event in events if isinstance(event, Forward)]
+        if (
+            len(forwards) != sum(isinstance(event, Backward) for event in events)
+            or len({forward.model.identity for forward in forwards}) > 1
+            or any(not getattr(m, "batch_first", True) for f in forwards for m in f.model.modules)
+        ):
+            return None
+        ran = (next((x.shape[0] for x in f.scope.inputs if x.ndim), 0) for f in forwards)
+        skipped = (times * (self._samples(each) or 0) for each, times in self._skipped(stretch))
+        return sum(ran) + sum(skipped) or None
 
 
 def _main_updates(recording: Recording) -> list[Update]:
@@ -70,10 +98,3 @@ def _main_updates(recording: Recording) -> list[Update]:
     counts = Counter(update.site for update in updates)
     main = max(counts, key=counts.__getitem__, default=None)
     return [update for update in updates if update.site == main]
-
-
-def _caveats(card: Card, untimed: list[str]) -> Iterator[str]:
-    time = Timing(card).summary()
-    basis = "this card was measured" if time.measured else "it is scaled from an H100's"
-    yield f"it is an estimate: {basis}, and the median error for a step is {time.error:.0%}"
-    yield from (f"it leaves out {what}" for what in untimed)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, starmap
 
-from shapecheck.render import summary
+from shapecheck.render import summary, time
 from shapecheck.render.diagnostics import location, turn
 from shapecheck.render.summary import Remarks, Total, Verdict
 from shapecheck.report import units
-from shapecheck.report.script import ScriptModel, ScriptReport, ScriptTime, ShortenedLoop
-from shapecheck.report.time import duration
+from shapecheck.report.script import ScriptModel, ScriptReport, ShortenedLoop
 
 
 def title(report: ScriptReport) -> str:
@@ -39,7 +38,7 @@ def caveat(report: ScriptReport) -> str:
 
 
 def totals(report: ScriptReport) -> list[Total]:
-    return [*_memory(report), *(_time(report.time) if report.time else ())]
+    return [*_memory(report), *(starmap(Total, time.totals(report.time)) if report.time else ())]
 
 
 def _memory(report: ScriptReport) -> Iterator[Total]:
@@ -58,16 +57,6 @@ def _memory(report: ScriptReport) -> Iterator[Total]:
     yield from summary.peak_totals(memory, details)
 
 
-def _time(time: ScriptTime) -> Iterator[Total]:
-    if time.step_ms:
-        yield Total("Step time", duration(time.step_ms), [f"on {time.gpu}, from update to update"])
-    if time.total_s is None:
-        yield Total("Whole run", "unknown", ["a loop has no end that could be found"])
-    else:
-        work = f"{units.plural(time.steps, 'step')} " * bool(time.steps) + f"on {time.gpu}"
-        yield Total("Whole run", duration(1000 * time.total_s), [f"{work}, without loading data"])
-
-
 def remarks(report: ScriptReport) -> list[Remarks]:
     """What the dry run skipped, guessed and did not reach."""
     by_file = groupby(sorted(report.not_reached), lambda place: place.file)
@@ -80,7 +69,7 @@ def remarks(report: ScriptReport) -> list[Remarks]:
         Remarks("Torch calls that were not reached, and so not checked", not_reached),
         Remarks("Assumptions", report.assumptions),
         summary.uncounted(report.uncounted_ops),
-        Remarks("About the time", report.time.caveats if report.time else ()),
+        Remarks("Not timed", report.time.not_timed if report.time else ()),
     ]
     return [section for section in sections if section.lines]
 

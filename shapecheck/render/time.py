@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from shapecheck.report import units
 from shapecheck.report.time import Time, duration, three_digits
 
 _BOUNDS = {"arithmetic": "arithmetic", "memory": "memory traffic", "host": "the host"}
@@ -17,7 +18,8 @@ def totals(time: Time) -> Iterator[Row]:
     if time.samples_per_s:
         yield "Samples/s", three_digits(time.samples_per_s), [f"{time.samples:,} in a step"]
     if time.total_s is not None:
-        details = [f"on {time.card}, without loading data"]
+        work = f"{units.plural(time.steps, 'step')} " if time.steps else ""
+        details = [f"{work}on {time.card}, without loading data"]
         yield (
             "Whole run",
             duration(1000 * time.total_s),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shapecheck.report.data import SCHEMA, Finding, Moment, Report
 from shapecheck.report.review import Budget
+from shapecheck.report.time import Time
 
 _MODEL_KEYS = ("mode", "inputs", "outputs", "params", "trainable_params", "macs", "flops", "layers")
 
@@ -60,17 +61,6 @@ class ScriptMemory:
 
 
 @dataclass(frozen=True)
-class ScriptTime:
-    """What the script would take on a card, with its skipped turns but without loading data."""
-
-    gpu: str
-    step_ms: float | None  # from one update of the weights to the next; None if there is none
-    total_s: float | None  # None if a loop has no end that could be found
-    steps: int = 0  # updates of the weights in the whole job
-    caveats: tuple[str, ...] = ()  # the estimate's error, and what it leaves out
-
-
-@dataclass(frozen=True)
 class ScriptReport:
     script: str
     args: tuple[str, ...] = ()
@@ -81,7 +71,7 @@ class ScriptReport:
     findings: tuple[Finding, ...] = ()
     assumptions: tuple[str, ...] = ()
     memory: ScriptMemory = field(default_factory=ScriptMemory)
-    time: ScriptTime | None = None
+    time: Time | None = None
     models: tuple[ScriptModel, ...] = ()
     shortened: tuple[ShortenedLoop, ...] = ()
     not_reached: tuple[Line, ...] = ()
@@ -113,7 +103,7 @@ class ScriptReport:
             "uncounted_ops": list(self.uncounted_ops),
         }
         if self.time:
-            data["time"] = asdict(self.time) | {"caveats": list(self.time.caveats)}
+            data["time"] = self.time.to_dict()
         if self.budgets:
             data["budgets"] = [budget.to_dict() for budget in self.budgets]
         return data

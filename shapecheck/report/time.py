@@ -16,13 +16,14 @@ class Time:
     card: str
     measured: bool  # False: the constants of a measured card, scaled by this one's data sheet
     error: float  # the median relative error on the measured card, for models left out of the fit
-    step_ms: float
+    step_ms: float  # 0 for a script that never updates a weight
     forward_ms: float = 0.0  # with the loss
     backward_ms: float = 0.0
     optimizer_ms: float = 0.0
     by_bound: Mapping[str, float] = field(default_factory=dict)  # arithmetic, memory and host
     samples: int | None = None  # in a step, on one card
     total_s: float | None = None  # of a script's whole run, without loading data
+    steps: int | None = None  # in that run
     not_timed: tuple[str, ...] = ()
 
     @property

@@ -130,7 +130,7 @@ def report():
         ("--name", "<b> c"),
         findings=(finding,),
         memory=data.ScriptMemory(3 * 2**30, "backward", file="train.py", line=10, step=7),
-        time=data.ScriptTime("T4", 12.0, 7200.0, 600_000),
+        time=data.Time("T4", False, 0.05, 12.0, total_s=7200.0, steps=600_000),
         models=(data.ScriptModel("generator", model),),
         shortened=(data.ShortenedLoop("train.py", 7, 5, 995),),
         not_reached=(data.Line("train.py", 80),),

@@ -7,7 +7,8 @@ reserves but cannot use) is set against that card's memory. A real run raises
 For a model, the finding lists the smallest changes that make the step fit: a smaller batch with
 gradient accumulation, checkpointing, a fused or 8-bit optimizer, lower precision, and where none of
 those is enough, LoRA, QLoRA or FSDP. Each was verified by tracing the changed step, and comes with
-its peak and its time. They are described in fine-tuning.md.
+its peak and its time. A script is run again with smaller batches, and with checkpointing.
+The changes are described in fine-tuning.md.
 
 ## Wrong
 
@@ -37,23 +38,26 @@ from collections.abc import Iterable
 
 from shapecheck.config.cards import Card
 from shapecheck.report import Finding, Memory, units
+from shapecheck.report.script import ScriptMemory
 
 RULE = "out-of-memory"
 
 _LARGEST_PARTS = 4
 
 
-def exceeds(memory: Memory, card: Card) -> bool:
+def exceeds(memory: Memory | ScriptMemory, card: Card) -> bool:
     return memory.required > card.memory
 
 
-def finding(memory: Memory, card: Card, advice: Iterable[str] = (), of: str = "step") -> Finding:
+def finding(
+    memory: Memory | ScriptMemory, card: Card, advice: Iterable[str] = (), of: str = "step"
+) -> Finding:
     """For memory that `exceeds` the card's. `of` is "step" or "script"."""
     needs, has = units.size(memory.required), units.size(card.memory)
     needs = f"{units.size(memory.required - card.memory)} more" if needs == has else needs
     message = f"the {of} needs {needs}, and the {card.name} has {has}"
     parts = Counter({**memory.at_peak, **memory.overhead}).most_common(_LARGEST_PARTS)
     listed = ", ".join(f"{kind.replace('_', ' ')} {units.size(nbytes)}" for kind, nbytes in parts)
-    place = f", in `{memory.peak_layer}`" if memory.peak_layer else ""
-    lines = [f"at the peak ({memory.peak_phase}{place}): {listed}", *advice]
+    phase = f" ({memory.peak_phase})" if memory.peak_phase else ""
+    lines = [f"at the peak{phase}: {listed}", *advice]
     return Finding(RULE, "error", message, "\n".join(lines), module=memory.peak_layer)
