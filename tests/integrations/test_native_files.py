@@ -31,6 +31,11 @@ Tokenizer(models.WordLevel({str(n): n for n in range(7)}, "0")).save("file")
 (vocabulary,) = Tokenizer.from_file("file").model.save(".")
 width = len(eval(open(vocabulary).read()))
 """,
+    "torch.jit": """
+torch.jit.save(torch.jit.script(nn.Linear(1, 3)), "a")
+torch.jit.trace(nn.Linear(1, 4), torch.ones(1)).save("b")
+width = sum(len(torch.jit.load(name).weight) for name in "ab")
+""",
     "h5py": """
 import h5py
 with h5py.File("file", "w") as file:
