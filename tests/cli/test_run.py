@@ -47,7 +47,8 @@ args = ["8"]
 
 
 @pytest.fixture(autouse=True)
-def script(pytester):
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(SCRIPT)
 
 
@@ -172,6 +173,7 @@ def test_the_command_and_the_library_agree():
 
 @pytest.mark.slow
 def test_pytest(pytester):
+    Path("train.py").write_text(SCRIPT)
     Path("pyproject.toml").write_text(PYPROJECT)
     pytester.makepyfile("""
         def test_sound(dry_run):
@@ -183,7 +185,7 @@ def test_pytest(pytester):
         def test_large(dry_run):
             dry_run("train.py", args=["100000000"], max_memory="1GiB")
     """)
-    result = pytester.runpytest("--shapecheck")
+    result = pytester.runpytest_subprocess("--shapecheck")  # torch's modules cannot be unloaded
     result.assert_outcomes(passed=3, failed=2)
     result.stdout.fnmatch_lines(
         ["test_forgetful (train.py)*missing-zero-grad", "test_large*over-budget"]
