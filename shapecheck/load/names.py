@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Mapping
+from weakref import WeakKeyDictionary
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 _Scope = Definition | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _MUTATORS = {*dir(list), *dir(dict), *dir(set)}.difference(*map(dir, (tuple, frozenset, Mapping)))
+_reads: WeakKeyDictionary[ast.stmt, frozenset[str]] = WeakKeyDictionary()
 
 
 def in_scope(*nodes: ast.AST) -> Iterator[ast.AST]:
     """These nodes and those within, but not inside a function, a class or a comprehension."""
-    for node in nodes:
-        yield node
+    pending = list(reversed(nodes))
+    while pending:
+        yield (node := pending.pop())
         if not isinstance(node, _Scope):
-            yield from in_scope(*ast.iter_child_nodes(node))
+            pending += reversed(list(ast.iter_child_nodes(node)))
 
 
 def bound(*nodes: ast.AST) -> set[str]:
@@ -34,11 +37,22 @@ def bound(*nodes: ast.AST) -> set[str]:
 
 
 def declared_global(node: ast.AST) -> set[str]:
-    return {name for part in ast.walk(node) if isinstance(part, ast.Global) for name in part.names}
+    if isinstance(node, ast.Global):
+        return set(node.names)
+    inner = (part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.expr))
+    return set[str]().union(*map(declared_global, inner))
 
 
 def read(node: ast.AST) -> set[str]:
     """The outer names that a statement mentions, in the functions that it defines too."""
+    if not isinstance(node, ast.stmt):
+        return _read(node)
+    if node not in _reads:
+        _reads[node] = frozenset(_read(node))
+    return set(_reads[node])
+
+
+def _read(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
         return set() if isinstance(node.ctx, ast.Store) else {node.id}
     if isinstance(node, ast.Global):

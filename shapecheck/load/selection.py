@@ -78,6 +78,8 @@ def _end(body: list[ast.stmt], wanted: set[str], sources: set[str]) -> int:
 
     def changed(*nodes: ast.AST) -> set[str]:
         """Those of the sources whose objects these statements visibly change, or may patch."""
+        if not any(names.read(node) & (sources - modules) for node in nodes):
+            return set()
         calls = (part for part in names.in_scope(*nodes) if isinstance(part, ast.Call))
         given = {part.id for call in calls for part in call.args if isinstance(part, ast.Name)}
         owners = {names.root(part) for node in nodes for part in names.assigned_parts(node)}
