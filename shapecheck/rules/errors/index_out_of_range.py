@@ -77,7 +77,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
         yield _for_tensor(crash, call, error)
     elif isinstance(error, IndexError) and call.inputs and (found := _integer_out_of_range(call)):
         x, (axis, index) = call.inputs[0], found
-        within, help, _ = _for_axis(x, axis, x.shape[axis], index)
+        within, help = _extent(x, axis, x.shape[axis]), _valid_indices(x.shape[axis])
         yield crash.diagnosis(RULE, _message(call, index, within), help, about=x)
 
 
@@ -92,10 +92,13 @@ def _for_tensor(crash: Crash, call: Call, error: IndexOutOfRangeError) -> Diagno
     elif call.name in _LOSSES or call.name == "one_hot":
         within, help, fix = _for_classes(call, error)
     else:
-        within, help, fix = _for_axis(call.inputs[0], error.axis, error.size, error.index)
+        within, help, fix = _for_axis(call.inputs[0], error)
         if error.index < 0 and not error.wraps:
-            help, fix = f"`{call.name}` takes no negative index: add {error.size} to those", None
+            within, fix = "it takes no negative ones", None
+            help = f"to count from the end, add {error.size} to those"
     label = f"the indices run from {error.low} to {error.high}"
+    if error.low == error.high:
+        label = f"every index is {error.low}"
     if indices:
         label += f", from {phrases.origin_of(origins.dtype_origin(indices))}"
     return crash.diagnosis(
@@ -170,7 +173,7 @@ def _for_classes(call: Call, error: IndexOutOfRangeError) -> Advice:
         return within, f"if {index} marks what has no label, pass `ignore_index={index}`", None
     if index < 0:
         return within, "number the labels from 0", None
-    if error.low > 0:
+    if 0 < error.high - error.low < count:
         return (
             within,
             f"if the labels start at {error.low}, number them from 0; or else {more}",
@@ -179,11 +182,19 @@ def _for_classes(call: Call, error: IndexOutOfRangeError) -> Advice:
     return within, f"{more}, or number the labels from 0 with no gaps", fix
 
 
-def _for_axis(x: Value, axis: int | None, size: int, index: int) -> Advice:
-    where = f"axis {axis} of {x.shape}" if axis is not None else f"the {x.shape} tensor"
-    if not size:
-        return f"{where} is empty", "check what made it empty", None
-    needed = index + 1 if index >= 0 else -index
+def _for_axis(x: Value, error: IndexOutOfRangeError) -> Advice:
+    needed = error.index + 1 if error.index >= 0 else -error.index
     maker = phrases.origin_of(shape_origin(x))
-    help = f"the last index is {size - 1}: keep within that, or make {maker} at least {needed} long"
-    return f"{where} has only {phrases.counted(size, 'element')}", help, origins.shaped_at(x)
+    help = f"{_valid_indices(error.size)}, or make {maker} at least {needed} long"
+    return _extent(x, error.axis, error.size), help, origins.shaped_at(x)
+
+
+def _extent(x: Value, axis: int | None, size: int) -> str:
+    where = f"the {x.shape} tensor" if axis is None else f"axis {axis} of {x.shape}"
+    return f"{where} has only {phrases.counted(size, 'element')}" if size else f"{where} is empty"
+
+
+def _valid_indices(size: int) -> str:
+    if size > 1:
+        return f"use an index from 0 to {size - 1}"
+    return "use the index 0" if size else "check what made it empty"
