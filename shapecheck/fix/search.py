@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from shapecheck.fix.documents import CannotEditError, Project
 from shapecheck.fix.result import FixResult, Refusal
-from shapecheck.report import Finding, Outcome
+from shapecheck.report import Finding, Outcome, Report
+from shapecheck.report.script import ScriptReport
 from shapecheck.sandbox import substituted
 
 Check = Callable[[], Sequence[Outcome]]
@@ -30,6 +31,16 @@ class _Draft(NamedTuple):
         return [found for one in self.outcomes if one.report for found in one.report.problems]
 
     @property
+    def fixable(self) -> list[Finding]:
+        """A warning about a model that still crashes may have the same cause as the crash."""
+        return [
+            found
+            for report in filter(None, (outcome.report for outcome in self.outcomes))
+            for found in _fixable(report.problems)
+            if found.severity == "error" or _runs(report)
+        ]
+
+    @property
     def is_cut_short(self) -> bool:
         return any(one.report and not one.report.complete for one in self.outcomes)
 
@@ -42,7 +53,7 @@ def find_fixes(check: Check, folders: Iterable[Path] = ()) -> FixResult:
     project = Project(folders)
     first = draft = _Draft({}, (), check())
     refusals: dict[Finding, str] = {}
-    while finding := next((f for f in _fixable(draft.problems) if f not in refusals), None):
+    while finding := next((f for f in draft.fixable if f not in refusals), None):
         try:
             draft = _confirmed(check, project, draft, finding)
             refusals.clear()  # what stood in their way may be gone
@@ -50,6 +61,10 @@ def find_fixes(check: Check, folders: Iterable[Path] = ()) -> FixResult:
             refusals[finding] = str(error)
     refused = [Refusal(*pair) for pair in refusals.items()]
     return FixResult(first.outcomes, draft.outcomes, draft.fixed, refused, project, draft.files)
+
+
+def _runs(report: Report | ScriptReport) -> bool:
+    return report.complete and not (isinstance(report, Report) and report.repaired)
 
 
 def _fixable(findings: Iterable[Finding]) -> list[Finding]:

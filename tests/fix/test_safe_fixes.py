@@ -78,6 +78,7 @@ LEFT = {
     "a missing direction": (source("self.gru = nn.GRU(5, 6)\nself.fc = nn.Linear(12, 2)", "return self.fc(self.gru(x)[0])"), STEPS),
     "a mean on the wrong axis": (source(CONV + "self.fc = nn.Linear(4, 2)", "return self.fc(self.conv(x).mean((1, 3)))"), IMAGES),
     "one cause, two errors": (source("self.a = nn.Linear(5, 8)\nself.b = nn.Linear(4, 4)", "x = self.a(x).relu()\nreturn x + self.b(x)"), ROWS),
+    "a warning beside a crash": (source("self.fc = nn.Linear(2, 5)", "return self.fc(F.dropout(x, 0.1))"), ROWS),
     "no batch axis": (source(CONV + "self.fc = nn.Linear(144, 2)", FLAT), (3, 8, 8)),
     "bytes": (source(CONV, "return self.conv(x)"), torch.zeros(IMAGES, dtype=torch.uint8)),
     "one helper, two sizes": ("def fc(n):\n    return nn.Linear(5, n)\n" + source("self.a, self.b = fc(8), fc(2)", CHAIN), ROWS),
