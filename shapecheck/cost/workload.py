@@ -101,7 +101,10 @@ class Workload:
 
     def room_in(self, limit: int) -> int:
         """The highest peak that could fit in a device of that size."""
-        return limit - CONTEXT - self._margin(self.peak) if self.on_cuda else limit
+        if not self.on_cuda:
+            return limit
+        # Workspaces that cuDNN can do without are a margin in themselves.
+        return limit - CONTEXT - (0 if self._has_optional else self._margin(self.peak))
 
     def peak_at(self, scale: float) -> int:
         if scale == 1:
@@ -118,8 +121,9 @@ class Workload:
         if not self.on_cuda:
             return peak - limit
         room, margin = limit - CONTEXT, self._margin(peak)
-        if peak + margin > room or _AMPLE * peak + 64 * MIB < room:
-            return peak + margin - room
+        least = peak if self._has_optional else peak + margin
+        if least > room or _AMPLE * peak + 64 * MIB < room:
+            return least - room
         requests = self.requests if scale == 1 else [*_scaled(self.requests, scale)]
         turns = (2 if roughly else _STEADY_TURNS) if self.repeats else 1
         # More room can do harm: cached segments stay, and long-lived blocks then split them.
@@ -133,6 +137,10 @@ class Workload:
 
     def _margin(self, peak: int) -> int:
         return int(_MARGIN * max(peak - self._kept, 0))
+
+    @cached_property
+    def _has_optional(self) -> bool:
+        return not self.sharded and any(request.optional for request in self.requests)
 
     @cached_property
     def _kept(self) -> int:
