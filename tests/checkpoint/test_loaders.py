@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import shapecheck
 from shapecheck import CannotCheckError
 from shapecheck.rules.errors.checkpoint_mismatch import mismatches
 
@@ -140,3 +141,14 @@ def test_a_folder_of_several_variants_asks_for_one(tmp_path):
         mismatches(net(), tmp_path)
     torch.save(net().state_dict(), tmp_path / "pytorch_model.bin")
     assert severities(net(), tmp_path) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layers", "loads"), [(2, True), (3, False)])
+def test_a_model_that_is_loaded_from_the_same_folder(tmp_path, decoder, layers, loads):
+    decoder("Mixtral").save_pretrained(tmp_path)
+    call = f"from_pretrained({str(tmp_path)!r}, num_hidden_layers={layers})"
+    report = shapecheck.analyze(
+        f"transformers:MixtralForCausalLM.{call}", "1,4", checkpoint=tmp_path
+    )
+    assert report.checkpoint.loads == loads
