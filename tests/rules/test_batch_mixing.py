@@ -225,6 +225,11 @@ def test_rows_that_are_folded_in_order_are_not_shuffled(shape):
     assert findings(model, shape) == []
 
 
+def test_an_input_that_is_only_cut_anew_gets_no_warning():
+    model = sketch(lambda self, x: x.view(-1, 6).tanh().view(-1, 3, 6))
+    assert notes(model, (5, 3, 2, 6)) == ["scrambled-reshape"]
+
+
 def test_a_matrix_given_to_a_recurrent_layer_may_be_one_sequence():
     model = sketch(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(5, 7, batch_first=True))
     assert problems(model, (9, 5)) == []

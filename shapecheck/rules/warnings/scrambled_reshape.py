@@ -58,7 +58,8 @@ from collections.abc import Iterator
 
 from shapecheck.ir import families
 from shapecheck.ir.axes import axes_of
-from shapecheck.report import Finding
+from shapecheck.ir.axes.factors import unfused
+from shapecheck.report import Finding, Severity
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import is_users_choice
@@ -113,4 +114,8 @@ def _finding(context: Context, scramble: Scramble) -> Finding:
     if undoing:
         lines.append(f"{called(undoing)} at {site_of(undoing)} undoes it, and must change with it")
         fixes = []
-    return finding(trace, RULE, message, "\n".join(lines), at=reshape, fixes=fixes)
+    # If no call reads them, only their author knows what the axes of an input stand for.
+    is_guess = reader is None and all(part.origin.kind == "input" for part in unfused(factors))
+    severity: Severity | None = "note" if is_guess else None
+    help = "\n".join(lines)
+    return finding(trace, RULE, message, help, at=reshape, severity=severity, fixes=fixes)
