@@ -115,3 +115,10 @@ def test_a_random_attribute_is_found_in_a_script(wrong, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(MISTAKES["unsaved-tensor"]["permutation"].source(wrong) + SCRIPT)
     assert [found.rule for found in shapecheck.run(script).problems] == ["unsaved-tensor"] * wrong
+
+
+def test_a_sum_and_a_softmax_that_disagree_get_a_fix_each(load):
+    case = MISTAKES["softmax-wrong-axis"]["pooling"]
+    (found,) = problems(load(case.source(True)), case)
+    offered = [(fix.title, fix.safe) for fix in (found.fix, *found.other_fixes)]
+    assert offered == [("use `dim=-1`", False), ("sum over `dim=1`", False)]

@@ -50,7 +50,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapecheck.ir import families
-from shapecheck.ir.arguments import argument, softmax_axis
+from shapecheck.ir.arguments import argument, reduced_axes, softmax_axis
 from shapecheck.ir.axes import axes_of
 from shapecheck.ir.axes.factors import has_data
 from shapecheck.ir.graph import Call, Trace
@@ -130,5 +130,10 @@ def _finding(context: Context, softmax: Call, total: Sum, is_only_use: bool) -> 
     dim = -1 if summed == scores.ndim - 1 else summed
     help = f"axis {axis} holds {names[0]}, and axis {summed} holds {names[1]}\nuse `dim={dim}`"
     change = edits.with_argument(softmax, "dim", str(dim))
-    fixes = [edits.fix(f"use `dim={dim}`", change, safe=is_only_use)]
+    fixes = [edits.fix(f"use `dim={dim}`", change, safe=is_only_use and summed > 0)]
+    if total.call.name == "sum":  # its axis is written too, and is as likely to be the slip
+        help += ", or else sum over the axis of the softmax"
+        is_aligned = reduced_axes(total.call) == (summed,)
+        change = edits.with_argument(total.call, "dim", str(axis)) if is_aligned else None
+        fixes.append(edits.fix(f"sum over `dim={axis}`", change, safe=False))
     return finding(trace, RULE, message, help, at=softmax, fix=layer_site(softmax), fixes=fixes)
