@@ -182,6 +182,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_several_tensors(storage: torch.UntypedStorage) -> bool:
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)  # its Python object counts as one
+
+
 def has_base(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

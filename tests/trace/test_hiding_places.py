@@ -215,6 +215,7 @@ LEAKS = [
     "library.bounded(4)[0]",
     "library.unbounded(4)",
     "library.keyed(y)",
+    "library.keyed(self.fc.weight.t())[0]",
     "library.rebound(y)",
     "library.recent(y)",
     "library.attribute(library.Holder, 'shared', y)",
@@ -317,7 +318,7 @@ def test_what_a_late_import_registers_stays(tmp_path, module_in):
 
 @pytest.mark.parametrize(
     ("where", "call"),
-    [*(("import library", call) for call in LEAKS), ("", LEAKS[1]), ("", LEAKS[4])],
+    [*(("import library", call) for call in LEAKS), ("", LEAKS[1]), ("", LEAKS[5])],
 )
 def test_no_tensor_is_left_in_a_library(tmp_path, module_in, where, call):
     reset = module_in("site-packages", "library", LIBRARY)

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from shapecheck._compat.patches import Patches
-from shapecheck._compat.torch_private import has_cpp_holders
+from shapecheck._compat.torch_private import has_cpp_holders, has_several_tensors
 from shapecheck.ir.contents import MAX_ELEMENTS
 from shapecheck.ir.queries import walk
-from shapecheck.ir.storage import block_of
+from shapecheck.ir.storage import Block, block_of
 from shapecheck.trace.devices import CPU
 from shapecheck.trace.evaluate import for_real
 from shapecheck.trace.isolation.eviction import evict, evict_entries
@@ -52,6 +52,8 @@ class Leaks:
         """`own` has the ids of the model's parts. What an import has made is no part of the run."""
         self._state = state
         self._references: _References | None = None
+        if not any(map(_may_be_leaked, state.allocations.blocks)):
+            return
         made = gc.get_objects(0)
         del made[: _position(start, made)]
         for first, last in imports:
@@ -67,6 +69,16 @@ class Leaks:
                 for tensor in self._references.exposed_tensors():
                     _make_real(tensor, self._state)
                 self._references.evict_meta_tensors()
+
+
+def _may_be_leaked(block: Block) -> bool:
+    """A quick answer for most runs, which leave only weights and their gradients."""
+    if block.died is not None or (storage := block()) is None:
+        return False
+    is_copy = block.weight is not None and block.weight.original is not None
+    if is_copy or block.kind == "gradients":
+        return block.latest is not None and has_several_tensors(storage)
+    return True
 
 
 def _position(mark: Mark, made: list[Any]) -> int:
