@@ -8,7 +8,6 @@ recorded steps, with the calls that shapecheck traces. The error that reports st
 both again without each model in turn. `--write` replaces shapecheck/cost/time/constants.json.
 """
 
-import gzip
 import json
 import re
 import statistics
@@ -22,7 +21,6 @@ import torch
 from scipy import sparse
 from scipy.optimize import least_squares
 
-import shapecheck
 from shapecheck.config.cards import find_card
 from shapecheck.cost.optimizer import step_kernels
 from shapecheck.cost.time.lowering import host_overhead, lower
@@ -40,7 +38,10 @@ from shapecheck.ir.kernels import Kernel
 from shapecheck.ir.spec import dense
 from shapecheck.ops import attention, outcome
 
-RECORDINGS = Path(__file__).with_name("h100")
+sys.path.append(str(Path(__file__).with_name("h100")))
+import recordings
+from recordings import argument, model_of
+
 CARD = find_card(MEASURED)
 
 # Where a kind's recordings cannot tell a constant, it stays near these, as firmly as FIRMNESS says.
@@ -61,24 +62,8 @@ class Step(NamedTuple):
     tf32: Tf32
 
 
-def model_of(case):
-    return case.partition(",")[0]
-
-
 def tf32_of(case):
     return Tf32(matmul="tf32" in case)
-
-
-def argument(text):
-    """From the form that the recording has. It keeps no float's value."""
-    if not isinstance(text, str):
-        return tuple(map(argument, text)) if isinstance(text, list) else text
-    if found := re.fullmatch(r"(\w+)(\[.*?\])(?:@(.*))?", text):
-        spec = dense(json.loads(found[2]), getattr(torch, found[1]))
-        return spec._replace(strides=tuple(json.loads(found[3]))) if found[3] else spec
-    if found := re.fullmatch(r"(\d+) tensors, (\d+) (\w+)", text):
-        return (dense([int(found[2]) // int(found[1])], getattr(torch, found[3])),) * int(found[1])
-    return 0.5 if text == "float" else getattr(torch, text.removeprefix("torch."), None)
 
 
 def recorded_kernel(row):
@@ -106,10 +91,8 @@ def recorded_kernel(row):
 def recorded_calls():
     """Each with its row. Left out are calls that launch nothing, or that were timed with the host's
     own work, and torch's fused encoder layers, which shapecheck traces as their parts."""
-    with gzip.open(RECORDINGS / "operators.jsonl.gz", "rt") as file:
-        rows = [json.loads(line) for line in file]
     left_out = "_foreach_sqrt|_local_scalar|_transformer_encoder|_native_multi_head"
-    for row in rows:
+    for row in recordings.operators():
         is_shortened = row["op"] == "cat.default" and isinstance(row["args"][0], str)
         if row.get("gpu_us", 0) > 1 and not (is_shortened or re.match(left_out, row["op"])):
             yield row, recorded_kernel(row)
@@ -215,11 +198,7 @@ def rounded(number):
 
 
 def traced(case):
-    options = {key: case[key] for key in ("mode", "precision", "optimizer") if key in case}
-    if "target" in case:
-        options |= {"loss": "CrossEntropyLoss", "target": case["target"]}
-    model = f"{RECORDINGS / 'gpu_models.py'}:{case['model']}"
-    trace = shapecheck.analyze(model, *case["inputs"], gpu=CARD, **options).details.trace
+    trace = recordings.analyze(case, gpu=CARD).details.trace
     optimizer = step_kernels(case["optimizer"], trace.weights) if trace.training else ()
     return Step(case["name"], case["step_ms"], [*trace.kernels, *optimizer], tf32_of(case["name"]))
 
@@ -258,4 +237,4 @@ def main(steps):
 
 if __name__ == "__main__":
     attention.EFFICIENT_TAKES_GROUPS = False  # as in the torch of the recordings
-    main([traced(case) for case in json.loads((RECORDINGS / "steps.json").read_text())])
+    main([traced(case) for case in recordings.STEPS])
