@@ -107,11 +107,11 @@ def _in_4_bits(layer: Any, device: Any, dtype: torch.dtype) -> Any:
 
 def _read_in_place(packed: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
     """A weight of this shape that takes no memory of its own."""
-    return packed.view(-1)[:1].to(dtype).expand(shape)
+    return packed[:1, :1].to(dtype).expand(shape)
 
 
 def _unpacked(packed: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
-    return packed.view(-1)[:1].expand(shape).to(dtype, copy=True)
+    return packed.as_strided(shape, (0, 0)).to(dtype, copy=True)
 
 
 class _FourBitLinear(torch.autograd.Function):

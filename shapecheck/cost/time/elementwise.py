@@ -11,6 +11,7 @@ from shapecheck.ir.spec import HALVES, Spec, is_channels_last, specs_in
 
 _TENSORS_IN_A_LAUNCH = 48  # of a foreach kernel, whose pointers must fit its arguments' 4 KB
 _ELEMENTS_IN_A_LAUNCH = 320 * 65536  # its most blocks, and each one's chunk
+_PADS = [f"{how}_pad{rank}d" for how in ("reflection", "replication") for rank in (1, 2, 3)]
 
 
 def touched(*specs: Spec | None) -> int:
@@ -52,7 +53,7 @@ def mapping(inputs: Sequence[Spec], output: Spec) -> Work:
 @lowers("hardswish hardswish_backward hardsigmoid_backward mish_backward softplus_backward")
 @lowers("glu_backward _prelu_kernel _prelu_kernel_backward log_sigmoid_forward floor_divide")
 @lowers("log_sigmoid_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward")
-@lowers("binary_cross_entropy_backward complex polar")
+@lowers("binary_cross_entropy_backward complex polar rsub hardshrink_backward softshrink_backward")
 def pointwise(op: Operation) -> Iterator[Work]:
     yield mapping(op.inputs, op.output)
 
@@ -126,7 +127,7 @@ def _fill_then_copy(op: Operation) -> Iterator[Work]:
 
 
 @lowers("roll flip repeat triu tril pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im")
-@lowers(" ".join(f"{how}_pad{n}d" for how in ("reflection", "replication") for n in (1, 2, 3)))
+@lowers(" ".join([*_PADS, *(f"{pad}_backward" for pad in _PADS)]))
 def _rearrange(op: Operation) -> Iterator[Work]:
     output = op.output
     for _ in op.args["dims"] if op.name == "roll" and op.args["dims"] else [0]:
@@ -136,6 +137,13 @@ def _rearrange(op: Operation) -> Iterator[Work]:
 @lowers("embedding index_select")
 def _rows(op: Operation) -> Iterator[Work]:
     yield Work("rows", 2 * op.output.nbytes, 256 * op.inputs[-1].numel)  # a block for each
+
+
+@lowers("_embedding_bag _embedding_bag_forward_only")
+def _bags(op: Operation) -> Iterator[Work]:
+    weight, rows = op.args["weight"], op.args["indices"].numel
+    elements = rows * weight.shape[1]
+    yield Work("indexing", elements * weight.dtype.itemsize + op.output.nbytes, elements)
 
 
 @lowers("index _unsafe_index gather take")
@@ -152,11 +160,11 @@ def _scatter(op: Operation) -> Iterator[Work]:
     yield Work("sorting" if sorts else "indexing", 2 * touched(*updates), largest(updates))
 
 
-@lowers("embedding_dense_backward")
+@lowers("embedding_dense_backward _embedding_bag_backward _embedding_bag_dense_backward")
 def _embedding_backward(op: Operation) -> Iterator[Work]:
-    gradient = op.args["grad_output"]
+    elements = op.args["indices"].numel * op.output.shape[1]
     yield stream(op.output.nbytes)
-    yield Work("sorting", 2 * gradient.nbytes, gradient.numel)
+    yield Work("sorting", 2 * elements * op.output.dtype.itemsize, elements)
 
 
 @lowers("sort topk argsort median kthvalue multinomial randperm unique_dim _unique2")

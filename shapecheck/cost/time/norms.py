@@ -37,7 +37,7 @@ def _layer_norm(op: Operation) -> Iterator[Work]:
 
 @lowers("native_layer_norm_backward _fused_rms_norm_backward")
 def _layer_norm_backward(op: Operation) -> Iterator[Work]:
-    x, gradient = op.args["input"], op.args["grad_out"]
+    x, gradient = op.args["input"], op.args.get("grad_out") or op.args["grad_output"]
     for operand in (x, gradient):
         if steps(operand) != sorted(steps(operand), reverse=True):
             yield Work("strided", 2 * operand.nbytes, operand.numel)

@@ -34,7 +34,8 @@ def _tiled(
     count, m, n, k = sizes
     if not prod(sizes):
         return stream(nbytes)
-    rows, columns = (min(_TILE, _padded(size, _LEAST_TILE)) for size in (m, n))
+    tile = _TILE * (2 if op.card.compute_capability[0] == 10 else 1)  # Blackwell pairs them up
+    rows, columns = (min(tile, _padded(size, _LEAST_TILE)) for size in (m, n))
     tiles = count * ceil(m / rows) * ceil(n / columns)
     # Too few tiles are made smaller, or split along k; the last wave of many is half empty.
     blocks = tiles * max(k / _LEAST_SPLIT, 4)
