@@ -29,7 +29,8 @@ class ScriptMemory:
     ) -> None:
         self.card = card
         on_cuda = allocations.device == "cuda"
-        blocks = [block for block in allocations.blocks if not (on_cuda and _is_on_host(block))]
+        elsewhere = ("meta", "cpu") if on_cuda else ("meta",)
+        blocks = [block for block in allocations.blocks if _device_type(block) not in elsewhere]
         changes = [0] * len(allocations.changes)
         for block in blocks:
             changes[block.born] = block.size
@@ -63,12 +64,12 @@ class ScriptMemory:
         )
 
 
-def _is_on_host(block: Block) -> bool:
+def _device_type(block: Block) -> str | None:
     """What a kernel borrows has no label of its own, and lies where the call's result does."""
     device = block.device
     if device is None and block.call and block.call.outputs:
         device = block.call.outputs[0].block.device
-    return device is not None and device.type == "cpu"
+    return None if device is None else device.type
 
 
 def _cublas_workspaces(
