@@ -20,15 +20,15 @@ from shapecheck.cost.memory import Hardware
 from shapecheck.cost.optimizer import optimizer_name
 from shapecheck.integrations import custom_kernels
 from shapecheck.ir.batch import batch_name
-from shapecheck.report import Report
+from shapecheck.report import Finding, Report
 from shapecheck.rules import Examined, find_mistakes
 from shapecheck.rules.errors import out_of_memory
+from shapecheck.rules.flow.loss_scaling import unscalable_gradients
 from shapecheck.trace import Plan
 from shapecheck.trace.guards import collector_paused
 from shapecheck.trace.inputs import inputs_in
 
 
-@custom_kernels.replaced()
 def examine(
     model: nn.Module,
     inputs: Sequence[Any],
@@ -39,7 +39,12 @@ def examine(
     file: str | None = None,
 ) -> Report:
     optimizer_name(options.optimizer)
-    plan = plan_for(model, inputs, kwargs, options)
+    with custom_kernels.replaced(options.gpu):
+        return _examine(plan_for(model, inputs, kwargs, options), options, name, file)
+
+
+def _examine(plan: Plan, options: Options, name: str | None, file: str | None) -> Report:
+    model = plan.model
     if hasattr(type(model), "training_step"):
         from shapecheck.analysis.own_step import with_own_step
 
@@ -58,6 +63,9 @@ def examine(
             report = summarise(name, examined, hardware)
     refuse_misread_run(plan, examined.trace)
     report = replace(report, settings={**report.settings, **settings(options)})
+    found = unscalable_gradients(examined.trace, plan)
+    if found and found.rule not in options.ignore:
+        report = _with_error(report, found, plan, file)
     if options.gpu and report.complete:
         report = _on_card(report, examined, options, options.gpu, file)
     if options.fit is not None and report.complete and not report.repaired:
@@ -90,11 +98,14 @@ def _on_card(
     from shapecheck.analysis.remedies import Search
 
     advice = () if report.repaired else Search(plan, trace, options, card).advice()
-    found = out_of_memory.finding(report.memory, card, advice)
+    return _with_error(report, out_of_memory.finding(report.memory, card, advice), plan, file)
+
+
+def _with_error(report: Report, found: Finding, plan: Plan, file: str | None) -> Report:
+    """It is about the whole model, and so points at its definition."""
     file, line = definition(plan.model, file)
-    found = replace(found, file=file, line=line)
-    notes_last = sorted((*report.findings, found), key=lambda each: each.severity == "note")
-    return replace(report, findings=tuple(notes_last))
+    findings = (*report.findings, replace(found, file=file, line=line))
+    return replace(report, findings=tuple(sorted(findings, key=lambda one: one.severity == "note")))
 
 
 def _with_fit(

@@ -244,7 +244,7 @@ class Search:
             name = batch_name([one.dims for one in inputs_in((plan.args, plan.kwargs))])
             plan = Axis(plan, hardware, name).resized(batch)
         try:
-            with custom_kernels.replaced():
+            with custom_kernels.replaced(self.card):
                 trace, _ = follow(plan)
         except CannotCheckError:
             return None

@@ -18,6 +18,7 @@ from shapecheck.ir.kernels import Kernel
 from shapecheck.ir.spec import Spec, dense, map_leaves
 from shapecheck.ir.storage import block_of
 from shapecheck.support.spelling import unknown
+from shapecheck.trace.isolation.saved_state import SavedState
 from shapecheck.trace.session import Session
 from shapecheck.trace.state import CannotFollow, TraceState
 from shapecheck.trace.values import tensors_in
@@ -221,15 +222,19 @@ def measured_footprint(
     state = TraceState(device)
     allocations = state.allocations
     name = model.__name__ if isinstance(model, type) else type(model).__name__
+    session = Session(state, building=True)
+    session.copies.saved = saved = SavedState()
     try:
-        with Session(state, building=True).running():
-            optimizer = _on_meta(model, groups, device)
+        with session.running():
+            optimizer = _on_meta(model, groups, session)
             optimizer.step()
             state.phase, start = "optimizer", state.recording.now
             optimizer.step()
             allocations.close()
     except (Exception, CannotFollow) as error:
         raise CannotCheckError(f"cannot follow a step of {name}: {error}") from None
+    finally:
+        saved.restore()
     held = {block_of(tensor) for one in optimizer.state.values() for tensor in tensors_in(one)}
     kept = [block.nbytes for block in held if block and block.nbytes > 4]  # no step counters
     return Footprint(
@@ -239,7 +244,9 @@ def measured_footprint(
     )
 
 
-def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device: str) -> Optimizer:
+def _on_meta(
+    model: type[Optimizer] | Optimizer, groups: Sequence[Group], session: Session
+) -> Optimizer:
     def parameter(spec: Spec) -> nn.Parameter:
         tensor = nn.Parameter(torch.randn(spec.shape, dtype=spec.dtype))
         tensor.grad = torch.randn_like(tensor)
@@ -248,6 +255,10 @@ def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device
     copies = [
         {**group.settings, "params": list(map(parameter, group.parameters))} for group in groups
     ]
+    for settings in copies:
+        if settings.get("capturable") and session.state.device == "cuda":
+            # It only keeps the step counts and the learning rate on the GPU, which meta is not.
+            settings.update(capturable=False, lr=1e-3)
     if isinstance(model, type):
         optimizer = model(copies)  # type: ignore[call-arg]
     else:
@@ -256,8 +267,10 @@ def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device
         for key, item in vars(model).items():
             if isinstance(item, Optimizer):
                 raise CannotFollow("it wraps another optimizer; pass that one")
-            if key != "step":
-                vars(optimizer)[key] = type(item)() if key.endswith("hooks") else item
+            if key.endswith("hooks"):
+                vars(optimizer)[key] = type(item)()
+            elif key not in ("step", "state", "param_groups"):  # a step may write to any of them
+                vars(optimizer)[key] = session.meta_copy_of(item)
         optimizer.param_groups, optimizer.state = copies, defaultdict(dict)
         for group, copy in zip(groups, copies, strict=True):
             for original, meta in zip(group.originals, copy["params"], strict=True):
@@ -266,7 +279,7 @@ def _on_meta(model: type[Optimizer] | Optimizer, groups: Sequence[Group], device
     if not isinstance(optimizer, torch.optim.Adafactor):
         for settings in optimizer.param_groups:
             if "foreach" in settings:
-                settings["foreach"] = _uses_foreach(settings, device)
+                settings["foreach"] = _uses_foreach(settings, session.state.device)
     return optimizer
 
 

@@ -9,6 +9,8 @@ from importlib import import_module
 
 from torch import nn
 
+from shapecheck.config.cards import Card
+
 _INTEGRATIONS = {"bitsandbytes": "bitsandbytes", "transformers.modeling_utils": "flash_attention"}
 
 
@@ -22,12 +24,12 @@ def adaptations(model: nn.Module) -> tuple[Callable[[nn.Module], None], ...]:
 
 
 @contextmanager
-def replaced() -> Iterator[None]:
-    """Only the libraries that are imported already are patched."""
+def replaced(card: Card | None) -> Iterator[None]:
+    """Patch the libraries that are imported already. The card stands for a handler's session."""
     with ExitStack() as stack:
         for library, name in _INTEGRATIONS.items():
             if library in sys.modules:
                 patches = import_module(f"{__package__}.{name}").PATCHES
                 for module in patches.modules & sys.modules.keys():
-                    stack.enter_context(patches.within(module).applied(None))
+                    stack.enter_context(patches.within(module).applied(card))
         yield

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shapecheck._compat.patches import Function, Patches
+from shapecheck.config.cards import Card
 from shapecheck.ir.spec import HALVES, require
 
 PATCHES = Patches()
@@ -57,7 +58,8 @@ def _attend(
         operands = [operand.to(target_dtype) for operand in operands]
     dtypes = {operand.dtype for operand in operands}
     require(dtypes <= set(HALVES), "FlashAttention only supports float16 and bfloat16")
-    is_old = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+    card = session if isinstance(session, Card | None) else session.state.card
+    is_old = card is not None and card.compute_capability < (8, 0)
     require(not is_old, "FlashAttention only supports Ampere GPUs or newer")
     if attention_mask is not None:  # it gathers the real tokens, of which there may be as many
         operands = [operand.clone() for operand in operands]

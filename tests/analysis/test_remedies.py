@@ -59,7 +59,9 @@ def test_checkpointing_is_as_if_written_by_hand():
     model = Tower()
     report = shapecheck.check(model, (512, 64), checkpointing=True)
     by_hand = shapecheck.check(Tower(by_hand=True), (512, 64))
-    assert report.memory.peak == by_hand.memory.peak < shapecheck.check(model, (512, 64)).memory.peak
+    assert (
+        report.memory.peak == by_hand.memory.peak < shapecheck.check(model, (512, 64)).memory.peak
+    )
     assert report.backward_flops == by_hand.backward_flops
     assert "forward" not in vars(model.blocks[0])
 
@@ -72,7 +74,9 @@ def test_checkpointing_needs_blocks_and_training():
 
 
 def test_accumulation_holds_the_gradients_and_repeats_all_but_the_optimizer():
-    once, four = (shapecheck.check(tower(1024), (8192, 1024), gpu="h100", accumulate=n) for n in (1, 4))
+    once, four = (
+        shapecheck.check(tower(1024), (8192, 1024), gpu="h100", accumulate=n) for n in (1, 4)
+    )
     assert four.memory.peak - once.memory.peak == pytest.approx(once.memory.gradients, rel=0.2)
     assert four.time.samples == 4 * 8192
     assert four.time.forward_ms == pytest.approx(4 * once.time.forward_ms)
@@ -114,7 +118,32 @@ def test_when_nothing_helps_it_says_so():
 
 def test_it_can_be_ignored_and_is_not_raised_for_a_size_that_we_chose():
     options = {"gpu": card(1), "mode": "eval"}
-    assert not shapecheck.analyze(tower(4096), (1, 4096), ignore="out-of-memory", **options).problems
+    assert not shapecheck.analyze(
+        tower(4096), (1, 4096), ignore="out-of-memory", **options
+    ).problems
     report = shapecheck.analyze(tower(4096), "B,4096", **options)
     assert not report.problems
     assert "does not fit" in report.assumptions[-1]
+
+
+def test_float16_weights_cannot_learn_under_16_mixed():
+    model = Tower(8, 1).half()
+    [finding] = shapecheck.analyze(model, (2, 8), precision="16-mixed").problems
+    assert (finding.rule, "GradScaler" in finding.message) == ("dtype-mismatch", True)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.randn(2, 8).half()).mean()).backward()
+    with pytest.raises(ValueError, match="unscale FP16"):
+        scaler.unscale_(type("Holder", (), {"param_groups": [{"params": model.parameters()}]}))
+    model.blocks[0].down.float()
+    model.blocks[0].up.requires_grad_(False)
+    shapecheck.check(model, (2, 8), precision="16-mixed")
+    shapecheck.check(Tower(8), (2, 8), precision="16-mixed", strategy="fsdp", devices=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"lr": torch.tensor(0.1)}])
+def test_a_capturable_optimizer_is_followed(options):
+    model = Tower(8, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True, **options)
+    report = shapecheck.check(model, (2, 8), optimizer=optimizer, gpu="l4")
+    assert report.memory.optimizer == 2 * report.memory.parameters
