@@ -1,5 +1,7 @@
+import sys
+
 import pytest
-import torch  # pytester unloads what a test imports, and torch cannot be loaded twice
+import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -10,6 +12,23 @@ settings.load_profile("seeded")
 def seeded():
     """No test's result may depend on which tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def pytester(request, monkeypatch, tmp_path_factory):
+    """pytester, which here unloads only the modules that tests wrote.
+
+    Its own unloads all that a test imported, and parts of torch cannot be loaded twice.
+    """
+
+    def unload_written_modules(snapshot):
+        written = str(tmp_path_factory.getbasetemp())
+        for name, module in list(sys.modules.items()):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(written):
+                del sys.modules[name]
+
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", unload_written_modules)
+    return request.getfixturevalue("pytester")
 
 
 MODELS = """\

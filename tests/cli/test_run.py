@@ -185,7 +185,7 @@ def test_pytest(pytester):
         def test_large(dry_run):
             dry_run("train.py", args=["100000000"], max_memory="1GiB")
     """)
-    result = pytester.runpytest_subprocess("--shapecheck")  # torch's modules cannot be unloaded
+    result = pytester.runpytest("--shapecheck")
     result.assert_outcomes(passed=3, failed=2)
     result.stdout.fnmatch_lines(
         ["test_forgetful (train.py)*missing-zero-grad", "test_large*over-budget"]
