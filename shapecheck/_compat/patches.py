@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from threading import RLock, get_ident
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +25,9 @@ class Constant(NamedTuple):
 
 
 Patch = tuple[Any, str, Function | Constant]  # an owner, its attribute, and the replacement
+
+# The same, with the arguments that go before the original; None if it is not given the original.
+_Change = tuple[Any, str, Function | Constant, tuple[Any, ...] | None]
 
 REGISTRY: list[Patches] = []
 
@@ -75,34 +78,37 @@ class Patches:
     def applied(
         self, *context: Any, unless: Callable[[], bool] = bool
     ) -> AbstractContextManager[None]:
-        def bound(target: str, handler: Function | Constant) -> Patch:
-            owner, name = resolve(target)
-            if isinstance(handler, Constant):
-                return owner, name, handler
-            if context and "." in getattr(handler, "__qualname__", ""):
-                handler = getattr(type(context[0]), handler.__name__, handler)
-            return owner, name, partial(handler, *context, _function_at(owner, name))
+        return _replaced(self._bound(context), unless, self.all_threads)
 
-        patches = (
-            bound(target.removesuffix("?"), handler)
-            for target, handler in self.handlers.items()
-            if target[-1] != "?" or _exists(target[:-1])
-        )
-        return patched_all(patches, unless, self.all_threads)
+    def _bound(self, context: tuple[Any, ...]) -> Iterator[_Change]:
+        kind = type(context[0]) if context else None
+        for target, handler in self.handlers.items():
+            if target[-1] == "?" and not _exists(target := target[:-1]):
+                continue
+            if kind and "." in getattr(handler, "__qualname__", ""):
+                handler = getattr(kind, handler.__name__, handler)  # type: ignore[union-attr]
+            yield *resolve(target), handler, context
 
 
 def resolve(target: str) -> tuple[Any, str]:
     """The owner of a target, and its name there."""
-    module, _, path = target.partition(":")
-    *parents, name = path.split(".")
+    module, parents, name = _parts_of(target)
     try:
         owner = sys.modules.get(module) or import_module(module)
         for parent in parents:
             owner = getattr(owner, parent)
         getattr(owner, name)
     except (ImportError, AttributeError):
-        raise unsupported(module.partition(".")[0], f"it has no `{module}.{path}`") from None
+        missing = target.replace(":", ".")
+        raise unsupported(module.partition(".")[0], f"it has no `{missing}`") from None
     return owner, name
+
+
+@cache
+def _parts_of(target: str) -> tuple[str, list[str], str]:
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    return module, parents, name
 
 
 def _exists(target: str) -> bool:
@@ -125,15 +131,21 @@ def patched(owner: object, name: str, replacement: Function) -> AbstractContextM
     return patched_all([(owner, name, replacement)])
 
 
-@contextmanager
 def patched_all(
     patches: Iterable[Patch], unless: Callable[[], bool] = bool, all_threads: bool = False
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Send this thread's calls to the replacements; other threads get the originals.
 
     Use it directly only for owners that are not known until run time. Once the block ends, a
     reference that someone took in the meantime calls the original too.
     """
+    return _replaced(((*patch, None) for patch in patches), unless, all_threads)
+
+
+@contextmanager
+def _replaced(
+    changes: Iterable[_Change], unless: Callable[[], bool], all_threads: bool
+) -> Iterator[None]:
     thread, is_on = get_ident(), True
 
     def switch_between(original: Any, replacement: Function) -> Function:
@@ -149,13 +161,15 @@ def patched_all(
     undo = []
     with _turn:
         try:
-            for owner, name, replacement in patches:
-                if isinstance(replacement, Constant):
-                    new = replacement.value
+            for owner, name, new, context in changes:
+                if isinstance(new, Constant):
+                    new = new.value
                 else:
-                    new = switch_between(_function_at(owner, name), replacement)
-                    if descriptor := _descriptor_at(owner, name):
-                        new = type(descriptor)(new)
+                    descriptor = _descriptor_at(owner, name) if isinstance(owner, type) else None
+                    original = descriptor.__func__ if descriptor else getattr(owner, name)
+                    new = new if context is None else partial(new, *context, original)
+                    new = switch_between(original, new)
+                    new = type(descriptor)(new) if descriptor else new
                 undo.append((owner, name, vars(owner).get(name, _INHERITED)))
                 setattr(owner, name, new)
             yield
@@ -168,14 +182,7 @@ def patched_all(
                     setattr(owner, name, stored)
 
 
-def _descriptor_at(owner: object, name: str) -> Any:
+def _descriptor_at(owner: type, name: str) -> Any:
     """The class method or static method of this name, if it is one."""
-    if not isinstance(owner, type):
-        return None
     found = vars(owner).get(name) or inspect.getattr_static(owner, name, None)
     return found if type(found) in (classmethod, staticmethod) else None
-
-
-def _function_at(owner: object, name: str) -> Any:
-    descriptor = _descriptor_at(owner, name)
-    return descriptor.__func__ if descriptor else getattr(owner, name)
