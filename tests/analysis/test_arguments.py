@@ -52,7 +52,7 @@ def test_an_input_that_was_meant_another_way_is_not_the_models_mistake(given, ad
     [
         ({"input_ids": (2, 8)}, "kwargs="),
         ({"precision": "bf16"}, "`bf16-mixed` or `bf16-true`"),
-        ({"optimizer": []}, "one live optimizer"),
+        ({"optimizer": []}, "a live optimizer or a list of them"),
         ({"loss": "CTCLoss"}, "needs log_probs, targets, input_lengths"),
         ({"loss": "MSELoss(reduction=sum)"}, "plain numbers or quoted strings"),
         ({"loss": "MSELoss(redaction='sum')"}, "cannot build the loss MSELoss"),
