@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import nn
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapecheck._compat.patches import unsupported
@@ -313,3 +314,6 @@ def run_fake_kernel(
     context = SimpleNamespace(new_dynamic_size=dynamic_size, create_unbacked_symint=dynamic_size)
     with torch._library.fake_impl.set_ctx_getter(lambda: context):
         return kernel(*args, **kwargs)
+
+
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten

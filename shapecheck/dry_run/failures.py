@@ -12,7 +12,7 @@ from shapecheck.dry_run.loaders import ENDS_A_LOADER
 from shapecheck.dry_run.request import Stop
 from shapecheck.dry_run.run import Run
 from shapecheck.errors import CannotCheckError
-from shapecheck.ir.events import Backward, Forward, Saved, Skip
+from shapecheck.ir.events import Backward, Forward, RepeatedForward, Saved, Skip
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import Turn
 from shapecheck.ir.sites import Site, raising_sites
@@ -133,7 +133,7 @@ def stop_of(failure: Failure, run: Run) -> Stop:
             and any((branch.file, x) in lines for x in branch.lines[side])
         ),
         may_be_for_lack=failure.call is None and _may_be_for_lack(error, failure.stack[0]),
-        after_skip=any(isinstance(event, Skip) for event in events),
+        after_skip=any(isinstance(event, Skip | RepeatedForward) for event in events),
         after_guess=bool(run.recording.guesses) and not _is_beyond_guessing(failure),
         untaken=frozenset(
             (branch.file, branch.line, side)

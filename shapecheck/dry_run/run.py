@@ -35,7 +35,7 @@ class Run:
         session.state.guess_differently(request.second_guess)
         self.recording = session.recording
         self.training = Training(session)
-        shortening = Shortening(
+        self._shortening = shortening = Shortening(
             self.recording,
             Finder(self._is_watched, Limits(), lambda: list(session.new_modules.values())),
             self._work,
@@ -50,6 +50,8 @@ class Run:
         self.schedulers = schedulers.Schedulers(self.training, self.hooks.observe)
         self.libraries = Libraries(self.hooks.sites)
         self.absent_data = absent_data.AbsentData(session, request.inputs)
+        if not request.extra_turns:  # a second run must not repeat a mistake that a repeat made
+            session.repeats.are_allowed = self._is_long
         self.recording.current_turn = self.hooks.turn
         # A loss that never fell would set off early stopping, and hide the later epochs.
         session.state.scale_of_guesses = lambda: 1 / (1 + _LOSS_DECAY * self.training.steps)
@@ -83,6 +85,9 @@ class Run:
         session = self.session
         on_data = session.recorder.real_calls + self.loaders.samples + self.hooks.turns
         return len(session.state.calls) + session.state.aten_calls + on_data // _REAL_CALLS_PER_WORK
+
+    def _is_long(self) -> bool:
+        return self._work() > self.request.budget or self._shortening.has_skipped
 
     def _counters(self) -> list[Advancing]:
         return [*self.schedulers.schedules.values(), *self.loaders.open]

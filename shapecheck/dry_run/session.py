@@ -21,6 +21,7 @@ from shapecheck.config.cards import Card
 from shapecheck.cost.distributed import Replication, Sharding
 from shapecheck.dry_run.gradients import Gradients
 from shapecheck.dry_run.models import Models
+from shapecheck.dry_run.repeats import Repeats
 from shapecheck.ir.events import Backward, Batch, Forward, Kept
 from shapecheck.ir.graph import LOSS, Scope
 from shapecheck.ir.recording import Event, Turn
@@ -57,6 +58,7 @@ class DryRunSession(ScriptSession):
         self.models = Models(
             self.state, self.gradients.leaf_for, self.recorder.lifter.lift, self.new_modules
         )
+        self.repeats = Repeats(self.recorder, self.gradients.leaf_for)
         self.model_events = 0  # forwards, backwards and batches
         self.latest_batch: Batch | None = None
         self.is_fetching = False  # a loader is making a batch
@@ -148,9 +150,17 @@ class DryRunSession(ScriptSession):
     def _call_model(
         self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
     ) -> Any:
-        state, recorder = self.state, self.recorder
         self.before_model_call()
         self.model_events += 1
+        site, identity = users_site(sys._getframe()), self.models.identity(module)
+        context = identity, site, torch.is_grad_enabled(), _precision()
+        run_it = partial(self._run_model, run, module, args, kwargs)
+        return self.repeats.call(module, (args, kwargs), context, run_it, self.add)
+
+    def _run_model(
+        self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+    ) -> tuple[Forward, Any]:
+        state, recorder = self.state, self.recorder
         outer, phase = recorder.scope, state.phase
         event = self._forward = self.add(Forward(outer, batch=self.latest_batch))
         event.precision = _precision()
@@ -168,7 +178,7 @@ class DryRunSession(ScriptSession):
             event.model = self.models.adopt(event.scope)
             self.gradients.pass_over_calls()
         self._watch_graph(event, output)
-        return output
+        return event, output
 
     def _watch_graph(self, event: Forward, output: Any) -> None:
         with functions_off():

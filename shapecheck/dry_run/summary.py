@@ -11,7 +11,7 @@ from shapecheck.dry_run import failures, findings, tables
 from shapecheck.dry_run.peak import ScriptPeak
 from shapecheck.dry_run.run import Run
 from shapecheck.dry_run.timing import Timer
-from shapecheck.ir.events import Forward
+from shapecheck.ir.events import Forward, RepeatedForward
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import LoopRun, LoopSite
 from shapecheck.load.notebook import cell_of
@@ -34,7 +34,12 @@ def summarise(run: Run, failure: Failure | None) -> ScriptReport:
         options.gpu.name if options.gpu else None,
         options.devices,
         complete=failure is None,
-        assumptions=(*run.session.assumptions, *_guesses(run), *_caught(run, failure)),
+        assumptions=(
+            *run.session.assumptions,
+            *_guesses(run),
+            *_caught(run, failure),
+            *_repeated(run),
+        ),
         memory=peak.summary(),
         time=timer.summary(run.session.untimed) if timer and failure is None else None,
         models=tuple(tables.models_of(history, failure, timer)),
@@ -132,6 +137,12 @@ def _guesses(run: Run) -> Iterator[str]:
     )
     for loop in dict.fromkeys(loop.site for loop in run.hooks.loops if not loop.is_exact):
         yield f"line {loop.line}: its items are slow to make, so the last ones were not seen"
+
+
+def _repeated(run: Run) -> Iterator[str]:
+    repeats = run.recording.of_kind(RepeatedForward)
+    for name in dict.fromkeys(repeat.original.model.name for repeat in repeats):
+        yield f"calls of `{name}` with the same shapes and settings were taken to do the same"
 
 
 def _caught(run: Run, failure: Failure | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from shapecheck.config.cards import Card
 from shapecheck.cost.time.step import Timing, time_of
 from shapecheck.cost.time.work import Tf32
-from shapecheck.ir.events import Backward, Forward, Skip, Update
+from shapecheck.ir.events import Backward, Forward, RepeatedForward, Skip, Update
 from shapecheck.ir.recording import Position, Recording
 from shapecheck.report.time import Time
 from shapecheck.trace.devices import is_accelerator
@@ -81,6 +81,7 @@ class Timer:
         """Known only if one model is called once for each backward, with its batch first."""
         events = self._events(stretch)
         forwards = [event for event in events if isinstance(event, Forward)]
+        forwards += [event.original for event in events if isinstance(event, RepeatedForward)]
         if (
             len(forwards) != sum(isinstance(event, Backward) for event in events)
             or len({forward.model.identity for forward in forwards}) > 1

@@ -58,6 +58,13 @@ class Forward(Event):
 
 
 @dataclass(eq=False)
+class RepeatedForward(Event):
+    """A call of a model that is not run, as it is just like an earlier one."""
+
+    original: Forward
+
+
+@dataclass(eq=False)
 class Backward(Event):
     """A backward pass that accumulates into `.grad`."""
 

@@ -43,6 +43,7 @@ class Shortening:
     budget: int  # work up to which loops run in full
     extra_turns: int = 0  # to run before each skip, so that a second run skips differently
     new_branches: int = 0
+    has_skipped: bool = False
     updates: dict[str, Any] = field(default_factory=dict)  # for the variables of a loop's function
     samples: dict[LoopSite, list[Sample]] = field(default_factory=dict)
 
@@ -219,6 +220,7 @@ class Loop:
         shared.recording.add(Skip(self.record, spans))
         self._note_unpredicted()
         self.record.turns_skipped += count
+        shared.has_skipped = True
         self.record.is_exact &= self.cursor.is_exact
         self.index += count
         self.just_skipped, self._since_skip = count, 0

@@ -15,6 +15,7 @@ from shapecheck.ir.events import (
     GradientsCleared,
     GradientsRead,
     Leaf,
+    RepeatedForward,
     Skip,
     Update,
 )
@@ -76,7 +77,7 @@ class History:
 
     @cached_property
     def _boundaries(self) -> list[Any]:
-        kinds = (Forward, Backward, Batch, Skip)
+        kinds = (Forward, RepeatedForward, Backward, Batch, Skip)
         return [event.start for event in self.events if isinstance(event, kinds)]
 
     @cached_property
