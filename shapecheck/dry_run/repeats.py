@@ -209,7 +209,8 @@ def _pattern_of(earlier: _Real, latest: _Real, recording: Recording) -> _Pattern
     if (
         first.end.calls - first.start.calls != end.calls - start.calls
         or not outputs
-        or any(value.contents or value.block.born < start.tick for value in outputs)
+        or any(value.block.born < start.tick for value in outputs)
+        or any(value.contents and value.contents.exact for value in outputs)
         or _leaks(earlier, second, recording)
     ):
         return None
