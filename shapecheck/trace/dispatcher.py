@@ -36,11 +36,14 @@ _FILLS = {
     **dict.fromkeys(
         ["empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"], UNWRITTEN
     ),
-    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], Contents(exact=True, fill=0)),
+    **dict.fromkeys(
+        ["zero", "_foreach_zero", "zeros", "zeros_like", "new_zeros"], Contents(exact=True, fill=0)
+    ),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], Contents(exact=True, fill=1)),
 }
 _FILLED_WITH_ARGUMENT = {"fill", "full", "full_like", "new_full", "scalar_tensor"}
 _OVERWRITES = {"fill", "zero", "copy", "random", "bernoulli"}
+_FEW_TENSORS = 8
 
 
 class Traits(NamedTuple):
@@ -230,6 +233,8 @@ class Dispatcher(DispatchMode):
             return fill
         if whole and 0 in spec.shape:
             return UNWRITTEN
+        if name[0] == "_" and args and type(args[0]) is list and len(args[0]) > _FEW_TENSORS:
+            return None  # a foreach operator: each result would have to remember all the operands
         overwrites = whole and name in _OVERWRITES
         if not overwrites and self._starts_from_unknowns(args, spec, known.macs):
             return None
