@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import gc
 import os
 import random
 import sys
@@ -72,6 +73,8 @@ def execute(request: Request, tell: Callable[[str], None]) -> Result:
 def _prepare_process() -> None:
     """Seeded, so that a report repeats. Threads of the parent's that were at work are gone."""
     torch.set_num_threads(1)
+    # A recording is millions of objects that all stay alive; searching them took a third of a run.
+    gc.set_threshold(100_000, 50, 100)
     torch.default_generator.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
