@@ -193,8 +193,10 @@ def bounded(n):
 def unbounded(n):
     return torch.rand(n)
 
-def keyed(y):
-    return TABLES.setdefault(len(y), {"first": y.detach()})["first"]
+FILLED = {0: []}
+
+def keyed(y, tables=TABLES):
+    return tables.setdefault(len(y), {"first": y.detach()})["first"]
 
 def rebound(y):
     global LAST
@@ -217,6 +219,7 @@ LEAKS = [
     "library.keyed(y)",
     "library.keyed(self.fc.weight.t())[0]",
     "library.rebound(y)",
+    "library.keyed(y, library.FILLED)",
     "library.recent(y)",
     "library.attribute(library.Holder, 'shared', y)",
     "library.attribute(library.HOLDER, 'own', y)",

@@ -21,7 +21,7 @@ def evict(items: Sequence[Any], new: Container[int]) -> None:
         if type(holder) is CACHED_FUNCTION:
             _evict_cached(holder, leaked)
         elif isinstance(holder, dict):
-            evict_entries(holder, leaked)
+            _evict_entries(holder, leaked)
         elif isinstance(holder, (list, deque, set)):
             place = places.Items(holder)
             place.saved = [item for item in place.saved if id(item) not in leaked]
@@ -30,10 +30,35 @@ def evict(items: Sequence[Any], new: Container[int]) -> None:
             _clear_attributes(holder, leaked)
 
 
-def evict_entries(table: dict[Any, Any], leaked: Container[int]) -> None:
-    for owner in gc.get_referrers(table):
-        if attributes_of(owner) is table or isinstance(owner, type):
-            return _clear_attributes(owner, leaked)
+def evict_from_dict(table: dict[Any, Any], leaked: Container[int], new: Container[int]) -> None:
+    """A dict that was empty is new to the collector, so only its holder shows what it is.
+
+    One that has a name is a cache, and loses its entries. One within a container is an entry.
+    """
+    holders = (holder for holder in gc.get_referrers(table) if id(holder) not in new)
+    if any(map(_is_container, holders)):
+        evict([table], new)
+    else:
+        _evict_entries(table, leaked)
+
+
+def _is_container(holder: Any) -> bool:
+    if type(holder) is CACHED_FUNCTION:
+        return bool(holder.cache_info().maxsize)  # an unbounded one holds only its own table
+    return isinstance(holder, (list, deque)) or (
+        isinstance(holder, dict) and _owner_of(holder) is None
+    )
+
+
+def _owner_of(table: dict[Any, Any]) -> Any:
+    """The object or class whose attributes these are, if any."""
+    owners = gc.get_referrers(table)
+    return next((o for o in owners if attributes_of(o) is table or isinstance(o, type)), None)
+
+
+def _evict_entries(table: dict[Any, Any], leaked: Container[int]) -> None:
+    if (owner := _owner_of(table)) is not None:
+        return _clear_attributes(owner, leaked)
     entries = places.Dict(table)
     for key, item in entries.entries():
         if id(key) in leaked or id(item) in leaked:

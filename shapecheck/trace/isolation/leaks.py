@@ -26,7 +26,7 @@ from shapecheck.ir.queries import walk
 from shapecheck.ir.storage import Block, block_of
 from shapecheck.trace.devices import CPU
 from shapecheck.trace.evaluate import for_real
-from shapecheck.trace.isolation.eviction import evict, evict_entries
+from shapecheck.trace.isolation.eviction import evict, evict_from_dict
 from shapecheck.trace.state import TraceState
 
 # A collection would mix what the run has made with older objects.
@@ -134,14 +134,16 @@ class _References:
 
     def evict_meta_tensors(self) -> None:
         above = set(self._above(p for p in self.positions if self.made[p].is_meta))
-        leaked, new = {id(self.made[position]) for position in above}, set(map(id, self.made))
+        leaked, new = (
+            {id(self.made[position]) for position in above},
+            {id(self.made), *map(id, self.made)},
+        )
         exposed = above & self.exposed
-        # A dict that was empty is new to the collector, but not to its owner.
         tables = {position for position in exposed if type(self.made[position]) is dict}
         for position in tables:
-            evict_entries(self.made[position], leaked)
+            evict_from_dict(self.made[position], leaked, new)
         if others := [self.made[position] for position in exposed - tables]:
-            evict(others, new | {id(self.made)})
+            evict(others, new)
 
     def _above(self, positions: Iterable[int]) -> Iterator[int]:
         return walk(positions, self._foreign_holders)
