@@ -129,6 +129,9 @@ SCRAMBLED_RESHAPE = {
         windows = x.view(2, 2, 4, 2, 4, 6)«¦.transpose(2, 3)».reshape(-1, 16, 6)
         y = self.mix(F.scaled_dot_product_attention(windows, windows, windows))
         return x + y.view(2, 2, 2, 4, 4, 6).transpose(2, 3).reshape(2, 8, 8, 6)"""),
+    "added to the map that it came from": Case("x=2,3,2,2", "self.conv, self.mix = nn.Conv2d(3, 8, 1), nn.Linear(8, 8)", """
+        maps = self.conv(x)
+        return maps + self.mix(maps.flatten(2).mT)«¦.mT».reshape(maps.shape)"""),
     "nodes and steps": Case("x=2,12,5,3", "self.rnn = nn.GRU(3, 4, batch_first=True)", """
         b, t, n, f = x.shape
         return self.rnn(x«¦.transpose(1, 2)».reshape(b * n, t, f))[1][0].view(b, n, 4)"""),
@@ -365,6 +368,9 @@ SOUND = {
     "chunks": Case("x=4,16,4", "self.a = nn.Linear(4, 4)", """
         h = self.a(x).view(-1, 4, 4)
         return F.scaled_dot_product_attention(h, h, h).view(4, 16, 4)"""),
+    "blocks against their halos": Case("x=2,4,16", "self.q = nn.Conv1d(4, 4, 1)", """
+        blocks = self.q(x).view(32, 4, 1)
+        return (blocks * F.pad(x, (1, 1)).unfold(2, 6, 4).reshape(32, 1, 6)).sum()"""),
     "relative shift": Case("x=2,6,8", "self.places = nn.Parameter(torch.randn(6, 8))", """
         shifted = F.pad(x @ self.places.T, (1, 0)).view(2, 7, 6)[:, 1:]
         return (x @ x.mT + shifted).softmax(-1) @ x"""),

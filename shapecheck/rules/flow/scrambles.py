@@ -133,7 +133,7 @@ def _misleads(trace: Trace, flow: AxisFlow, tear: Tear) -> Scramble | None:
 
     later = dict.fromkeys(downstream(trace, tear.reshape.outputs, passes))
     readers = [use.call for use in uses if use.call in later and _is_misled(flow, tear, use)]
-    if tear.is_uneven or (tear.has_impostor and not _only_deals_features(flow, tear)):
+    if tear.is_uneven:  # `_clash` compares the operands where the cut is even
         readers += [
             call
             for call, left, right in flow.meetings
