@@ -239,7 +239,7 @@ def _backward_of(forward: Forward, recording: Recording) -> tuple[list[Kernel], 
                 kernel
                 for kernel in recording.kernels[event.start.kernels : event.end.kernels]
                 if kernel.call and kernel.call.index in own
-                if not (kernel.name == "add_" and kernel.args[0].shape in shapes)
+                if not (kernel.name in ("add_", "detach") and kernel.args[0].shape in shapes)
             ]
             if kernels:
                 return kernels, event.reached

@@ -60,7 +60,7 @@ class Finder:
         self.is_watched_file = is_watched_file
         self.limits = limits
         self.modules = modules
-        self._is_open = cache(self._holds_variables)
+        self._is_open: Callable[[type], bool] = cache(self._holds_variables)
 
     def variables(
         self, frame: FrameType, updates: dict[str, Any], others: Iterable[Advancing]
