@@ -50,6 +50,7 @@ class _Pattern(NamedTuple):
 
     real: _Real
     kernels: Sequence[Kernel]
+    backward_kernels: Sequence[Kernel]
     reached: frozenset[Leaf]
     held: int  # bytes kept for backward
 
@@ -89,7 +90,7 @@ class Repeats:
         series = self._series.setdefault(key, _Series())
         allocated, stage = self._allocated_now(), _stage(turn)
         if self.are_allowed() and (pattern := self._pattern(series, allocated, stage)):
-            add(RepeatedForward(pattern.real.forward, pattern.kernels))
+            add(RepeatedForward(pattern.real.forward))
             return self._repeat(pattern, model, arguments)
         forward, output = run()
         if forward.end.calls - forward.start.calls < LEAST_CALLS:
@@ -118,6 +119,7 @@ class Repeats:
         return series.pattern
 
     def _repeat(self, pattern: _Pattern, model: nn.Module, arguments: Any) -> Any:
+        state = self.state
         with functions_off():
             trained = [p for p in model.parameters() if self.leaf_for(p) in pattern.reached]
 
@@ -127,6 +129,7 @@ class Repeats:
 
         inputs = [x for x in tree_flatten(arguments)[0] if isinstance(x, Tensor)]
         tensors = iter(self.recorder.record(repeated_call, inputs, {}, repeated_call))
+        state.kernels.extend(pattern.kernels)
         leaves = [next(tensors) if type(x) is Value else x for x in pattern.real.leaves]
         return tree_unflatten(leaves, pattern.real.structure)
 
@@ -147,13 +150,14 @@ class _Repeated(torch.autograd.Function):
         ctx.save_for_backward(
             repeats.allocate(dense((pattern.held,), torch.uint8), values[0].block.device)
         )
-        ctx.repeats, ctx.trained = repeats, trained
+        ctx.repeats, ctx.pattern, ctx.trained = repeats, pattern, trained
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         with functions_off(), dispatch_off():
             (held,) = ctx.saved_tensors  # this raises if the graph has been freed
+            ctx.repeats.state.kernels.extend(ctx.pattern.backward_kernels)
             device = getattr(block_of(held), "device", None)
             del held
             ctx.maybe_clear_saved_tensors()
@@ -215,7 +219,7 @@ def _pattern_of(earlier: _Real, latest: _Real, recording: Recording) -> _Pattern
         return None
     held = sum(recording.allocations.changes[start.tick : end.tick])
     held = max(held - sum(value.spec.nbytes for value in outputs), 0)
-    return _Pattern(latest, recording.kernels[start.kernels : end.kernels] + kernels, reached, held)
+    return _Pattern(latest, recording.kernels[start.kernels : end.kernels], kernels, reached, held)
 
 
 def _leaks(real: _Real, later: Forward, recording: Recording) -> bool:

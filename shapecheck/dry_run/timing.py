@@ -12,7 +12,6 @@ from shapecheck.config.cards import Card
 from shapecheck.cost.time.step import Timing, time_of
 from shapecheck.cost.time.work import Tf32
 from shapecheck.ir.events import Backward, Forward, RepeatedForward, Skip, Update
-from shapecheck.ir.kernels import Kernel
 from shapecheck.ir.recording import Position, Recording
 from shapecheck.report.time import Time
 from shapecheck.trace.devices import is_accelerator
@@ -29,15 +28,12 @@ class Timer:
     def __init__(self, recording: Recording, card: Card, tf32: Tf32) -> None:
         self.recording, self.card, self.tf32 = recording, card, tf32
         self._with_skipped: Callable[[Stretch], Timing] = cache(self._time_with_skipped)
-        self._repeated: dict[Forward, Timing] = {}
         self._updates = _main_updates(recording)
         self._steps_in: Callable[[Stretch], int] = cache(self._count_steps)
 
     def of_stretch(self, start: Position, end: Position) -> Timing:
         """Of the turns that ran."""
-        return self._of_kernels(self.recording.kernels[start.kernels : end.kernels])
-
-    def _of_kernels(self, kernels: Sequence[Kernel]) -> Timing:
+        kernels = self.recording.kernels[start.kernels : end.kernels]
         return time_of((k for k in kernels if is_accelerator(k.device)), self.card, self.tf32)
 
     def summary(self, not_timed: Iterable[str]) -> Time | None:
@@ -65,11 +61,6 @@ class Timer:
         timing = self.of_stretch(*stretch)
         for repeated, times in self._skipped(stretch):
             timing.add(self._with_skipped(repeated), times)
-        for event in self._events(stretch):
-            if isinstance(event, RepeatedForward):
-                if event.original not in self._repeated:
-                    self._repeated[event.original] = self._of_kernels(event.kernels)
-                timing.add(self._repeated[event.original], 1)
         return timing
 
     def _count_steps(self, stretch: Stretch) -> int:

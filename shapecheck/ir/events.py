@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from shapecheck.ir.graph import Call, Overwrite, Scope, Value, Weight
-from shapecheck.ir.kernels import Kernel
 from shapecheck.ir.recording import Event, LoopRun, Position
 from shapecheck.ir.storage import Block
 
@@ -63,7 +62,6 @@ class RepeatedForward(Event):
     """A call of a model that is not run, as it is just like an earlier one."""
 
     original: Forward
-    kernels: Sequence[Kernel]  # that it would launch, in forward and then in backward
 
 
 @dataclass(eq=False)
