@@ -54,8 +54,9 @@ enter(
 
 
 def _loss_backward(use: Use) -> Any:
-    require(use.args[1].dtype.is_floating_point, "only a floating input has a gradient")
-    return by_miniature(use)
+    _, x, target = use.args[:3]
+    require(x.dtype.is_floating_point, "only a floating input has a gradient")
+    return by_miniature(use) if target.numel else dense(x.shape, x.dtype)
 
 
 def _softmax(use: Use) -> Any:
