@@ -14,6 +14,16 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def forked_dry_runs(request, monkeypatch):
+    """Once any test has imported Lightning or transformers, each dry run would import torch anew.
+
+    That only serves to shorten those libraries' own loops, which no quick test runs.
+    """
+    if sys.platform == "linux" and not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("shapecheck.dry_run.process._can_fork", lambda: True)
+
+
 @pytest.fixture
 def pytester(request, monkeypatch, tmp_path_factory):
     """pytester, which here unloads only the modules that tests wrote.
