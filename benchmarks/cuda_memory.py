@@ -1,4 +1,4 @@
-"""Compare shapecheck's CUDA figures with the GPU of this machine. It needs torchvision.
+"""Compare shapecheck's CUDA figures with those of a real GPU. It needs torchvision.
 
     python benchmarks/cuda_memory.py CARD [results.json]
 

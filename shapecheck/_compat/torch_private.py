@@ -103,18 +103,6 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
-def has_autocast_rule(name: str, device: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return False
-    overloads = [getattr(packet, overload) for overload in packet.overloads()]
-    return any(
-        _C._dispatch_has_kernel(op.name())
-        and _C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.upper()}")
-        for op in overloads
-    )
-
-
 def run_backward(roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
     """Backward, with function modes left on, so that they see what checkpoints recompute."""
     engine: Any = torch.autograd.Variable._execution_engine

@@ -98,11 +98,6 @@ class Call:
     repaired: bool = False
     added: bool = False  # by a repair: the user's code has no such call
 
-    def arg(self, position: int, keyword: str, default: Any = None) -> Any:
-        return (
-            self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
-        )
-
     def __repr__(self) -> str:
         return f"Call({self.name} in {self.scope.name!r}: {self.inputs} -> {self.outputs})"
 
@@ -238,14 +233,3 @@ class Trace:
         for call in self.calls:
             named.setdefault(call.name, []).append(call)
         return named
-
-
-def ancestors(values: Sequence[Value]) -> set[Value]:
-    """These values, and all that they were computed from."""
-    seen, stack = set(values), list(values)
-    while stack:
-        if call := stack.pop().call:
-            fresh = [value for value in call.inputs if value not in seen]
-            seen.update(fresh)
-            stack += fresh
-    return seen

@@ -67,8 +67,8 @@ class InputMaker:
 
     def _container(self, item: Any, fed: list[Value]) -> Any:
         """A named tuple, a dataclass or a mapping of the user's own keeps its type."""
-        twin = self.session.copies.of(item)
-        for tensor in tensors_in(twin):
+        copied = self.session.copies.of(item)
+        for tensor in tensors_in(copied):
             value = self.session.values.of(tensor)
             block = value.block
             if block.kind is None:
@@ -77,7 +77,7 @@ class InputMaker:
                 if block.contents and tensor.is_floating_point():
                     block.contents.exact = False
                 fed.append(value)
-        return twin
+        return copied
 
     def _tensor(self, given: Input, fed: list[Value]) -> Tensor:
         real = given.tensor

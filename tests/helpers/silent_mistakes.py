@@ -411,7 +411,7 @@ SOUND = {
     "shared on request": stack("self.shares = True", "layer = nn.Linear(6, 6)", "self.layers = nn.ModuleList(layer if self.shares else nn.Linear(6, 6) for _ in range(3))"),
     "shared under a name": stack("self.shared = nn.Linear(6, 6)", "self.layers = nn.ModuleList([self.shared] * 3)"),
     "one activation": stack("act = nn.PReLU()", "self.layers = nn.Sequential(nn.Linear(6, 6), act, nn.Linear(6, 6), act)"),
-    "twin towers": Case("x=4,6 y=4,6", "self.tower = nn.Sequential(nn.Linear(6, 6, False), nn.BatchNorm1d(6))", "return self.tower(x) - self.tower(y)"),
+    "two towers": Case("x=4,6 y=4,6", "self.tower = nn.Sequential(nn.Linear(6, 6, False), nn.BatchNorm1d(6))", "return self.tower(x) - self.tower(y)"),
     "large eps by name": middle("LayerNorm(8, eps=0.5)"),
     "constant table": two_layers("h = (h + self.table).tanh()", init="self.table = torch.arange(8.0).sin()"),
     "seeded": two_layers("h = (h @ self.mix).tanh()", init="self.mix = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))"),
