@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import IO, Any
 
-from shapecheck.checkpoint import distributed, pickled
+from shapecheck.checkpoint import dcp, pickled
 from shapecheck.checkpoint.entries import DamagedError, StoredTensor
 from shapecheck.errors import CannotCheckError
 from shapecheck.support.files import accessing
@@ -30,13 +30,13 @@ _ENDINGS_IN_A_FOLDER = (
 def weights_file(path: Path) -> Path:
     """The file that describes the checkpoint at `path`, which may be a folder or a part of one."""
     if path.suffix == ".distcp":
-        return path.with_name(distributed.METADATA)
+        return path.with_name(dcp.METADATA)
     if not path.is_dir():
         return path
     with accessing(path, "read"):
         names = sorted(file.name for file in path.iterdir())
-    if distributed.METADATA in names:
-        return path / distributed.METADATA
+    if dcp.METADATA in names:
+        return path / dcp.METADATA
     for ending in _ENDINGS_IN_A_FOLDER:
         if found := [name for name in names if re.fullmatch(rf"(\w+_)?model{ending}", name)]:
             if len(found) > 1:
@@ -75,8 +75,8 @@ def _shards(index: Path) -> list[Path]:
 def _read_file(path: Path) -> object:
     with accessing(path, "read"), path.open("rb") as file:
         try:
-            if path.name == distributed.METADATA:
-                return distributed.read_metadata(file, path.parent)
+            if path.name == dcp.METADATA:
+                return dcp.read_metadata(file, path.parent)
             return _read_format(file)
         except DamagedError as error:
             raise CannotCheckError(f"{path} {error}") from None

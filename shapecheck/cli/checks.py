@@ -19,7 +19,7 @@ from shapecheck.support.entry_point import IN_COMMAND
 from shapecheck.support.terminal import progress, stdout_to_stderr
 
 if TYPE_CHECKING:
-    from shapecheck.cli.work import Work
+    from shapecheck.cli.jobs import Work
     from shapecheck.report import Outcome
 
 CANNOT_CHECK = 2

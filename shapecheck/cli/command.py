@@ -12,12 +12,12 @@ import click
 
 from shapecheck.cli import checks
 from shapecheck.cli.output import Destination, to_stdout
-from shapecheck.cli.run import run
+from shapecheck.cli.run_command import run
 from shapecheck.cli.shared_options import CONTEXT, as_typed, shared_options
 from shapecheck.errors import CannotCheckError
 
 if TYPE_CHECKING:
-    from shapecheck.cli.work import Work
+    from shapecheck.cli.jobs import Work
 
 
 class _Command(click.Command):
@@ -131,7 +131,7 @@ def _work(
     **options: object,
 ) -> Work:
     from shapecheck.analysis.pyproject import model_job
-    from shapecheck.cli.work import Selection
+    from shapecheck.cli.jobs import Selection
 
     if extra and model == "run":
         raise CannotCheckError("`run` comes first, as in `shapecheck run --gpu h100 train.py`")

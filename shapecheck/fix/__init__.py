@@ -1,6 +1,6 @@
 """Apply the findings' safe fixes, each after a fresh check of the edited source."""
 
 from shapecheck.fix.result import FixResult
-from shapecheck.fix.search import find_fixes
+from shapecheck.fix.trials import find_fixes
 
 __all__ = ["FixResult", "find_fixes"]

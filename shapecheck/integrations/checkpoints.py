@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shapecheck.checkpoint import distributed
+from shapecheck.checkpoint import dcp
 from shapecheck.checkpoint.causes import some
 from shapecheck.checkpoint.entries import StoredTensor
 from shapecheck.checkpoint.locate import State
@@ -31,8 +31,8 @@ class Loaded(NamedTuple):
 def as_loaded(model: nn.Module, content: object, file: Path) -> Loaded:
     if not isinstance(content, dict):
         return Loaded(content)
-    if file.name == distributed.METADATA:
-        state = distributed.model_entry(content, model_shapes(model))
+    if file.name == dcp.METADATA:
+        state = dcp.model_entry(content, model_shapes(model))
         return _lenient(model, state, "`dcp.load`", may_lack=lambda key: False)
     if "pytorch-lightning_version" in content and hasattr(model, "on_load_checkpoint"):
         return _lightning(model, content)

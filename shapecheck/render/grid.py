@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from shapecheck.render import summary
+from shapecheck.render import model_summary
 from shapecheck.render.outline import Line
 from shapecheck.render.text import Paint, clip, columns, printable
 from shapecheck.render.tree import LayerTree
@@ -84,7 +84,7 @@ def _label(tree: LayerTree, line: Line) -> _Label:
     row, marks = line.row, tree.marks(line.row)
     name, kind = map(printable, tree.title(row))
     suffix = f" × {row.repeats}" if row.repeats > 1 else ""
-    suffix += "".join(f" {mark.sign}" for mark in summary.signs(marks))
+    suffix += "".join(f" {mark.sign}" for mark in model_summary.signs(marks))
     style = "error" if "failed" in marks else "warning" if "repaired" in marks else ""
     return _Label(line.branches, name, kind, suffix, style or "bold" * line.is_open)
 
@@ -112,7 +112,9 @@ def _layouts(
 
     def shapes(most: int, tight: bool) -> list[_Column]:
         return [
-            _Column(header, [summary.shapes(specs, most, tight=tight) for specs in cells], "left")
+            _Column(
+                header, [model_summary.shapes(specs, most, tight=tight) for specs in cells], "left"
+            )
             for header, cells in (("Input", inputs), ("Output", outputs))
         ]
 

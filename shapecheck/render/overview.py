@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from shapecheck.render import summary
+from shapecheck.render import model_summary
 from shapecheck.report import Report
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ class Overview(NamedTuple):
     conditions: Sequence[str]  # what was run
     caveat: str  # how to read the totals
     is_partial: bool  # the totals are not those of the code as written, run to its end
-    totals: Sequence[summary.Total]
-    remarks: Sequence[summary.Remarks]
-    verdict: summary.Verdict
+    totals: Sequence[model_summary.Total]
+    remarks: Sequence[model_summary.Remarks]
+    verdict: model_summary.Verdict
     models: Sequence[ModelSection] = ()
 
 
@@ -37,12 +37,12 @@ def overview(report: Report | ScriptReport) -> Overview:
     if isinstance(report, Report):
         return Overview(
             report.model,
-            summary.conditions(report),
-            summary.caveat(report),
+            model_summary.conditions(report),
+            model_summary.caveat(report),
             report.repaired or not report.complete,
-            summary.totals(report),
-            summary.remarks(report),
-            summary.verdict(report),
+            model_summary.totals(report),
+            model_summary.remarks(report),
+            model_summary.verdict(report),
         )
     from shapecheck.render import script_summary as script
 

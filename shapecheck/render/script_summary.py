@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator
 from itertools import groupby, starmap
 
-from shapecheck.render import summary, time
+from shapecheck.render import model_summary, time
 from shapecheck.render.diagnostics import location, turn
-from shapecheck.render.summary import Remarks, Total, Verdict
+from shapecheck.render.model_summary import Remarks, Total, Verdict
 from shapecheck.report import units
 from shapecheck.report.script import ScriptModel, ScriptReport, ShortenedLoop
 
@@ -28,7 +28,7 @@ def model_conditions(model: ScriptModel) -> list[str]:
     report = model.report
     said = [report.model] * (report.model != model.name) + [f"{report.mode} mode"]
     if report.inputs:
-        said.append(f"input {summary.tensors(report.inputs)}")
+        said.append(f"input {model_summary.tensors(report.inputs)}")
     trainable = units.parameters(report.trainable_params)
     return [*said, f"{units.parameters(report.params)} parameters, {trainable} trainable"]
 
@@ -48,13 +48,13 @@ def _memory(report: ScriptReport) -> Iterator[Total]:
         yield Total("Peak memory", units.size(0), [f"the script puts nothing on {where}"])
         return
     moment = [
-        summary.peak_place(memory) if memory.peak_phase else "",
+        model_summary.peak_place(memory) if memory.peak_phase else "",
         turn(memory.epoch, memory.step),
     ]
     details = [", ".join(filter(None, [f"on {report.device}", *moment]))]
     if memory.file:
         details.append(f"at {location(memory.file, memory.line)}")
-    yield from summary.peak_totals(memory, details)
+    yield from model_summary.peak_totals(memory, details)
 
 
 def remarks(report: ScriptReport) -> list[Remarks]:
@@ -68,7 +68,7 @@ def remarks(report: ScriptReport) -> list[Remarks]:
         Remarks("Shortened loops", list(map(_loop, report.shortened))),
         Remarks("Torch calls that were not reached, and so not checked", not_reached),
         Remarks("Assumptions", report.assumptions),
-        summary.uncounted(report.uncounted_ops),
+        model_summary.uncounted(report.uncounted_ops),
         Remarks("Not timed", report.time.not_timed if report.time else ()),
     ]
     return [section for section in sections if section.lines]
@@ -82,7 +82,7 @@ def _loop(loop: ShortenedLoop) -> str:
 
 
 def verdict(report: ScriptReport) -> Verdict:
-    style, text = summary.verdict_on(report.findings, report.complete, "script")
+    style, text = model_summary.verdict_on(report.findings, report.complete, "script")
     if style != "ok":
         return Verdict(style, text)
     if not report.models:

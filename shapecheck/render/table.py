@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from shapecheck.render import summary
+from shapecheck.render import model_summary
 from shapecheck.render.diagnostics import render_finding
 from shapecheck.render.grid import grid
 from shapecheck.render.outline import Line, outline
@@ -65,7 +65,7 @@ def _layers(report: Report, depth: int | None, width: int, paint: Paint) -> list
 def _legend(tree: LayerTree, lines: Sequence[Line], shows_saved: bool) -> Iterator[str]:
     if shows_saved:
         yield "Saved: kept for backward"
-    yield from summary.legend(tree, lines)
+    yield from model_summary.legend(tree, lines)
     closed = [line.row for line in lines if not line.is_open and tree.can_open(line.row)]
     if closed:
         level = min(tree.layers[row.members[0]].depth for row in closed)
@@ -83,13 +83,15 @@ def _totals(words: Overview, width: int, paint: Paint) -> Iterator[str]:
     for label, value, details in totals:
         lead = f"{label:<{label_width}}  {paint(value.rjust(value_width), 'bold')}"
         lines = [
-            line for text in details for line in _fill(summary.clauses(text), " ", width - indent)
+            line
+            for text in details
+            for line in _fill(model_summary.clauses(text), " ", width - indent)
         ]
         yield f"{lead}  {lines.pop(0)}" if lines and indent == beside else lead
         yield from (" " * indent + line for line in lines)
 
 
-def _remarks(remarks: summary.Remarks, width: int, paint: Paint) -> Iterator[str]:
+def _remarks(remarks: model_summary.Remarks, width: int, paint: Paint) -> Iterator[str]:
     yield from (paint(line, "bold") for line in _wrap(remarks.title, width))
     for remark in remarks.lines:
         for position, line in enumerate(_wrap(remark, width - 2)):

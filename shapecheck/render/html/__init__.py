@@ -8,10 +8,10 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from shapecheck.render import changes, status, summary
+from shapecheck.render import changes, model_summary, status
 from shapecheck.render.html.boxes import Flow
 from shapecheck.render.html.chart import chart, makeup
-from shapecheck.render.html.findings import finding_card
+from shapecheck.render.html.finding_list import finding_card
 from shapecheck.render.html.layer_table import layer_table
 from shapecheck.render.html.markup import Content, Markup, prose, tag
 from shapecheck.render.html.picture import Picture
@@ -94,15 +94,17 @@ def _heading(level: str, title: str, conditions: Sequence[str]) -> Markup:
     return tag("div", tag(level, title), tag("p", " · ".join(conditions)))
 
 
-def _review(report: Report | ScriptReport) -> Iterator[summary.Remarks]:
+def _review(report: Report | ScriptReport) -> Iterator[model_summary.Remarks]:
     if report.budgets:
-        yield summary.Remarks("Budgets", status.usages(report))
+        yield model_summary.Remarks("Budgets", status.usages(report))
     if not isinstance(report, Report):
         return
     if report.checkpoint and report.checkpoint.loads:
-        yield summary.Remarks("Checkpoint", [f"`{report.checkpoint.file}` loads into this model"])
+        yield model_summary.Remarks(
+            "Checkpoint", [f"`{report.checkpoint.file}` loads into this model"]
+        )
     if report.diff:
-        yield summary.Remarks("Changes since the baseline", changes.lines(report.diff))
+        yield model_summary.Remarks("Changes since the baseline", changes.lines(report.diff))
 
 
 def _flow(report: Report, findings: Sequence[Finding]) -> Flow:
@@ -146,9 +148,9 @@ def _panel(title: str, *content: Content, is_open: bool = True) -> Markup:
     return tag("details.panel", tag("summary", tag("h2", title)), content, open=is_open)
 
 
-def _total(total: summary.Total) -> Markup:
+def _total(total: model_summary.Total) -> Markup:
     details = [
-        tag("dd", [[tag("span", prose(clause)), " "] for clause in summary.clauses(line)])
+        tag("dd", [[tag("span", prose(clause)), " "] for clause in model_summary.clauses(line)])
         for line in total.details
     ]
     style = f"--length:{sum(map(len, total.details))}"  # so that all are about equally tall

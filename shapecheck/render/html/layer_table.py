@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shapecheck.render import summary
+from shapecheck.render import model_summary
 from shapecheck.render.html.markup import Content, Markup, tag
 from shapecheck.render.outline import Line, everything, outline
 from shapecheck.render.tree import LayerTree, Row
@@ -77,7 +77,7 @@ def layer_table(report: Report, tree: LayerTree, *, interactive: bool) -> Markup
     switches = [_switch("exact", "Exact figures and dtypes")]
     if interactive and any(line.row.repeats > 1 for line in lines):
         switches.append(_switch("by-one", "Sort repeats by one block"))
-    legend = tag("p.legend", [tag("span", entry) for entry in summary.legend(tree, lines)])
+    legend = tag("p.legend", [tag("span", entry) for entry in model_summary.legend(tree, lines)])
     return tag("div.table", tag("p.switches", switches), table, legend)
 
 
@@ -91,7 +91,7 @@ def _name(tree: LayerTree, line: Line, is_open: bool, interactive: bool) -> Mark
     label = [tag("b", _breakable(name, ".")), " ", tag("i", kind)]
     if row.repeats > 1:
         label += [" ", tag("span.repeats", f"× {row.repeats}")]
-    label += [tag("span.mark", " ", mark.sign) for mark in summary.signs(tree.marks(row))]
+    label += [tag("span.mark", " ", mark.sign) for mark in model_summary.signs(tree.marks(row))]
     if interactive and tree.can_open(row):
         content = tag("button", label, type="button", aria_expanded=str(is_open).lower())
     else:
@@ -103,8 +103,10 @@ def _shape_cells(tree: LayerTree, row: Row) -> Iterator[Markup]:
     layer = tree.sample(row)
     sides: Sequence[Sequence[TensorSpec]] = (layer.inputs, layer.outputs) if layer else ((), ())
     for side, specs in zip(("input", "output"), sides, strict=True):
-        brief = _whole_shapes(summary.shapes(specs, _MOST_SHAPES))
-        yield tag(f"td.shapes.{side}", _either(brief, summary.tensors(specs, 8)) if specs else None)
+        brief = _whole_shapes(model_summary.shapes(specs, _MOST_SHAPES))
+        yield tag(
+            f"td.shapes.{side}", _either(brief, model_summary.tensors(specs, 8)) if specs else None
+        )
 
 
 def _whole_shapes(text: str) -> Content:

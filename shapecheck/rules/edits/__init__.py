@@ -25,7 +25,7 @@ from shapecheck.rules.edits.layers import (
 )
 from shapecheck.rules.edits.sizes import Size, flattened_size, flattening, resizing, size_of
 from shapecheck.rules.edits.syntax import Syntax, expression_at, spelling, statement_at
-from shapecheck.rules.edits.text import (
+from shapecheck.rules.edits.text_edits import (
     Change,
     appended,
     as_operand,

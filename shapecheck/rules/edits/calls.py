@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from shapecheck.ir.arguments import arguments, position_of
 from shapecheck.ir.graph import Call, Scope, Trace, Value
-from shapecheck.rules.edits import layers, text
+from shapecheck.rules.edits import layers, text_edits
 from shapecheck.rules.edits.definitions import literal, origin
 from shapecheck.rules.edits.syntax import Syntax, expression_at
-from shapecheck.rules.edits.text import Change
+from shapecheck.rules.edits.text_edits import Change
 from shapecheck.rules.findings import Place, scope_of
 
 _OPERATORS = (ast.BinOp, ast.UnaryOp, ast.AugAssign, ast.Subscript, ast.Compare)
@@ -91,7 +91,7 @@ def written_argument(call: Call, name: str) -> Syntax | None:
 
 def before(place: Place, value: Value, suffix: str) -> Change:
     """Apply a suffix, such as ".flatten(1)", to one of the tensors that a place is given."""
-    return text.appended(operand_of(place, value), suffix)
+    return text_edits.appended(operand_of(place, value), suffix)
 
 
 def after(place: Place, suffix: str) -> Change:
@@ -103,7 +103,7 @@ def after(place: Place, suffix: str) -> Change:
             outer and isinstance(outer.module, nn.Sequential) and outer.module[-1] is scope.module
         )
         return after(outer, suffix) if outer and is_last else None
-    return text.appended(expression_of(place), suffix)
+    return text_edits.appended(expression_of(place), suffix)
 
 
 def on_the_way(trace: Trace, reader: Place, value: Value, suffix: str) -> Change:
@@ -122,9 +122,9 @@ def with_argument(call: Call, name: str, setting: str) -> Change:
         return layers.built_with(call.scope, name, setting)
     if given := written_argument(call, name):
         given = origin(given, call.scope.built_at)
-        return None if literal(given) is None else text.replaced(given, setting)
+        return None if literal(given) is None else text_edits.replaced(given, setting)
     code = expression_of(call)
-    return text.with_keyword(code, name, setting) if code and code.callee else None
+    return text_edits.with_keyword(code, name, setting) if code and code.callee else None
 
 
 def calling(call: Call, method: str, given: str | None = None) -> Change:
@@ -133,11 +133,17 @@ def calling(call: Call, method: str, given: str | None = None) -> Change:
     if code is None or not code.callee:
         return None
     if given is None:
-        return text.renamed(code, method)
+        return text_edits.renamed(code, method)
     if _is_method(call, code):
-        return text.together(text.renamed(code, method), text.given_only(code, 0, given))
+        return text_edits.together(
+            text_edits.renamed(code, method), text_edits.given_only(code, 0, given)
+        )
     tensor = operand_of(call, call.inputs[0])
-    return text.replaced(code, f"{text.as_operand(tensor)}.{method}({given})") if tensor else None
+    return (
+        text_edits.replaced(code, f"{text_edits.as_operand(tensor)}.{method}({given})")
+        if tensor
+        else None
+    )
 
 
 def runs_once(trace: Trace, call: Call) -> bool:
@@ -159,14 +165,14 @@ def without(trace: Trace, call: Call) -> Change:
         return None
     match code.parent.node:
         case ast.Assign([target]) if ast.unparse(target) == ast.unparse(tensor.node):
-            return text.removed(code.parent)
+            return text_edits.removed(code.parent)
         case ast.Expr():
-            return text.removed(code.parent)
+            return text_edits.removed(code.parent)
     if _is_method(call, code):  # the tensor's own brackets stay
         line, end = code.child(code.node.func).end
         dot = line, end - len(code.callee) - 1
-        return text.spliced(
+        return text_edits.spliced(
             code, dot if code.line(line)[: dot[1]].strip() else tensor.end, code.end, ""
         )
     is_whole = isinstance(code.parent.node, ast.stmt) and tensor.start[0] == tensor.end[0]
-    return text.replaced(code, tensor.text if is_whole else text.as_operand(tensor))
+    return text_edits.replaced(code, tensor.text if is_whole else text_edits.as_operand(tensor))

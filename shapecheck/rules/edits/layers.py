@@ -9,10 +9,10 @@ from torch import nn
 
 from shapecheck.ir.graph import Scope, Trace
 from shapecheck.rules.building import building_site
-from shapecheck.rules.edits import text
+from shapecheck.rules.edits import text_edits
 from shapecheck.rules.edits.definitions import literal, origin
 from shapecheck.rules.edits.syntax import Syntax, expression_at, spelling
-from shapecheck.rules.edits.text import Change
+from shapecheck.rules.edits.text_edits import Change
 
 _RECURRENT_PARAMETERS = ["input_size", "hidden_size", "num_layers", "bias", "batch_first"]
 
@@ -40,8 +40,8 @@ def built_with(scope: Scope, name: str, setting: str) -> Change:
         if (code := constructor_of(outer)) and building_site(outer) == site:
             if given := constructor_argument(outer, name):
                 given = origin(given, outer.built_at)
-                return None if literal(given) is None else text.replaced(given, setting)
-            return text.with_keyword(code, name, setting)
+                return None if literal(given) is None else text_edits.replaced(given, setting)
+            return text_edits.with_keyword(code, name, setting)
     return None
 
 
@@ -55,8 +55,8 @@ def layer_before(scope: Scope, name: str, arguments: str = "") -> Change:
         return None
     if listing != code:
         append = code.child(code.parent.node.func).text
-        return text.line_before(listing, f"{append}({layer})")
-    return text.line_before(code, f"{layer},") or text.wrapped(code, f"{layer}, ", "")
+        return text_edits.line_before(listing, f"{append}({layer})")
+    return text_edits.line_before(code, f"{layer},") or text_edits.wrapped(code, f"{layer}, ", "")
 
 
 def without_layer(trace: Trace, scope: Scope) -> Change:
@@ -65,14 +65,14 @@ def without_layer(trace: Trace, scope: Scope) -> Change:
     if code is None or scope.parent is None or not is_unconditional(code):
         return None
     if _is_built_once(trace, scope):
-        return text.removed(_listing(code))
+        return text_edits.removed(_listing(code))
     container = constructor_of(scope.parent)
     is_last = scope.parent.steps[-1] is scope and code.is_within(ast.For)
     match container.node.args if container and is_last else None:
         case [ast.Starred(ast.Name() as layers)] if container and _is_built_once(
             trace, scope.parent
         ):
-            return text.appended(container.child(layers), "[:-1]")
+            return text_edits.appended(container.child(layers), "[:-1]")
     return None
 
 

@@ -16,11 +16,11 @@ from shapecheck.ir.families import CONCATS, CONVOLUTIONS, RECURRENT, REGROUPS
 from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.ir.queries import downstream, shape_origin, trail
 from shapecheck.ir.sites import Site
-from shapecheck.rules.edits import calls, text
+from shapecheck.rules.edits import calls, text_edits
 from shapecheck.rules.edits.definitions import literal, names_behind, origin, value_of
 from shapecheck.rules.edits.layers import constructor_argument, constructor_of
 from shapecheck.rules.edits.syntax import FUNCTIONS, Syntax
-from shapecheck.rules.edits.text import Change
+from shapecheck.rules.edits.text_edits import Change
 
 _OPERATORS = {"+": ast.Add, "*": ast.Mult}
 _OUTPUT_SIZES = {
@@ -74,7 +74,7 @@ def flattening(trace: Trace, call: Call, readers: Sequence[Scope] | None = None)
         own = Demand(written, call.scope.built_at, sizes[1], new)
         if any(_names(own) & _names(other) for other in demands):
             return _met([*demands, own])
-    return text.together(calls.calling(call, "flatten", "1"), _met(demands))
+    return text_edits.together(calls.calling(call, "flatten", "1"), _met(demands))
 
 
 def size_of(value: Value, axis: int) -> Size:
@@ -122,7 +122,7 @@ def _met(demands: list[Demand] | None) -> Change:
     if demands is None:
         return None
     changing = set().union(*map(_names, demands))
-    return text.together(*(_changed(demand, changing) for demand in demands))
+    return text_edits.together(*(_changed(demand, changing) for demand in demands))
 
 
 def _changed(demand: Demand, changing: Collection[ast.AST]) -> Change:
@@ -130,9 +130,9 @@ def _changed(demand: Demand, changing: Collection[ast.AST]) -> Change:
     spelled = _spelled(new, code, demand.stack)
     if literal(code) is not None:
         is_named = any(map(str.isalpha, spelled))
-        return text.replaced(code, spelled if is_named else str(new.value))
+        return text_edits.replaced(code, spelled if is_named else str(new.value))
     if _is_arithmetic_on_literals(code):
-        return text.replaced(code, spelled)
+        return text_edits.replaced(code, spelled)
     demand = demand._replace(code=code)
     if change := _term_by_term(demand) or _multiplied(demand):
         return change
@@ -140,7 +140,9 @@ def _changed(demand: Demand, changing: Collection[ast.AST]) -> Change:
         return None  # `2 * width` and then `width` is meant: a step that halves it is missing
     # A bare number would cut the layer off from the name that it was written to follow.
     is_plain = isinstance(code.node, ast.Name | ast.Attribute | ast.BinOp)
-    return text.replaced(code, spelled) if is_plain and any(map(str.isalpha, spelled)) else None
+    return (
+        text_edits.replaced(code, spelled) if is_plain and any(map(str.isalpha, spelled)) else None
+    )
 
 
 def _is_arithmetic_on_literals(code: Syntax) -> bool:
@@ -163,7 +165,7 @@ def _spelled(size: Size, near: Syntax, stack: Sequence[Site]) -> str:
     if not is_in_reach or is_default or written.start > near.start or written.is_within(ast.For):
         return str(size.value)
     is_product = isinstance(written.node, ast.BinOp) and isinstance(written.node.op, ast.Mult)
-    return written.text if is_product else text.as_operand(written)
+    return written.text if is_product else text_edits.as_operand(written)
 
 
 def _terms(code: Syntax, operator: str) -> list[Syntax]:
@@ -199,4 +201,4 @@ def _multiplied(demand: Demand) -> Change:
     is_repeated = demand.new.operator == "+" and set(sizes) == {demand.old}
     if not (is_repeated or (demand.new.operator == "*" and sizes == [2, demand.old])):
         return None
-    return text.replaced(demand.code, f"{len(sizes)} * {text.as_operand(demand.code)}")
+    return text_edits.replaced(demand.code, f"{len(sizes)} * {text_edits.as_operand(demand.code)}")

@@ -15,7 +15,7 @@ from shapecheck.cli.shared_options import CONTEXT, as_typed, shared_options
 from shapecheck.errors import CannotCheckError
 
 if TYPE_CHECKING:
-    from shapecheck.cli.work import Work
+    from shapecheck.cli.jobs import Work
 
 
 @click.command(context_settings={**CONTEXT, "allow_interspersed_args": False})
@@ -69,7 +69,7 @@ def _work(
     **options: object,
 ) -> Work:
     from shapecheck.analysis.pyproject import script_job
-    from shapecheck.cli.work import Selection
+    from shapecheck.cli.jobs import Selection
 
     selection, given = Selection(config, isolated, only), as_typed(options)
     if script is not None:
