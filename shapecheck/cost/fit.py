@@ -111,7 +111,7 @@ class Axis:
         """None if the model fails at that size. `given` is the trace at the plan's own."""
         gc.collect(0)  # the run before; a full pass would go through all of torch's own objects
         plan = self.resized(size)
-        if (len(given.calls) + len(given.kernels)) * size > _MAX_LOOPED_CALLS * self.size:
+        if (len(given.calls) + given.aten_calls) * size > _MAX_LOOPED_CALLS * self.size:
             plan = replace(plan, max_calls=2 * len(given.calls) + _SPARE_CALLS)
         try:
             trace, _ = follow(plan)

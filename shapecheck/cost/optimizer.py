@@ -220,7 +220,7 @@ def measured_footprint(
 ) -> Footprint:
     """Take two steps of the optimizer's own code on meta, and watch the second."""
     state = TraceState(device)
-    allocations = state.allocations
+    allocations, state.keeps_kernels = state.allocations, True
     name = model.__name__ if isinstance(model, type) else type(model).__name__
     session = Session(state, building=True)
     session.copies.saved = saved = SavedState()

@@ -193,7 +193,8 @@ class Trace:
     loss_scope: Scope
     allocations: AllocationLog
     calls: list[Call] = field(default_factory=list)  # forward, then the loss; no failed one
-    kernels: Sequence[Kernel] = ()
+    kernels: Sequence[Kernel] = ()  # kept only if the plan has a card
+    aten_calls: int = 0  # those that were dispatched
     interface: Interface | None = None  # once a model's `forward` has returned
     inputs: list[Value] = field(default_factory=list)
     outputs: Sequence[Value] = ()

@@ -57,6 +57,12 @@ def is_on() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
+def dtype_in_force() -> torch.dtype | None:
+    if torch.is_autocast_enabled("cuda"):
+        return torch.get_autocast_dtype("cuda")
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
 class Autocast:
     """The casts of one run, and the copies of weights that torch would cache."""
 

@@ -42,7 +42,7 @@ class CallCache:
 
     def find(self, call: Call, key: Key) -> CachedCall | None:
         cached = _CACHE.get(key)
-        if self.state.keeps_cached_kernels:
+        if self.state.keeps_kernels:
             return cached if cached and cached.kernels is not None else None
         if cached is None and (cached := scaling.foreseen(call, key, self.allocations)):
             cached_calls.bounded(_CACHE)[key] = cached
@@ -56,7 +56,7 @@ class CallCache:
         if cached := cached_calls.summarised(
             call, result, first, self.allocations, start.tick, self.state.opaque
         ):
-            if self.state.keeps_cached_kernels:
+            if self.state.keeps_kernels:
                 launched = self.state.kernels[start.kernels :]
                 cached = cached._replace(kernels=[k._replace(call=None) for k in launched])
             cached_calls.bounded(_CACHE)[key] = cached
@@ -82,7 +82,7 @@ class CallCache:
             with dispatch_off():
                 result = call.func(*args, **kwargs)
             self.values.record_results(call, result, ())
-        if cached.kernels and (state := self.state).keeps_cached_kernels:
+        if cached.kernels and (state := self.state).keeps_kernels:
             place = state.phase, call, state.label
             state.kernels += [Kernel(*kernel[:-3], *place) for kernel in cached.kernels]
         if scratch:

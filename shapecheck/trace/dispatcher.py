@@ -125,7 +125,8 @@ class Dispatcher(DispatchMode):
 
     def _view(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        self.state.launch(traits.aten_name, _frozen(list(args)), None, op=op)
+        operands = _frozen(list(args)) if self.state.keeps_kernels else ()
+        self.state.launch(traits.aten_name, operands, None, op=op)
         if traits.written:  # it changed a tensor's shape, and perhaps its storage
             self.state.repeatable = False
             self.state.block(result, regrown=True).version += 1
@@ -148,14 +149,14 @@ class Dispatcher(DispatchMode):
     def _compute(self, op: OpOverload, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         state = self.state
         operands = _frozen(list(args))
-        options = tuple([(k, _frozen(v)) for k, v in kwargs.items() if k != "generator"])
+        options = _frozen_options(kwargs) if kwargs else ()
         # The types keep 1, 1.0 and True apart in the cache.
         context = (torch.get_default_dtype(), *map(type, args), *map(type, kwargs.values()))
         known = self._outcome(op, operands, options, context)
         if known.cuda_refusal:
             state.repeatable = False
             require(state.label is CPU, known.cuda_refusal)
-        specs = () if known.result is None else _frozen(known.result)
+        specs = _frozen(known.result) if state.keeps_kernels and known.result is not None else ()
         state.launch(traits.aten_name, operands, specs, known.macs, known.other_flops, op, options)
         if not known.counted:
             state.note_uncounted(op)
@@ -271,6 +272,10 @@ def _frozen(item: Any) -> Any:
     if kind is Tensor or issubclass(kind, Tensor):
         return spec_of(item)
     return None if issubclass(kind, torch._C.Generator) else item
+
+
+def _frozen_options(kwargs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple([(key, _frozen(item)) for key, item in kwargs.items() if key != "generator"])
 
 
 def _fill_of(name: str, args: Any) -> Contents | None:

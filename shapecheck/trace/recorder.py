@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shapecheck._compat import torch_private
-from shapecheck._compat.torch_private import (
-    next_sequence_number,
-)
+from shapecheck._compat.torch_private import dispatch_off, next_sequence_number
 from shapecheck.ir.graph import Call, Scope, Value
 from shapecheck.ir.sites import current_site
 from shapecheck.ir.spec import META, map_leaves
+from shapecheck.trace import autocast
 from shapecheck.trace.cached_calls import Key
 from shapecheck.trace.call_cache import CallCache, may_repeat
 from shapecheck.trace.devices import CPU, label_for, result_label
@@ -25,6 +24,7 @@ from shapecheck.trace.lowering import Lowering
 from shapecheck.trace.plan import MAX_CALLS, CallRepair
 from shapecheck.trace.state import TraceState
 from shapecheck.trace.values import VALUE, ForeignTensorError, Values
+from shapecheck.trace.view_calls import is_view
 
 FAILED_CALL = "_shapecheck_call"  # the attribute that ties an exception to its call
 
@@ -84,7 +84,9 @@ class Recorder(TorchFunctionMode):
         try:
             kwargs = self._place(call, kwargs)
             uses_cache = self.caches_beside_autograd or not self.has_backward
-            if run is None and uses_cache and may_repeat(call, tensors, key, state):
+            if run is None and not state.keeps_kernels and is_view(call):
+                result = self._run_view(call, args, kwargs)
+            elif run is None and uses_cache and may_repeat(call, tensors, key, state):
                 result = self._run_cached(call, (*key, state.device), args, kwargs, tensors)
             else:
                 result = self._run(call, run or self.lowering.run, args, kwargs, tensors)
@@ -124,6 +126,14 @@ class Recorder(TorchFunctionMode):
             state.label = CPU
         return kwargs
 
+    def _run_view(self, call: Call, args: Any, kwargs: Any) -> Any:
+        self.state.repeatable = True
+        call.autocast = autocast.dtype_in_force()
+        with dispatch_off():
+            result = call.func(*args, **kwargs)
+        self.values.record_results(call, result, ())
+        return result
+
     def _run_cached(
         self, call: Call, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
@@ -142,9 +152,7 @@ class Recorder(TorchFunctionMode):
         state = self.state
         macs, other_flops = state.macs, state.other_flops
         state.repeatable, state.opaque = True, False
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                call.autocast = torch.get_autocast_dtype(device)
+        call.autocast = autocast.dtype_in_force()
         result = run(call.func, args, kwargs)
         call.macs, call.other_flops = state.macs - macs, state.other_flops - other_flops
         self.values.record_results(call, result, tensors)

@@ -56,8 +56,8 @@ class TraceState:
         self.guesses, self.uncounted = self.recording.guesses, self.recording.uncounted
         self.phase = "forward"
         self.follows_devices = False  # whether `device` is that of each call's own tensors
-        # Without gradients, a call that is answered from the cache reaches no ATen operator.
-        self.keeps_cached_kernels = False
+        # Only the time on a card needs them, and a long run has millions.
+        self.keeps_kernels = card is not None
         self.evaluator = Evaluator(signed=second_guess)
         self.scale_of_guesses: Callable[[], float] | None = None  # for single floats
         self.aten_calls = self.macs = self.other_flops = 0  # running totals
@@ -129,8 +129,9 @@ class TraceState:
         self.aten_calls += 1
         self.macs += macs
         self.other_flops += other_flops
-        fields = name, op, args, kwargs, result, macs, other_flops
-        self.kernels.append(Kernel(*fields, self.phase, self.blamed, self.label))
+        if self.keeps_kernels:
+            fields = name, op, args, kwargs, result, macs, other_flops
+            self.kernels.append(Kernel(*fields, self.phase, self.blamed, self.label))
 
     def guess(self, kind: str, text: str) -> None:
         call = self.call

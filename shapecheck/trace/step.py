@@ -61,7 +61,6 @@ class _Step:
         self.state = TraceState(
             plan.device, second_guess=plan.second_guess, flipped=plan.flipped, card=plan.card
         )
-        self.state.keeps_cached_kernels = plan.card is not None
         dtypes = AUTOCAST_DTYPES if plan.half_weights else WEIGHT_DTYPES
         self.session = session = Session(self.state, dtype=dtypes.get(plan.precision or ""))
         session.recorder.has_backward = plan.training
@@ -270,7 +269,7 @@ class _Step:
         state, session, trace = self.state, self.session, self.trace
         called = [step for step in self.outside.steps if isinstance(step, Scope)]
         trace.root = called[-1] if called else Scope(trace.model, None, None)
-        trace.kernels = state.kernels
+        trace.kernels, trace.aten_calls = state.kernels, state.aten_calls
         trace.root.parent = None
         trace.made_in_forward = list(session.new_modules.values())
         if self._model_may_have_changed():

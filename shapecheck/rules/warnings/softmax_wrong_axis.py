@@ -79,14 +79,15 @@ def check(context: Context) -> Iterator[Finding]:
             if found and softmax not in blamed_for_mixing(trace, context.plan):
                 yield _finding(context, softmax, found, is_only_use=len(distinct) == 1)
                 break
-    for softmax in one_per_line(calls_in(trace, families.SOFTMAXES | families.LOG_SOFTMAXES)):
+    any_kind = calls_in(trace, families.SOFTMAXES | families.LOG_SOFTMAXES)
+    for softmax in one_per_line(filter(is_users_choice, any_kind)):
         if (classes := _classes_left_out(trace, softmax)) is not None:
             yield from _over_positions(context, softmax, classes)
 
 
 def _classes_left_out(trace: Trace, softmax: Call) -> int | None:
     """The axis of a layer's features, if the softmax after it runs along its positions instead."""
-    if trace.failure or not is_users_choice(softmax):
+    if trace.failure:
         return None
     scores = softmax.inputs[0]
     layout = axes_of(trace).layouts.get(scores, ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from shapecheck.ir.spec import require
@@ -35,3 +36,13 @@ def _deep_copy(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     with recorder:
         memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return memo[id(tensor)]
+
+
+@handles(F.dropout)
+def _dropout(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    """In eval mode it returns its operand, which leaves nothing to record."""
+    p = kwargs.get("p")
+    is_off = kwargs.get("training") is False and type(p) is float and 0 <= p <= 1
+    if is_off and hasattr(args[0], VALUE) and not recorder.repairs:
+        return args[0]
+    return recorder.record(func, args, kwargs)

@@ -90,6 +90,8 @@ def _legacy_type(kind: Any) -> tuple[Any, torch.dtype, None]:
 
 @handles(Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type, Tensor.type_as)
 def _convert(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    if func is Tensor.to and len(args) == 2 and type(args[1]) is torch.dtype and not kwargs:
+        return recorder.record(func, args[:1], {"dtype": args[1]})
     (tensor,) = recorder.values.adopt((args[0],))
     old = label_of(tensor)
     if func is Tensor.type and len(args) == 1 and not kwargs:

@@ -137,7 +137,8 @@ class SavedState:
             self._on_code(function.__code__)
             names = names_in(function.__code__)
             self._globals(namespace, None if "globals" in names else names)
-            self._save(places.Fields(function, _DEFAULTS), LIBRARY_DEPTH)
+            if not ATOMS.issuperset(map(type, function.__defaults__ or ())) or owner is USER:
+                self._save(places.Fields(function, _DEFAULTS), LIBRARY_DEPTH)
             self._reach([vars(function), function.__kwdefaults__, *cells], LIBRARY_DEPTH)
             if owner is USER:  # it may import them itself
                 self._reach(filter(None, map(sys.modules.get, names)), depth)
