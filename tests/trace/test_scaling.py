@@ -60,7 +60,7 @@ def test_a_size_never_seen_gives_what_the_long_way_gives(name, sizes, dtype, dev
     call, larger = CALLS[name], [size if size == 1 else size + 9 for size in sizes]
     report(call, larger, dtype, device)
     quick = report(call, sizes, dtype, device)
-    with patch.object(recorder, "may_repeat", return_value=False):
+    with patch.object(recorder, "may_repeat", lambda *args: False):  # a mock would keep tensors
         assert quick.to_dict() == report(call, sizes, dtype, device).to_dict()
     runs = quick.complete and not quick.repaired
     assert (quick.to_dict()["outputs"] if runs else []) == real_outputs(call, sizes, dtype)
