@@ -238,13 +238,13 @@ def _backward_of(forward: Forward, recording: Recording) -> tuple[list[Kernel], 
     own = range(forward.start.calls, forward.end.calls)
     shapes = {weight.tensor.shape for weight in forward.model.leaves}
     for event in recording.events[forward.end.events :]:
-        if isinstance(event, Backward):
+        born = recording.allocations.blocks_born(event.start.tick, event.end.tick)
+        if isinstance(event, Backward) and any(b.call and b.call.index in own for b in born):
             kernels = [
                 kernel
                 for kernel in recording.kernels[event.start.kernels : event.end.kernels]
                 if kernel.call and kernel.call.index in own
                 if not (kernel.name in ("add_", "detach") and kernel.args[0].shape in shapes)
             ]
-            if kernels:
-                return kernels, event.reached
+            return kernels, event.reached
     return [], frozenset()

@@ -67,7 +67,6 @@ class DryRunSession(ScriptSession):
         self.world_size: int | None = None  # while there is a process group
         self.loss_is_scaled = False
         self.before_model_call: Callable[[], None] = lambda: None
-        self.state.keeps_cached_kernels = card is not None
         self.recorder.max_calls = MAX_CALLS
         self.recorder.scope = _outer_scope()
         self._thread: int | None = None

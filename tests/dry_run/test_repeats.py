@@ -48,6 +48,12 @@ def test_the_peak_and_the_time_are_the_same(tmp_path, monkeypatch):
     assert quick.time.samples_per_s == pytest.approx(whole.time.samples_per_s, rel=0.03)
 
 
+def test_training_is_repeated_without_a_card_too(tmp_path):
+    assert has_repeats(
+        run_deep(tmp_path, "for i in range(10_000):\n    step(x, y)\n    i == 5000\n")
+    )
+
+
 @pytest.mark.parametrize(
     ("extra", "after"),
     [
