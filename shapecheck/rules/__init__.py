@@ -1,7 +1,8 @@
 """Find a model's mistakes. Each rule is one file in `errors`, `warnings` or `notes`.
 
 An error rule has `diagnose(crash)`, which yields the explanations that it has for a failure, each
-perhaps with a repair. The others have `check(context)`, which yields findings.
+perhaps with a repair. The others have `check(context)`, which yields findings. A rule about whole
+scripts has `diagnose_script` or `check_script` instead.
 """
 
 from __future__ import annotations
