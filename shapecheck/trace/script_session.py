@@ -83,6 +83,8 @@ def _parameter_on_meta(
 
 @_PATCHES.replaces("torch._utils:_get_obj_state")
 def _state_to_pickle(session: ScriptSession, state_of: Callable[[Any], Any], tensor: Any) -> Any:
+    if type(tensor) is Tensor and session.values.is_traced(tensor):
+        return {"is_traced": True}  # with no state, torch would write out its storage unasked
     state = state_of(tensor)
     return {k: v for k, v in state.items() if k != VALUE} if isinstance(state, dict) else state
 

@@ -65,6 +65,18 @@ def test_what_it_saves_can_be_loaded_and_stays_off_the_disk(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
+def test_a_checkpoint_holds_no_weights(tmp_path):
+    code = """
+        model = nn.Sequential(nn.Linear(8, 2**20), nn.Linear(2**20, 1)).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        step(x.cuda(), y.cuda())
+        parts = [model, model.state_dict(), optimizer.state_dict(), model[0].weight.grad]
+        torch.save(parts + [model[0].weight.data, model(x.cuda()).expand(32, 2**20) * 2], "a.pt")
+        assert os.path.getsize("a.pt") < 10**5
+        """
+    assert run(tmp_path, code).complete
+
+
 def test_loggers_need_not_be_installed(tmp_path):
     code = """
         import mlflow, wandb
