@@ -48,6 +48,7 @@ CARD = find_card(MEASURED)
 PRIOR = np.log(Constants(latency_us=2.5, traffic=1.1, cycles=0.2, arithmetic=1.1))
 FIRMNESS = np.array(Constants(latency_us=0.03, traffic=0.15, cycles=0.001, arithmetic=0.15))
 LEAST = np.log(Constants(latency_us=0.5, traffic=1, cycles=1e-4, arithmetic=1))
+MOST = np.log(1000)
 HOST_FIRMNESS = 0.03
 
 KEYWORDS = {torch.dtype: "dtype", torch.memory_format: "memory_format"}
@@ -142,7 +143,7 @@ class KernelFit:
             scales = sparse.diags(weights / np.sqrt(1 + 4 * errors**2))
             return sparse.vstack([scales @ slopes, sparse.diags(firmness)])
 
-        best = least_squares(residuals, prior, jacobian, (least, np.inf), x_scale="jac", ftol=1e-5)
+        best = least_squares(residuals, prior, jacobian, (least, MOST), x_scale="jac", ftol=1e-5)
         rows = np.exp(best.x).reshape(-1, 4)
         return {
             kind: Constants(*map(rounded, row)) for kind, row in zip(self.kinds, rows, strict=True)

@@ -105,13 +105,10 @@ def _in_4_bits(layer: Any, device: Any, dtype: torch.dtype) -> Any:
     )
 
 
-def _read_in_place(packed: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
-    """A weight of this shape that takes no memory of its own."""
-    return packed[:1, :1].to(dtype).expand(shape)
-
-
-def _unpacked(packed: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
-    return packed.as_strided(shape, (0, 0)).to(dtype, copy=True)
+def _weight(packed: Tensor, shape: Any, dtype: torch.dtype, unpacked: bool = True) -> Tensor:
+    """A weight read from `packed`. Unless it is `unpacked`, it takes no memory of its own."""
+    stored = shape if unpacked else (1, 1)
+    return packed.as_strided(stored, (0, 0)).to(dtype, copy=True).expand(shape)
 
 
 class _FourBitLinear(torch.autograd.Function):
@@ -120,12 +117,12 @@ class _FourBitLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, state: Any) -> Tensor:
         ctx.packed, ctx.state = packed, state
-        read = _unpacked if prod(x.shape[:-1]) > _FUSED_ROWS else _read_in_place
-        return F.linear(x, read(packed, state.shape, x.dtype))
+        rows = prod(x.shape[:-1])
+        return F.linear(x, _weight(packed, state.shape, x.dtype, unpacked=rows > _FUSED_ROWS))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        weight = _unpacked(ctx.packed, ctx.state.shape, ctx.state.dtype)
+        weight = _weight(ctx.packed, ctx.state.shape, ctx.state.dtype)
         return gradient @ weight.to(gradient.dtype), None, None
 
 
@@ -136,7 +133,7 @@ class _EightBitLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
         ctx.rows, ctx.x = rows, x  # bitsandbytes holds the input for as long as the graph lives
         quantized = x.to(torch.int8)
-        sums = F.linear(x, _read_in_place(rows, rows.shape, x.dtype)).to(torch.int32)
+        sums = F.linear(x, _weight(rows, rows.shape, x.dtype, unpacked=False)).to(torch.int32)
         del quantized
         return sums.to(x.dtype)
 

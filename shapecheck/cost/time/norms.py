@@ -150,4 +150,7 @@ def _resize(op: Operation) -> Iterator[Work]:
     corners = 1 if "nearest" in op.name else 2 ** (x.ndim - 2)
     # Backward adds each gradient to its corners one at a time; forward reads them in pairs.
     items = 2 * corners * x.numel if "backward" in op.name else ceil(corners / 2) * output.numel
+    if corners > 1 and "upsample" in op.name and "backward" not in op.name and _is_planar(output):
+        blocks = ceil(prod(output.shape[2:]) / 1024) or 1  # a thread takes a pixel of every plane
+        items *= ceil(op.card.sm_count / blocks)
     yield Work("resize", touched(x, output), items)
