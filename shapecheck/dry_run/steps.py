@@ -57,7 +57,9 @@ def distinct_steps(history: History) -> list[Step]:
 def step_of(history: History, forward: Forward) -> Step:
     """A teacher's call leads to a backward too, but with no gradient."""
     learns = any(call.grad_enabled for call in history.calls_of(forward))
-    return Step(forward, history.backward_after(forward) if learns else None)
+    if not learns:
+        return Step(forward, None)
+    return Step(forward, history.backward_through(forward) or history.backward_after(forward))
 
 
 def _input_size(step: Step) -> int:

@@ -183,6 +183,11 @@ def test_sound_training_has_no_warning(tmp_path, name):
     assert report.complete and problems(report) == []
 
 
+def test_each_players_table_is_of_its_own_backward(tmp_path):
+    models = run(tmp_path, SOUND["two players"]).models
+    assert models[0].report.layers[0].total_saved_bytes > 0
+
+
 @pytest.mark.parametrize("rule", SLIPS)
 def test_a_slip_is_found_at_its_line(tmp_path, rule):
     ((found, source),) = problems(run(tmp_path, SLIPS[rule]))

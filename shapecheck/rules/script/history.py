@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -83,6 +83,13 @@ class History:
     @cached_property
     def _needed(self) -> dict[Value, Backward]:
         """For each value that some loss depends on, the first backward from such a loss."""
+        return self._first_backwards(lambda value: True)
+
+    @cached_property
+    def _differentiated(self) -> dict[Value, Backward]:
+        return self._first_backwards(lambda value: value.requires_grad)
+
+    def _first_backwards(self, passes: Callable[[Value], bool]) -> dict[Value, Backward]:
         needed: dict[Value, Backward] = {}
         for backward in reversed(self.of_kind(Backward)):
             needed.update(dict.fromkeys(backward.objectives, backward))
@@ -90,7 +97,7 @@ class History:
             users = [needed[value] for value in call.outputs if value in needed]
             if users:
                 first = min(users, key=_order)
-                for value in call.inputs:
+                for value in filter(passes, call.inputs) if any(map(passes, call.outputs)) else ():
                     if value.weight is None and _order(needed.get(value, first)) >= _order(first):
                         needed[value] = first
         return needed
@@ -101,6 +108,11 @@ class History:
 
     def backward_after(self, forward: Forward) -> Backward | None:
         return self.backward_from(forward.scope.outputs)
+
+    def backward_through(self, forward: Forward) -> Backward | None:
+        """The first that gives its outputs a gradient; a GAN's critic uses them first, detached."""
+        backwards = filter(None, map(self._differentiated.get, forward.scope.outputs))
+        return min(backwards, key=_order, default=None)
 
     @cached_property
     def fates(self) -> dict[Backward, Fate]:
