@@ -35,6 +35,7 @@ try:
     unpack_sequences = _C._VariableFunctions._pad_packed_sequence
     rebuild_meta_tensor = torch._utils._rebuild_meta_tensor_no_storage
     rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    assertion = torch._assert
     to_copy = torch.ops.aten._to_copy.default
     parse_to = _C._nn._parse_to  # gives the device, dtype, `non_blocking` and memory format
     factories = torch.utils._device._device_constructors

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dis
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from inspect import CO_OPTIMIZED
 from itertools import islice
 from pathlib import Path, PurePath
@@ -69,10 +70,14 @@ class Site(NamedTuple):
         return f"{PurePath(self.file).name}:{self.line}"
 
 
+# A named tuple's own constructor is Python code, and a site is made for every call.
+_site: Callable[[tuple[CodeType, int]], Site] = partial(tuple.__new__, Site)
+
+
 def _site_of(frame: FrameType) -> Site:
     """In a function that has run often, Python 3.11 calls `bool` or `abs` an instruction early."""
     code, offset = frame.f_code, frame.f_lasti
-    return Site(code, offset + _BYTES_TO_CALL if code.co_code[offset] == _PRECALL else offset)
+    return _site((code, offset + _BYTES_TO_CALL if code.co_code[offset] == _PRECALL else offset))
 
 
 def current_site(frame: FrameType | None) -> Site | None:

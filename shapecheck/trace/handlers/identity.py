@@ -1,4 +1,4 @@
-"""Functions that depend on which tensor object or storage they are given."""
+"""Functions that depend on which tensor object or storage they are given, or that do nothing."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from shapecheck._compat import torch_private
 from shapecheck.ir.spec import require
 from shapecheck.trace.handlers.registry import handles, properties
 from shapecheck.trace.recorder import Recorder
@@ -46,3 +47,8 @@ def _dropout(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     if is_off and hasattr(args[0], VALUE) and not recorder.repairs:
         return args[0]
     return recorder.record(func, args, kwargs)
+
+
+@handles(torch_private.assertion)
+def _assertion(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    return None if args and args[0] is True else recorder.record(func, args, kwargs)
