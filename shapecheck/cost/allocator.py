@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -24,38 +24,55 @@ class Request(NamedTuple):
     per_sample: bool = False  # whether it grows with the input
 
 
-def reserved(requests: Sequence[Request], capacity: int, turns: int = 1) -> int:
-    """The room that so many turns of these requests need, if the allocator starts with `capacity`.
+class Schedule:
+    """Requests, in the order in which they are made and freed."""
 
-    That is `capacity` itself unless a real run would be out of memory; there the room is enlarged.
-    """
-    large = [request for request in requests if request.size > _SMALL]
-    events = [(request.born, True, index) for index, request in enumerate(large)]
-    events += [(r.died, False, index) for index, r in enumerate(large) if r.died is not None]
-    events.sort()
-    small = _small_pool_size([request for request in requests if request.size <= _SMALL])
-    pool = _LargePool(capacity - small)
-    held: dict[int, _Span] = {}
-    for _ in range(turns):
-        for _, is_birth, index in events:
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        events = [(r.died, False, at) for at, r in enumerate(requests) if r.died is not None]
+        events += [(request.born, True, at) for at, request in enumerate(requests)]
+        self._events = sorted(events)
+
+    def reserved(self, capacity: int, turns: int = 1, scale: float = 1) -> int:
+        """The room that so many turns need, if the allocator starts with `capacity`.
+
+        That is `capacity` itself unless a real run would be out of memory; there the room is
+        enlarged. Requests that grow with the input are taken `scale` times as large.
+        """
+        return max(self._rooms(capacity, turns, scale))
+
+    def fits(self, capacity: int, turns: int = 1, scale: float = 1) -> bool:
+        """Whether `reserved` stays within the capacity. It stops where a real run would."""
+        return all(room <= capacity for room in self._rooms(capacity, turns, scale))
+
+    def _rooms(self, capacity: int, turns: int, scale: float) -> Iterator[int]:
+        """The room at first, and each time that it is enlarged."""
+        requests = self._requests
+        sizes = [round(r.size * scale) if r.per_sample else r.size for r in requests]
+        small = self._small_pool_size(sizes)
+        pool = _LargePool(room := max(capacity - small, 0))
+        yield room + small
+        large = [event for event in self._events if sizes[event[2]] > _SMALL]
+        held: dict[int, _Span] = {}
+        for _, is_birth, at in large * turns:
             if not is_birth:
-                if span := held.pop(index, None):
+                if span := held.pop(at, None):
                     pool.give_back(*span)
-            elif index not in held and (span := pool.take(large[index])):
-                held[index] = span
-    return max(pool.capacity, 0) + small
+            elif at not in held and (span := pool.take(sizes[at], requests[at].optional)):
+                held[at] = span
+                if pool.capacity > room:
+                    yield (room := pool.capacity) + small
 
-
-def _small_pool_size(requests: Sequence[Request]) -> int:
-    """Small blocks have segments of their own, and pack too well to be worth following."""
-    kept = sum(request.size for request in requests if request.died is None)
-    changes: dict[int, int] = {}
-    for size, born, died, _, _ in requests:
-        if died is not None:
-            changes[born] = changes.get(born, 0) + size
-            changes[died] = changes.get(died, 0) - size
-    peak = max(accumulate(map(changes.__getitem__, sorted(changes)), initial=kept))
-    return peak + -peak % _SMALL_SEGMENT
+    def _small_pool_size(self, sizes: Sequence[int]) -> int:
+        """Small blocks have segments of their own, and pack too well to be worth following."""
+        small = [size if size <= _SMALL else 0 for size in sizes]
+        kept = [at for at, request in enumerate(self._requests) if request.died is None]
+        level = sum(map(small.__getitem__, kept))
+        for at in kept:  # in later turns they are there from the start
+            small[at] = 0
+        changes = [small[at] if is_birth else -small[at] for _, is_birth, at in self._events]
+        peak = max(accumulate(changes, initial=level))
+        return peak + -peak % _SMALL_SEGMENT
 
 
 class _LargePool:
@@ -70,17 +87,16 @@ class _LargePool:
         self._start_to: dict[int, int] = {}
         self._lowest_address = 0
 
-    def take(self, request: Request) -> _Span | None:
-        size = request.size
+    def take(self, size: int, optional: bool) -> _Span | None:
         position = bisect_left(self._free, (size,))
         if position < len(self._free):
-            available, start = self._free[position]
-            self._unlist(start, available)
+            available, start = self._free.pop(position)
+            del self._size_from[start], self._start_to[start + available]
         else:
             available = _MEDIUM_SEGMENT if size < _MEDIUM else size + -size % _SMALL_SEGMENT
             if self._reserved + available > self.capacity:
                 self._release_unused_segments()
-                if request.optional and self._reserved + available > self.capacity:
+                if optional and self._reserved + available > self.capacity:
                     return None
             start = self._new_segment(available)
         if available - size <= _SMALL:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from shapecheck.cost.allocator import MIB, Request, reserved
+from shapecheck.cost.allocator import MIB, Request, Schedule
 from shapecheck.ir.families import CONVOLUTIONS, RECURRENT
 from shapecheck.ir.graph import Call
 from shapecheck.ir.storage import Block
@@ -85,7 +85,7 @@ class Workload:
         """What a card needs beyond the peak, in agreement with `fits(limit)` if that is given."""
         if not self.on_cuda or not self.peak:
             return {}
-        room = self._room(self.requests, self.peak, self.peak, 1 + self.repeats)
+        room = self._room(self.peak, self._turns(roughly=True))
         needed = room + self._margin(self.peak) + CONTEXT
         if limit is not None:
             short = self._shortfall(limit)
@@ -97,7 +97,13 @@ class Workload:
 
         `roughly` takes a third of the time or less, and may be too hopeful.
         """
-        return self._shortfall(limit, scale, roughly) <= 0
+        peak = self.peak_at(scale)
+        if (excess := self._plain_excess(limit, peak)) is not None:
+            return excess <= 0
+        rooms = self._rooms_to_try(limit, peak, roughly)
+        if self.sharded:
+            return _when_sharded(peak) <= min(rooms)
+        return all(self._schedule.fits(room, self._turns(roughly), scale) for room in rooms)
 
     def room_in(self, limit: int) -> int:
         """The highest peak that could fit in a device of that size."""
@@ -116,24 +122,36 @@ class Workload:
         """The most that is allocated at once, of what grows with the input."""
         return self._possible_peaks[0][0]
 
-    def _shortfall(self, limit: int, scale: float = 1, roughly: bool = False) -> int:
-        peak = self.peak_at(scale)
+    def _shortfall(self, limit: int) -> int:
+        if (excess := self._plain_excess(limit, self.peak)) is not None:
+            return excess
+        rooms = self._rooms_to_try(limit, self.peak, roughly=False)
+        return next(filter(None, (self._room(room, self._turns()) - room for room in rooms)), 0)
+
+    def _plain_excess(self, limit: int, peak: int) -> int | None:
+        """By how much a peak passes the limit; None if it takes the allocator to tell."""
         if not self.on_cuda:
             return peak - limit
-        room, margin = limit - CONTEXT, self._margin(peak)
-        least = peak if self._has_optional else peak + margin
-        if least > room or _AMPLE * peak + 64 * MIB < room:
-            return least - room
-        requests = self.requests if scale == 1 else [*_scaled(self.requests, scale)]
-        turns = (2 if roughly else _STEADY_TURNS) if self.repeats else 1
-        # More room can do harm: cached segments stay, and long-lived blocks then split them.
-        rooms = [room - margin] if roughly else [room - margin, room]
-        return next(filter(None, (self._room(requests, peak, r, turns) - r for r in rooms)), 0)
+        room = limit - CONTEXT
+        least = peak if self._has_optional else peak + self._margin(peak)
+        return least - room if least > room or _AMPLE * peak + 64 * MIB < room else None
 
-    def _room(self, requests: Sequence[Request], peak: int, capacity: int, turns: int) -> int:
-        if self.sharded:  # each of FSDP's streams has segments of its own
-            return max(capacity, peak + int(_UNSIMULATED_SHARE * peak))
-        return reserved(requests, capacity, turns)
+    def _rooms_to_try(self, limit: int, peak: int, roughly: bool) -> list[int]:
+        """More room can do harm: cached segments stay, and long-lived blocks then split them."""
+        room = limit - CONTEXT
+        return [room - self._margin(peak)] if roughly else [room - self._margin(peak), room]
+
+    def _turns(self, roughly: bool = False) -> int:
+        return (2 if roughly else _STEADY_TURNS) if self.repeats else 1
+
+    def _room(self, capacity: int, turns: int) -> int:
+        if self.sharded:
+            return max(capacity, _when_sharded(self.peak))
+        return self._schedule.reserved(capacity, turns)
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self.requests)
 
     def _margin(self, peak: int) -> int:
         return int(_MARGIN * max(peak - self._kept, 0))
@@ -164,7 +182,6 @@ class Workload:
         return front
 
 
-def _scaled(requests: Iterable[Request], scale: float) -> Iterator[Request]:
-    for request in requests:
-        size, born, died, optional, per_sample = request
-        yield Request(round(size * scale), born, died, optional, True) if per_sample else request
+def _when_sharded(peak: int) -> int:
+    """The room for a peak under FSDP, each of whose streams has segments of its own."""
+    return peak + int(_UNSIMULATED_SHARE * peak)

@@ -5,12 +5,12 @@ from itertools import accumulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shapecheck.cost.allocator import MIB, Request, reserved
+from shapecheck.cost.allocator import MIB, Request, Schedule
 
 
 def room(*requests, capacity=0, turns=1):
     scaled = [Request(int(size * MIB), *rest) for size, *rest in requests]
-    return reserved(scaled, capacity * MIB, turns) / MIB
+    return Schedule(scaled).reserved(capacity * MIB, turns) / MIB
 
 
 def test_each_size_of_block_has_its_size_of_segment():
@@ -48,4 +48,11 @@ def test_the_room_holds_the_peak(sizes_and_lives):
     ]
     changes = sorted([(r.born, r.size) for r in requests] + [(r.died, -r.size) for r in requests])
     peak = max(accumulate(change for _, change in changes))
-    assert peak <= reserved(requests, 0, 2) <= 2 * sum(r.size + 20 * MIB for r in requests)
+    assert peak <= Schedule(requests).reserved(0, 2) <= 2 * sum(r.size + 20 * MIB for r in requests)
+
+
+def test_fits_agrees_with_the_room_that_is_reserved():
+    schedule = Schedule([Request(30 * MIB, 0, 2, per_sample=True), Request(50 * MIB, 1, None)])
+    assert schedule.reserved(0, scale=2) == 110 * MIB
+    assert schedule.fits(110 * MIB, scale=2)
+    assert not schedule.fits(109 * MIB, scale=2)
