@@ -40,6 +40,10 @@ def language_model(kind, **settings):
     return lambda: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
+def decoder(layers):
+    return Case(language_model("llama", num_hidden_layers=layers), (512,), torch.int64)
+
+
 def encoder(kind):
     return lambda: AutoModel.from_config(AutoConfig.for_model(kind))
 
@@ -70,6 +74,7 @@ TUNED_ON = {
     "ViT-B/16": Case(from_torchvision("vit_b_16"), IMAGE),
     "LSTM, 200 steps": Case(lambda: nn.LSTM(128, 256, 2, batch_first=True), (200, 128)),
     "BERT-base": Case(encoder("bert"), (128,), torch.int64),
+    "Gemma 2 2B": Case(language_model("gemma2"), (1024,), torch.int64),
     "Mixtral 8x7B": Case(language_model("mixtral"), (1024,), torch.int64),
     "Llama 70B": Case(language_model("llama", **LLAMA_70B), (4096,), torch.int64),
 }
@@ -82,8 +87,13 @@ HELD_OUT = {
     "BEiT-B/16": Case(partial(timm.create_model, "beit_base_patch16_224"), IMAGE),
     "PVTv2-B2": Case(partial(timm.create_model, "pvt_v2_b2"), IMAGE),
     "DistilBERT": Case(encoder("distilbert"), (256,), torch.int64),
-    "Gemma 2 2B": Case(language_model("gemma2"), (1024,), torch.int64),
     "OLMoE": Case(language_model("olmoe"), (1024,), torch.int64),
+}
+# Of these, only the Swin has been profiled.
+TIMM = {
+    name: Case(partial(timm.create_model, name), IMAGE)
+    for name in """swin_tiny_patch4_window7_224 caformer_s18 davit_tiny ghostnet_100
+    poolformer_s24 res2net50_26w_4s xcit_tiny_12_p16_224""".split()
 }
 # The worst known case: torch's own meta kernels are quick C++ for all that these call.
 HARDEST = {

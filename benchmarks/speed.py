@@ -1,15 +1,17 @@
 """Time shapecheck against its peers, all in one run, and print the ratios as Markdown.
 
     pip install ultralytics-thop torchinfo fvcore torchlens timm torchvision transformers
-    python benchmarks/speed.py [eval] [hardest] [train] [cold] [scaling] [rest] [real]
+    python benchmarks/speed.py [eval] [hardest] [timm] [train] [cold] [scaling] [rest] [real]
 
 Peers get their fastest setting: a model and a batch that are already on meta. Each round has
-a batch size that the process has not seen. Each figure is a median.
+a batch size that the process has not seen. Each figure is a median of CPU times, which other
+work on the machine disturbs less than it does the clock.
 """
 
 import compileall
 import gc
 import itertools
+import resource
 import shutil
 import statistics
 import subprocess
@@ -23,7 +25,7 @@ from pathlib import Path
 import thop
 import torch
 import torchinfo
-from models import HARDEST, HELD_OUT, TUNED_ON, deep_perceptron
+from models import HARDEST, HELD_OUT, TIMM, TUNED_ON, decoder, deep_perceptron
 from tabulate import tabulate
 from torch import nn
 from torch.distributed._tools.mem_tracker import MemTracker
@@ -36,9 +38,16 @@ from shapecheck.report import Outcome
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MAX_ROUNDS, MIN_ROUNDS = 41, 3
-SECONDS_EACH = 3  # once a contender has had its fewest rounds and this long, it stops
+SECONDS_EACH = 0.5  # once a contender has had its fewest rounds and this long, it stops
 REAL = ("MLP, 3 layers", "ResNet-50", "ViT-B/16")
+TRAINED = (*REAL, "BERT-base", "DistilBERT")  # the peers take minutes over a large decoder
 unseen_sizes = itertools.count(17)
+
+
+def cpu_seconds():
+    """Those of this process, and of its children that have ended."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def milliseconds(contenders, seconds=SECONDS_EACH):
@@ -50,7 +59,7 @@ def milliseconds(contenders, seconds=SECONDS_EACH):
             break
         for name in waiting:
             gc.collect(0)
-            start = time.perf_counter()
+            start = cpu_seconds()
             try:
                 contenders[name](size)
             except Exception:
@@ -58,7 +67,7 @@ def milliseconds(contenders, seconds=SECONDS_EACH):
                     raise
                 times[name] = None
             else:
-                times[name].append(time.perf_counter() - start)
+                times[name].append(cpu_seconds() - start)
     return {name: taken and 1000 * statistics.median(taken[1:]) for name, taken in times.items()}
 
 
@@ -126,7 +135,7 @@ def real_contenders(case):
     }
 
 
-def against_peers(contenders_for, cases=TUNED_ON | HELD_OUT):
+def against_peers(contenders_for, cases):
     rows, ratios = [], []
     for name, case in cases.items():
         times = milliseconds(contenders_for(case))
@@ -157,12 +166,15 @@ def cold():
     times = milliseconds(
         {
             "shapecheck": command("-m", "shapecheck", "cnn.py:Net", "--input", "32,3,32,32"),
+            "the same, for a script's model": command(
+                "-m", "shapecheck", "train.py:model", "--input", "32,3,32,32"
+            ),
             "a FlopCounterMode script": command("-c", FLOP_SCRIPT),
             "import torch": command("-c", "import torch"),
             "--help": command("-m", "shapecheck", "--help"),
             "--explain": command("-m", "shapecheck", "--explain", "missing-flatten"),
         },
-        seconds=20,
+        seconds=5,
     )
     rows = [[name, taken, taken / times["shapecheck"]] for name, taken in times.items()]
     show(rows, ["From a cold start", "ms", "Times our command"])
@@ -219,31 +231,33 @@ def test_budget(model_budget, width):
 def other_work(case):
     model = on_meta(case)
     named = ",".join(map(str, ("B", *case.sample))) + f":{case.dtype}"
-    limit = shapecheck.analyze(model, case.batch(100)).memory.peak
+    limit = shapecheck.analyze(model, case.batch(100)).memory.required
     outcomes = [Outcome("model", shapecheck.analyze(model, case.batch(1)))]
     return {
         "a training step": lambda size: shapecheck.analyze(model, case.batch(size)),
         "built from its class": lambda size: shapecheck.analyze(case.build, case.batch(size)),
         "with --fit": lambda size: shapecheck.analyze(model, case.batch(2), fit=limit + size),
         "with a named batch": lambda size: shapecheck.analyze(model, named, dim={"B": size}),
+        "with --gpu": lambda _: shapecheck.analyze(model, case.batch(1), gpu="h200"),
         **{f"render as {form}": lambda _, form=form: render(outcomes, form) for form in FORMATS},
     }
 
 
 def rest():
     rows = {}
-    for name in ("MLP, 3 layers", "ResNet-50", "Llama 70B"):
-        for job, taken in milliseconds(other_work(TUNED_ON[name]), seconds=0.5).items():
+    cases = named(["MLP, 3 layers", "ResNet-50"]) | {"decoder, 48 layers": decoder(48)}
+    for case in cases.values():
+        for job, taken in milliseconds(other_work(case), seconds=0.2).items():
             rows.setdefault(job, []).append(taken)
-    show([[job, *taken] for job, taken in rows.items()], ["ms", "MLP", "ResNet-50", "Llama 70B"])
+    show([[job, *taken] for job, taken in rows.items()], ["ms", *cases])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_budgets.py").write_text(BUDGET_TESTS)
-        start = time.perf_counter()
+        start = cpu_seconds()
         subprocess.run(
             [sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, check=True
         )
-        print(f"50 budget tests in one pytest run: {time.perf_counter() - start:.1f} s")
-    print(f"From a save to its report, with --watch: {watching():.0f} ms", end="\n\n")
+        print(f"50 budget tests in one pytest run: {cpu_seconds() - start:.1f} s")
+    print(f"From a save to its report, with --watch: {watching():.0f} ms by the clock", end="\n\n")
 
 
 def watching():
@@ -276,14 +290,19 @@ def show(rows, headers):
     print(tabulate(rows, headers, "github", disable_numparse=True), end="\n\n", flush=True)
 
 
+def named(names):
+    return {name: (TUNED_ON | HELD_OUT)[name] for name in names}
+
+
 PARTS = {
-    "eval": lambda: against_peers(eval_contenders),
+    "eval": lambda: against_peers(eval_contenders, TUNED_ON | HELD_OUT),
     "hardest": lambda: against_peers(eval_contenders, HARDEST),
-    "train": lambda: against_peers(train_contenders),
+    "timm": lambda: against_peers(eval_contenders, TIMM),
+    "train": lambda: against_peers(train_contenders, named(TRAINED)),
     "cold": cold,
     "scaling": scaling,
     "rest": rest,
-    "real": lambda: against_peers(real_contenders, {name: TUNED_ON[name] for name in REAL}),
+    "real": lambda: against_peers(real_contenders, named(REAL)),
 }
 
 if __name__ == "__main__":
