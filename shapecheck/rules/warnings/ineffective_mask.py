@@ -108,6 +108,7 @@ def check(context: Context) -> Iterator[Finding]:
     attentions = [attention_of(masks, call) for call in calls if not call.repaired]
     distinct = first_of_each(attentions, _line)
     faults = [fault for attention in distinct for fault in faults_of(trace, masks, attention)]
+    faults = [fault for fault in faults if not fault.masking.call.repaired]  # it has our mask
     if any(triangle_of(masks, a, m) == "causal" for a in distinct for m in a.maskings if faults):
         # Beside a causal mask, its opposite makes a model that reads both ways.
         faults = [fault for fault in faults if fault.detail not in ("inverted", "transposed")]
