@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from shapecheck.ir.graph import Call, Scope, Trace, Value
-from shapecheck.symbolic.calls import calls_within
+from shapecheck.symbolic.call_queries import calls_within
 
 Step: TypeAlias = Call | Scope
 

@@ -11,7 +11,7 @@ from shapecheck.ir.graph import Call, Scope
 from shapecheck.ir.sites import Site
 from shapecheck.rules.source import function_of
 from shapecheck.rules.wording import listed
-from shapecheck.symbolic.calls import place_of
+from shapecheck.symbolic.call_queries import place_of
 from shapecheck.symbolic.expressions import Sizes
 from shapecheck.symbolic.probes import Probe
 from shapecheck.symbolic.region import Group, Region

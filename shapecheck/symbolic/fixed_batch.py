@@ -9,7 +9,7 @@ from shapecheck.ir.graph import Call, Trace
 from shapecheck.ir.queries import calls_in
 from shapecheck.report import Finding
 from shapecheck.rules.findings import finding, site_of
-from shapecheck.symbolic.calls import SIZED_VIEWS, numbers_given, place_of
+from shapecheck.symbolic.call_queries import SIZED_VIEWS, numbers_given, place_of
 from shapecheck.symbolic.probes import Probe
 from shapecheck.symbolic.region import Region
 from shapecheck.trace import Input

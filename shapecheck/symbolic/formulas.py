@@ -13,7 +13,7 @@ import sympy
 from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.symbolic.alignment import Alignment, Step
 from shapecheck.symbolic.arithmetic import Axes, proposals
-from shapecheck.symbolic.calls import Place, calls_within, place_of
+from shapecheck.symbolic.call_queries import Place, calls_within, place_of
 from shapecheck.symbolic.expressions import Expr, Sizes, divided_out, shortest, symbol
 from shapecheck.symbolic.fitting import Fitter, Numbers
 

@@ -10,7 +10,7 @@ from types import CodeType
 from torch import nn
 
 from shapecheck.ir.graph import Trace
-from shapecheck.symbolic.calls import numbers_given
+from shapecheck.symbolic.call_queries import numbers_given
 
 _LARGEST = 2**21
 _MOST_COMPARED = 12

@@ -7,7 +7,7 @@ from math import isqrt, prod
 
 from shapecheck.symbolic.landmarks import compared_numbers
 from shapecheck.symbolic.probes import Probe, Prober
-from shapecheck.symbolic.refusals import Refusal
+from shapecheck.symbolic.rejected_sizes import Refusal
 
 # No 1 among them: it broadcasts, and so gets past mistakes that any other size would show.
 _COMMON_SIZES = (32, 28, 64, 256, 128, 96, 512, 16, 384, 299, 840, 1024)

@@ -15,9 +15,9 @@ from math import inf
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import Call, Trace
 from shapecheck.ir.spec import map_leaves
-from shapecheck.symbolic.calls import Place, place_of
+from shapecheck.symbolic.call_queries import Place, place_of
 from shapecheck.symbolic.expressions import Sizes
-from shapecheck.symbolic.refusals import Refusal, refusal_in
+from shapecheck.symbolic.rejected_sizes import Refusal, refusal_in
 from shapecheck.trace import Input, Plan, follow
 
 _OVERFLOW = re.compile("overflow|too large to", re.IGNORECASE)

@@ -11,7 +11,7 @@ from shapecheck.ir.sites import Site
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 from shapecheck.rules.findings import calling_sites, running_site
-from shapecheck.rules.flow.gradients import is_exit
+from shapecheck.rules.flow.gradient_paths import is_exit
 
 
 def reconnecting(trace: Trace, cuts: Sequence[Call], switch: Site | None) -> Fix | None:

@@ -72,7 +72,12 @@ from shapecheck.rules.findings import (
 )
 from shapecheck.rules.flow.authors import author_of, is_users_choice, makes_parameter
 from shapecheck.rules.flow.gradient_fixes import reconnecting
-from shapecheck.rules.flow.gradients import STEPS, becomes_parameter, is_exit, missing_gradients
+from shapecheck.rules.flow.gradient_paths import (
+    STEPS,
+    becomes_parameter,
+    is_exit,
+    missing_gradients,
+)
 from shapecheck.rules.flow.methods import loads_weights, methods_of, names_used_in
 from shapecheck.rules.flow.parts import Part, is_a_copy, is_updated_by_hand, parts_of, size_of
 from shapecheck.rules.grouping import grouped

@@ -40,7 +40,7 @@ from collections.abc import Iterator
 from shapecheck.report import Finding
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding
-from shapecheck.rules.flow.gradients import optimized_ids
+from shapecheck.rules.flow.gradient_paths import optimized_ids
 from shapecheck.rules.flow.parts import parts_of, size_of
 from shapecheck.rules.wording import quoted
 

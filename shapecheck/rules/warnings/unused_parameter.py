@@ -58,7 +58,7 @@ from shapecheck.rules.building import names_in
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, running_site, site_of
 from shapecheck.rules.flow.authors import author_of, is_users_choice
-from shapecheck.rules.flow.gradients import missing_gradients
+from shapecheck.rules.flow.gradient_paths import missing_gradients
 from shapecheck.rules.flow.methods import (
     always_picks_alike,
     is_used_outside,

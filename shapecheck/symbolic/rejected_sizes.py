@@ -12,7 +12,7 @@ from shapecheck.ir.graph import Call, Failure, Trace, Value, Weight
 from shapecheck.ir.queries import calls_in, is_feature_map, upstream
 from shapecheck.ir.windows import SLIDING, conv_channels
 from shapecheck.rules.findings import best_site, site_of
-from shapecheck.symbolic.calls import SIZED_VIEWS, Place, numbers_given, place_of
+from shapecheck.symbolic.call_queries import SIZED_VIEWS, Place, numbers_given, place_of
 
 _LONGEST_MESSAGE = 160
 
