@@ -11,6 +11,7 @@ from torch import nn
 from shapecheck import analyze
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp_are_within_3_percent_of_real_two_process_runs(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **loopback}
