@@ -132,7 +132,9 @@ def stop_of(failure: Failure, run: Run) -> Stop:
             if not branch.raises[side]
             and any((branch.file, x) in lines for x in branch.lines[side])
         ),
-        may_be_for_lack=failure.call is None and _may_be_for_lack(error, failure.stack[0]),
+        may_be_for_lack=failure.call is None
+        and not (isinstance(error, IndexError) and run.hooks.has_run_off_a_table)
+        and _may_be_for_lack(error, failure.stack[0]),
         after_skip=any(isinstance(event, Skip | RepeatedForward) for event in events),
         after_guess=bool(run.recording.guesses) and not _is_beyond_guessing(failure),
         untaken=frozenset(

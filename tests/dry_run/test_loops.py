@@ -179,6 +179,32 @@ def test_a_branch_that_cannot_be_predicted_is_listed(tmp_path):
     ]
 
 
+def test_a_branch_that_was_foretold_wrongly_is_listed(tmp_path):
+    code = "for i in range(10**6):\n    step()\n    if i // 1000 == 77: torch.save(model, 'm')\n"
+    assert len(run(tmp_path, code).not_reached) == 1
+
+
+@pytest.mark.parametrize(
+    ("table", "index", "when"),
+    [("[0.1] * 50", "epoch", (51, 1)), ("np.zeros(40_123)", "count", (41, 124))],
+)
+def test_a_counter_runs_off_the_end_of_a_table(tmp_path, table, index, when):
+    code = f"""
+        table, count = {table}, 0
+        for epoch in range(60):
+            for i in range(1000):
+                table[{index}] = step()
+                count += 1
+        """
+    (found,) = run(tmp_path, code).problems
+    assert (found.rule, (found.epoch, found.step)) == ("script-raises", when)
+
+
+def test_a_failure_in_preparing_a_batch_is_not_put_down_to_the_loss(tmp_path):
+    code = "step()\nstep(torch.randn(96, 8).cuda().view(32, 8))\n"
+    assert [found.rule for found in run(tmp_path, code).problems] == ["bad-reshape"]
+
+
 def test_a_loop_with_no_end_is_left(tmp_path):
     report = run(tmp_path, "while True:\n    step()\n")
     assert not problems(report) and report.shortened[0].is_cut_off

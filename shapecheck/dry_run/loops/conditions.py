@@ -36,6 +36,7 @@ class Comparison:
     right: Any = None
     stride: int = 0  # the greatest common divisor of the changes in `left`
     may_be_guessed: bool = False  # an operand has been a float or a tensor, after a guess
+    is_steady: bool = True  # for an index: its table has kept its length
     is_unpredicted: bool = False  # turns were skipped with no telling how it would go in them
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from shapecheck._compat.torch_private import functions_off
 from shapecheck.dry_run.loops.conditions import Comparison
 from shapecheck.dry_run.loops.cursors import Cursor, Endless, Surroundings, cursor_for
 from shapecheck.dry_run.loops.loop import Loop, Shortening
@@ -46,6 +47,7 @@ class Hooks:
         self.loops: list[LoopRun] = []  # those that did something with a model
         self.turns = 0  # that have run, in all loops
         self.latest_turn: Turn | None = None
+        self.has_run_off_a_table = False  # by the latest index, which had counted up to its end
         self._forced = forced  # branches that go, once, the way that they would not
         self._around = around(self._loop_in)
         self._generators: dict[int, list[Cursor]] = {}  # the loops of each, by its frame's id
@@ -110,6 +112,24 @@ class Hooks:
             self.observe(comparison, comparison.incoming, value)
         return value
 
+    def table(self, number: int, table: T) -> T:
+        is_watched = type(table) in _TABLES and self.running
+        self.sites.comparisons[number].incoming = _length(table) if is_watched else None
+        return table
+
+    def index(self, number: int, index: T) -> T:
+        """Only a table that has been as long since before any skip cannot be short through one."""
+        comparison = self.sites.comparisons[number]
+        length, before = comparison.incoming, comparison.left
+        if length is None or type(index) is not int or not self.session.is_at_top:
+            return index
+        if before is not None or not self.shortening.has_skipped:
+            comparison.is_steady &= comparison.right in (None, length)
+            is_next = before is not None and 0 < index - before <= comparison.stride
+            self.has_run_off_a_table = is_next and index >= length and comparison.is_steady
+            self.observe(comparison, index, length)
+        return index
+
     def observe(self, comparison: Comparison, left: Any, right: Any) -> None:
         """`left` is a number, or else the type of what was compared."""
         if self.session.state.guesses and (_is_inexact(left) or _is_inexact(right)):
@@ -172,6 +192,14 @@ class Hooks:
 
 
 _KEPT = frozenset([int, float, np.int64, np.int32, np.float64, np.float32])
+
+
+_TABLES = frozenset([list, tuple, np.ndarray, Tensor])
+
+
+def _length(table: Any) -> int:
+    with functions_off():
+        return len(table) if getattr(table, "ndim", 1) else 0
 
 
 def _is_inexact(operand: Any) -> bool:

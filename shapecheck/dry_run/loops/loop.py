@@ -112,6 +112,8 @@ class Loop:
         shared = self.shared
         for comparison in self.compared:
             self.courses.setdefault(comparison, Course(comparison)).see(self.index)
+        if self.record.turns_skipped and not self._since_skip:  # did each go as it was foretold?
+            self._note_unpredicted()
         rare, self.rare = frozenset(self.rare), set()
         self.compared.clear()
         self._since_skip += 1

@@ -191,6 +191,29 @@ class _Rewriter(ast.NodeTransformer):
         self.sites.comparisons.append(Comparison(OPERATORS[kind]))
         return len(self.sites.comparisons) - 1
 
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return node  # its annotation may be kept as text
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        returns, node.returns = node.returns, None
+        self.generic_visit(node)
+        node.returns = returns
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.value = node.value and self.visit(node.value)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        """`table[epoch]` holds only while `epoch < len(table)`."""
+        if not (_is_dotted(node.value) and _is_index(node.slice)):
+            return self.generic_visit(node)
+        number = self._add_comparison(ast.Lt)
+        self.sites.comparisons[number].precedes_turn = True  # so that a counter may wrap by itself
+        node.value = _hook("table", node.value, number, node.value)
+        node.slice = _hook("index", node.slice, number, node.slice)
+        return node
+
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         """`at = (at + 1) % n` and `size = min(size + 1, n)` grow evenly only up to `n`."""
         self.generic_visit(node)
@@ -265,6 +288,16 @@ def _name_of(node: ast.AST) -> str:
 
 def _mentions(tree: ast.AST, name: str) -> bool:
     return bool(name) and any(_name_of(node) == name for node in ast.walk(tree))
+
+
+def _is_dotted(node: ast.expr) -> bool:
+    return _is_dotted(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def _is_index(node: ast.expr) -> bool:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        return _is_index(node.left) and isinstance(node.right, ast.Constant)
+    return _is_dotted(node)
 
 
 def _is_remainder(node: ast.expr) -> bool:

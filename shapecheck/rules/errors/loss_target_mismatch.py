@@ -81,7 +81,7 @@ def diagnose(crash: Crash) -> Iterator[Diagnosis]:
             yield _wrong_dtype(crash, call, needs_proof=False)
         yield from _wrong_weight(crash, call)
         yield from squeezed_batches(crash, RULE)
-    elif call and not ancestors(call.inputs).isdisjoint(crash.trace.targets):
+    elif call and crash.trace.outputs and ancestors(call.inputs) & {*crash.trace.targets}:
         yield _in_own_loss(crash, call)
 
 
