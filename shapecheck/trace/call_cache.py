@@ -83,7 +83,7 @@ class CallCache:
                 result = call.func(*args, **kwargs)
             self.values.record_results(call, result, ())
         if cached.kernels and (state := self.state).keeps_kernels:
-            place = state.phase, call, state.label
+            place = state.phase, state.blamed, state.label
             state.kernels += [Kernel(*kernel[:-3], *place) for kernel in cached.kernels]
         if scratch:
             self.allocations.borrow(scratch, call)
