@@ -195,6 +195,7 @@ DELIBERATE = {
     "quantising": lambda h: h + ((h / h.abs().max() * 127).round() - h).detach(),
     "penalty on each term": lambda h: h.square() + h.abs().sum(),
     "standardising": lambda h: (h - h.mean(0)) / h.std(0),
+    "steadied softmax": lambda h: (h - h.max()).clamp(-5e4, 5e4).softmax(1),
     "pairwise similarity": lambda h: (h @ h.T).softmax(0),
     "batch statistic": lambda h: torch.cat([h, h.std(0).expand_as(h)], 1),
     "set pooling": lambda h: (h.softmax(0) * h).sum(0),

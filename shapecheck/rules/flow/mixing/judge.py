@@ -13,6 +13,7 @@ from shapecheck.rules.flow.mixing.rows import Batch, Crossing
 from shapecheck.rules.flow.mixing.statistics import EXTREMES
 
 _SCALING = PASSIVE | {"mul"}
+_KEEPS_SHIFT = _SCALING | {"add", "masked_fill", "clamp"}  # a clamp there only keeps out overflow
 _EXPONENTIALS = families.SOFTMAXES | families.LOG_SOFTMAXES | {"exp", "logsumexp"}
 _UNLEARNED = PASSIVE | families.ELEMENTWISE
 _BATCHED = families.CONVOLUTIONS | families.RECURRENT | families.ATTENTIONS
@@ -198,7 +199,7 @@ class Judge:
         return not is_cloud and not self._is_batch_norm(crossing, statistic)
 
     def _cancels_in_softmax(self, crossing: Crossing, statistic: Call) -> bool:
-        readers = downstream(self.trace, crossing.call.outputs, _SCALING)
+        readers = downstream(self.trace, crossing.call.outputs, _KEEPS_SHIFT)
         is_shift = statistic.outputs[0].spec.numel == 1
         return is_shift and any(call.name in _EXPONENTIALS for call in readers)
 
