@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shapecheck.ir.spec import Spec, axis_order, feature_map, is_channels_last, specs_in
+from shapecheck.ir.spec import (
+    Spec,
+    axis_order,
+    contiguous_strides,
+    feature_map,
+    is_channels_last,
+    specs_in,
+)
 from shapecheck.ops.registry import Cost, Use
 
 if TYPE_CHECKING:
@@ -48,6 +55,8 @@ def hidden_bytes(use: Use, result: Any) -> int:
 
 def copy_bytes(x: Spec, channels_last: bool = False) -> int:
     """What `x.contiguous(memory_format=...)` allocates."""
+    if not channels_last and x.strides == contiguous_strides(x.shape):
+        return 0
     wanted = feature_map(x.shape, x.dtype, channels_last and x.ndim in (4, 5)).strides
     axes = zip(x.shape, x.strides, wanted, strict=True)
     return 0 if all(size == 1 or stride == step for size, stride, step in axes) else x.nbytes

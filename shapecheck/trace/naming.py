@@ -68,7 +68,8 @@ def weights_of(
 
 def parameter_count(tensor: Tensor) -> int:
     """A 4-bit weight is packed, and has its shape beside it."""
-    return prod(getattr(vars(tensor).get("quant_state"), "shape", None) or tensor.shape)
+    unpacked = getattr(vars(tensor).get("quant_state"), "shape", None)
+    return prod(unpacked) if unpacked else tensor.numel()
 
 
 def name_scopes(scopes: Iterable[Scope], names: Mapping[nn.Module, str]) -> None:
