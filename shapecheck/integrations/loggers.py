@@ -90,7 +90,8 @@ class _WandbRun(Silent):
 
 def _fill_wandb(wandb: Any) -> None:
     """A sweep runs once, with the first value of each parameter."""
-    wandb.config, wandb.run, swept = _Settings(), None, {}
+    wandb.config, wandb.run = _Settings(), None
+    swept: dict[str, Any] = {}
 
     def init(*args: Any, config: Any = None, **kwargs: Any) -> _WandbRun:
         wandb.config.update(config)

@@ -17,6 +17,7 @@ from shapecheck.ir.queries import upstream
 from shapecheck.ir.sites import OURS, OWNERS, PYTHON, Site
 from shapecheck.ir.spec import RefusalError, dtype_name
 from shapecheck.trace import objective, step
+from shapecheck.trace.handlers.native_memory import NEEDS_MEMORY, is_refused_address
 from shapecheck.trace.inputs import inputs_in
 from shapecheck.trace.plan import Input, Plan
 
@@ -24,7 +25,7 @@ MAX_ATTEMPTS = 24  # besides those that settle an input's dtype
 
 _CONDITIONS = 3  # that one `if` or `assert` is taken to join
 _NO_GPU = re.compile(
-    r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
+    r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class|active drivers"
 )
 _NO_VALUES = re.compile(r"\bmeta\b|\bMeta\b")
 
@@ -158,6 +159,8 @@ def why_untrustworthy(failure: Failure) -> str | None:
     error, message = failure.error, str(failure.error).partition("\n")[0]
     if reason := sandbox.refusal(error):
         return reason
+    if is_refused_address(failure):
+        return NEEDS_MEMORY
     if _NO_GPU.search(message):
         return f"its code needs a real GPU ({message})"
     if isinstance(error, ValueError) and message.endswith("is read-only"):

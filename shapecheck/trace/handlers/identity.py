@@ -14,13 +14,6 @@ from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import VALUE
 
 
-@handles(Tensor.data_ptr)
-def _address(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> int:
-    """All meta tensors have the address 0, so they would all look tied. These never overlap."""
-    tensor = args[0]
-    return id(tensor.untyped_storage()) * 2**40 + int(tensor.storage_offset() * tensor.itemsize)
-
-
 @handles(properties.data.__set__, properties.requires_grad.__set__, properties.grad.__set__)
 def _assign(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> None:
     tensor, new = recorder.values.adopt(tuple(args))

@@ -1,0 +1,70 @@
+import ctypes
+
+import numpy as np
+import pytest
+import torch
+from scripts import run
+from torch import nn
+
+import shapecheck
+from shapecheck.errors import CannotCheckError
+
+
+class Calls(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.linear, self.use = nn.Linear(4, 4), use
+
+    def forward(self, x):
+        x = self.linear(x)
+        self.use(x.detach())
+        return x
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: ctypes.memset(x.data_ptr(), 0, 4),
+        lambda x: ctypes.string_at(x.data_ptr() + 4, 4),
+        lambda x: ctypes.string_at(ctypes.c_void_p(x.data_ptr()), 4),
+        lambda x: ctypes.string_at(int(x.data_ptr()), 4),
+        lambda x: ctypes.cast(x.data_ptr(), ctypes.POINTER(ctypes.c_float))[0],
+        lambda x: ctypes.c_float.from_address(x.data_ptr()).value,
+        lambda x: ctypes.pythonapi.PyOS_strtol(x.data_ptr(), None, 10),
+        lambda x: np.from_dlpack(x),
+        lambda x: x.cuda().__cuda_array_interface__,
+    ],
+)
+def test_memory_for_native_code_is_refused_at_its_line(use):
+    place = f"test_native_memory.py:{use.__code__.co_firstlineno}"
+    with pytest.raises(CannotCheckError, match=f"{place}.*native code"):
+        shapecheck.analyze(Calls(use), torch.zeros(2, 4))
+
+
+def test_a_capsule_is_refused():
+    with pytest.raises(CannotCheckError, match="meta"):
+        shapecheck.analyze(Calls(lambda x: torch.utils.dlpack.to_dlpack(x)), torch.zeros(2, 4))
+
+
+def test_addresses_compare_as_real_ones_do():
+    def compare(x):
+        start, row, other = x.data_ptr(), x[1].data_ptr(), x.clone().data_ptr()
+        assert start == x.view(-1).data_ptr() and start != other and start != 0
+        assert row - start == 16 and start + 16 == row and start < row and row >= start
+        assert len({start, x[0].data_ptr(), other}) == 2 and start % 16 == 0
+        assert not hasattr(x.cpu(), "__cuda_array_interface__")
+
+    model = Calls(compare)
+    model(torch.zeros(2, 4))
+    assert not shapecheck.analyze(model, torch.zeros(2, 4)).problems
+
+
+def test_a_script_may_hand_over_its_data_but_not_its_weights(tmp_path):
+    code = """
+        import ctypes
+        ctypes.memset(x.data_ptr(), 0, 4)
+        step()
+        ctypes.memset(model[0].weight.data_ptr(), 0, 4)
+    """
+    with pytest.raises(CannotCheckError, match=r"(?s)native code.*weight.data_ptr"):
+        run(tmp_path, code)
