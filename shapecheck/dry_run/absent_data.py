@@ -1,15 +1,18 @@
 """Let `-i` stand in for the batches of a loader whose data is not at hand.
 
-A statement that fails for lack of a file is passed over, and its variables become `Missing`. So is
-each that uses those, until a `DataLoader` is given one.
+A statement that fails for lack of a file is passed over, and its variables become absent. So is
+each that needs those, until a `DataLoader` is given one.
 """
 
 from __future__ import annotations
 
 import ast
+import errno
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -18,14 +21,15 @@ from torch.utils.data import DataLoader, Dataset
 from shapecheck import sandbox
 from shapecheck._compat.patches import Function, Patches
 from shapecheck.config.shapes import InputSpec
+from shapecheck.dry_run.absent_statements import Wrapper
+from shapecheck.dry_run.absent_value import AbsentValue
 from shapecheck.dry_run.session import DryRunSession
 from shapecheck.errors import CannotCheckError
-from shapecheck.ir.sites import OWNERS, USER, users_site
-from shapecheck.load.missing import Missing, first_cause
+from shapecheck.ir.sites import OWNERS, USER, is_raise, raising_sites, users_site
+from shapecheck.load.missing import first_cause, require
 from shapecheck.sandbox.callers import frames
 from shapecheck.support.entry_point import worded
 
-HOOK = "__shapecheck_absent__"  # the builtin that wrapped statements call
 PATCHES = Patches()
 
 
@@ -38,16 +42,11 @@ def advice() -> str:
 
 
 _BATCHES = 100
+_LINES_TO_RAISE = 4  # from `if not os.path.exists(path):`
 
 
 class NoDataError(FileNotFoundError):
     """A data set is empty, as one is that lists a folder which is not there."""
-
-
-def is_absence(error: BaseException) -> bool:
-    cause = first_cause(error)
-    is_unread = isinstance(cause, FileNotFoundError) and not vars(cause).get("was_writing")
-    return is_unread or sandbox.refusal(cause) is not None
 
 
 class StandIns(Dataset[Any]):
@@ -84,10 +83,24 @@ class AbsentData:
         self.session = session
         self.specs = specs
         self.has_missed_a_path = False  # the user's code has looked for one that is not there
+        self._looks: dict[CodeType, range] = {}  # lines at which a `raise` may be about such a path
         self._is_used = False
         self._first: BaseException | None = None  # the first error to be passed over
         self._final: BaseException | None = None  # one that the statements around must raise too
         self._guarded: list[tuple[str, range]] = []  # lines whose errors the script itself handles
+
+    def is_absence(self, error: BaseException) -> bool:
+        cause = first_cause(error)
+        is_unread = isinstance(cause, FileNotFoundError) and not vars(cause).get("was_writing")
+        return is_unread or sandbox.refusal(cause) is not None or self.says_absent(cause)
+
+    def says_absent(self, error: BaseException) -> bool:
+        """For errors of other types: a native reader's, or one raised on finding no such path."""
+        if isinstance(error, OSError):
+            return False
+        site = next(iter(raising_sites(error)), None)
+        follows_a_look = site and is_raise(site) and site.line in self._looks.get(site.code, ())
+        return bool(follows_a_look) or os.strerror(errno.ENOENT) in str(error)
 
     def wrap(self, tree: ast.Module, file: str) -> ast.Module:
         if not self.specs:
@@ -95,11 +108,14 @@ class AbsentData:
         for node in ast.walk(tree):
             if isinstance(node, ast.Try) and node.handlers:
                 self._guarded.append((file, range(node.lineno, node.handlers[0].lineno)))
-        wrapped: ast.Module = _Wrapper().visit(tree)
+        wrapped: ast.Module = Wrapper().visit(tree)
         return ast.fix_missing_locations(wrapped)
 
-    def pass_over(self) -> Missing:
-        """A statement has raised. Raise again, or give the new value of its variables."""
+    def pass_over(self, *parts: Callable[[], tuple[Any, Any]]) -> AbsentValue:
+        """A statement has raised. Raise again, or give the new value of its variables.
+
+        Each of `parts` gives the owner and the key of an attribute or an item that it would set.
+        """
         error, session = sys.exc_info()[1], self.session
         assert error is not None
         is_handled = any(
@@ -110,12 +126,16 @@ class AbsentData:
         if error is self._final or self._is_training():
             self._final = error
             raise
-        if not is_absence(error) or is_handled or not session.is_at_top:
+        if not self.is_absence(error) or is_handled or not session.is_at_top:
             raise
         cause = first_cause(error)
         self._first = self._first or cause
         session.assume(f"{users_site(sys._getframe())} was passed over, as it needs absent data")
-        return Missing(f"it needs more of the data than `-i` gives: {cause}", cause)
+        value = AbsentValue(f"it needs more of the data than `-i` gives: {cause}", cause)
+        for part in parts:
+            with suppress(Exception):
+                _store(*part(), value)
+        return value
 
     def unanswered(self) -> BaseException | None:
         """The lack of data, if it was passed over and no loader has stood in for it."""
@@ -143,9 +163,11 @@ class AbsentData:
             if len(dataset) == 0 and self.has_missed_a_path:
                 return NoDataError("the data set is empty")
             if self.specs:
-                self.session.while_fetching(lambda: dataset[0])
+                sample = self.session.while_fetching(lambda: dataset[0])
+                for part in sample if type(sample) is tuple else [sample]:
+                    require(part)
         except Exception as error:
-            return error if is_absence(error) else None
+            return error if self.is_absence(error) else None
         return None
 
     def _stand_in(self, init: Function, loader: DataLoader[Any], batch_size: object) -> None:
@@ -161,8 +183,19 @@ class AbsentData:
     @PATCHES.replaces(*(f"pathlib:Path.{name}" for name in ("exists", "is_file", "is_dir")))
     def _on_look(self, look: Function, *args: Any, **kwargs: Any) -> Any:
         found = look(*args, **kwargs)
-        self.has_missed_a_path |= not found and _is_called_by_user()
+        if not found:
+            self.has_missed_a_path |= _is_called_by_user()
+            self._note_look(sys._getframe(2))
         return found
+
+    def _note_look(self, caller: FrameType) -> None:
+        """A data set's constructor may look through any helper, as torchvision's do."""
+        if OWNERS[caller.f_code.co_filename] is USER and not self.session.model_events:
+            self._looks[caller.f_code] = range(caller.f_lineno, caller.f_lineno + _LINES_TO_RAISE)
+        for frame in frames():
+            is_constructor = frame.f_code.co_name == "__init__"
+            if is_constructor and isinstance(frame.f_locals.get("self"), Dataset):
+                self._looks[frame.f_code] = range(frame.f_lineno, sys.maxsize)
 
     @PATCHES.replaces("os:walk", "pathlib:Path.glob", "pathlib:Path.rglob", "glob:iglob")
     def _on_search(self, search: Function, *args: Any, **kwargs: Any) -> Any:
@@ -172,49 +205,16 @@ class AbsentData:
         return search(*args, **kwargs)
 
 
+def _store(owner: Any, key: Any, value: AbsentValue) -> None:
+    """A model keeps the layer that it has, and an array its numbers."""
+    if isinstance(owner, list) and key is None:
+        owner.append(value)
+    elif isinstance(owner, list | dict):
+        owner[key] = value
+    elif not isinstance(owner, torch.nn.Module | torch.Tensor):
+        setattr(owner, key, value)
+
+
 def _is_called_by_user() -> bool:
     """Between the handler and its caller lies the registry's switch."""
     return OWNERS[sys._getframe(3).f_code.co_filename] is USER
-
-
-class _Wrapper(ast.NodeTransformer):
-    """`try: x = f()`, then `except Exception: x = pass_over()`."""
-
-    def _wrapped(self, node: ast.stmt, targets: list[ast.expr]) -> ast.stmt:
-        call = ast.Call(ast.Name(HOOK, ast.Load()), [], [])
-        settable = [part for target in targets for part in _settable(target)]
-        handler = ast.Assign(settable, call) if settable else ast.Expr(call)
-        clause = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, [handler])
-        return ast.copy_location(ast.Try([node], [clause], [], []), node)
-
-    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
-        return self._wrapped(node, node.targets)
-
-    def visit_AnnAssign(self, node: ast.AnnAssign | ast.AugAssign) -> ast.stmt:
-        return self._wrapped(node, [node.target]) if node.value else node
-
-    visit_AugAssign = visit_AnnAssign
-
-    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
-        return self._wrapped(node, []) if isinstance(node.value, ast.Call) else node
-
-    def visit_With(self, node: ast.With | ast.For) -> ast.stmt:
-        """As in `with open(path) as file:`, all that it would have set is missing."""
-        stored = (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
-        targets: list[Any] = [n for n in stored if isinstance(n, ast.Name | ast.Attribute)]
-        targets = [n for n in targets if isinstance(n, ast.Name) or ast.unparse(n.value) == "self"]
-        self.generic_visit(node)
-        return self._wrapped(node, targets)
-
-    visit_For = visit_With
-
-
-def _settable(target: ast.expr) -> list[ast.expr]:
-    match target:
-        case ast.Tuple(parts) | ast.List(parts):
-            return [inner for part in parts for inner in _settable(part)]
-        case ast.Starred(inner):
-            return _settable(inner)
-        case ast.Name() | ast.Attribute(ast.Name("self")):
-            return [target]
-    return []

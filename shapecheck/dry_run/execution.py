@@ -6,6 +6,7 @@ import builtins
 import gc
 import os
 import random
+import struct
 import sys
 import tempfile
 import time
@@ -21,7 +22,7 @@ import torch
 
 from shapecheck import sandbox
 from shapecheck._compat.patches import Patches
-from shapecheck.dry_run import absent_data, failures, processes, smaller_runs
+from shapecheck.dry_run import absent_statements, failures, processes, smaller_runs
 from shapecheck.dry_run.loops.rewrite import HOOKS
 from shapecheck.dry_run.request import Request, Result
 from shapecheck.dry_run.run import Run
@@ -31,16 +32,18 @@ from shapecheck.load.program import Program
 
 _SECONDS_BETWEEN_NEWS = 0.2
 _OUTPUT_SHOWN = 2000  # bytes, from the end
+_TERMINAL = os.terminal_size((80, 24))
 
 _PATCHES = Patches()
 _PATCHES.returns(None, "time:sleep", "builtins:breakpoint")
+_PATCHES.returns(_TERMINAL, "os:get_terminal_size")
 
 
 def execute(request: Request, tell: Callable[[str], None]) -> Result:
     _prepare_process()
     run = Run(request)
     run.session.before_model_call = _Progress(run, tell)
-    vars(builtins).update({HOOKS: run.hooks, absent_data.HOOK: run.absent_data.pass_over})
+    vars(builtins).update({HOOKS: run.hooks, absent_statements.HOOK: run.absent_data.pass_over})
     processes.launch(request.options.devices)
     program = Program(request.script, request.options.args, request.root)
     with _captured_output() as output, sandbox.confined() as box:
@@ -85,7 +88,7 @@ def _prepare_process() -> None:
 def _captured_output() -> Iterator[IO[bytes]]:
     """What the script prints is made of guessed numbers, so it is not shown."""
     with tempfile.TemporaryFile() as output, Path(os.devnull).open() as nothing:
-        os.dup2(nothing.fileno(), 0)
+        os.dup2(_idle_terminal() or nothing.fileno(), 0)
         sys.stdin = nothing
         if not os.environ.get("SHAPECHECK_DEBUG"):
             os.dup2(output.fileno(), 2)
@@ -93,6 +96,20 @@ def _captured_output() -> Iterator[IO[bytes]]:
         text = partial(os.fdopen, mode="w", buffering=1, encoding="utf-8", closefd=False)
         sys.stdout, sys.stderr = text(1), text(2)
         yield output
+
+
+def _idle_terminal() -> int | None:
+    """One at which nobody types, for a progress bar that runs `stty size` to get its width."""
+    try:
+        import fcntl
+        import termios
+
+        _, terminal = os.openpty()
+    except (ImportError, OSError):
+        return None
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *reversed(_TERMINAL), 0, 0))
+    os.set_blocking(terminal, False)
+    return terminal
 
 
 def _tail(output: IO[bytes]) -> str:

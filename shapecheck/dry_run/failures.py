@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dis
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 
 from shapecheck import sandbox
 from shapecheck.dry_run.absent_data import advice
 from shapecheck.dry_run.loaders import ENDS_A_LOADER
-from shapecheck.dry_run.request import Stop
+from shapecheck.dry_run.loops.conditions import Branch
+from shapecheck.dry_run.request import BranchSide, Stop
 from shapecheck.dry_run.run import Run
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.events import Backward, Forward, RepeatedForward, Saved, Skip
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import Turn
-from shapecheck.ir.sites import Site, raising_sites
+from shapecheck.ir.sites import Site, is_raise, raising_sites
 from shapecheck.load.failures import explain
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.retries import why_untrustworthy
@@ -71,10 +73,15 @@ def _why_not_its_own(error: BaseException, failure: Failure, run: Run) -> str | 
         return "it waits for an answer at a prompt"
     if isinstance(error, ImportError | MemoryError | SyntaxError) or _lacks_a_file(failure, run):
         return sandbox.refusal(error) or _needs(error)
+    if run.absent_data.says_absent(error):
+        return f"it needs a file that is not here ({_needs(error)})\n{advice()}"
     if reason := sandbox.refusal(error) or _restated_refusal(error):
         return reason if run.session.model_events else f"{reason}\n{advice()}"
     if run.absent_data.has_missed_a_path and not run.session.model_events and failure.call is None:
         return f"it fails after looking for a path that is not here ({_needs(error)})\n{advice()}"
+    box = sandbox.current()
+    if box and box.programs and not run.session.model_events and failure.call is None:
+        return f"it fails ({_needs(error)}) after `{box.programs[-1]}`, which ran in the sandbox"
     return why_untrustworthy(failure)
 
 
@@ -137,13 +144,23 @@ def stop_of(failure: Failure, run: Run) -> Stop:
         and _may_be_for_lack(error, failure.stack[0]),
         after_skip=any(isinstance(event, Skip | RepeatedForward) for event in events),
         after_guess=bool(run.recording.guesses) and not _is_beyond_guessing(failure),
-        untaken=frozenset(
-            (branch.file, branch.line, side)
-            for branch in branches
-            for side in {True, False} - branch.taken
-            if branch.rests_on_guess and not (branch.raises[side] or branch.jumps[side])
-        ),
+        untaken=frozenset(_worth_taking(branches, isinstance(error, FileNotFoundError))),
     )
+
+
+def _worth_taking(branches: list[Branch], lacks_a_file: bool) -> Iterator[BranchSide]:
+    """The sides that a guess has avoided. A file may be written in only part of a side that ran."""
+    unreached = {
+        (branch.file, line)
+        for branch in branches
+        for side in {True, False} - branch.taken
+        for line in branch.lines[side]
+    }
+    for branch, side in product(branches, (True, False)):
+        is_partly_run = any((branch.file, line) in unreached for line in branch.lines[side])
+        is_avoided = side not in branch.taken or (lacks_a_file and is_partly_run)
+        if branch.rests_on_guess and is_avoided and not (branch.raises[side] or branch.jumps[side]):
+            yield branch.file, branch.line, side
 
 
 def stop_for_refusal(error: BaseException | None, run: Run) -> Stop | None:
@@ -158,7 +175,7 @@ def _may_be_for_lack(error: BaseException, site: Site) -> bool:
         return not isinstance(key, str) or (any(map(str.isdigit, key)) and site.is_users)
     if isinstance(error, StopIteration):  # a loader is as long after a skip as without it
         return not vars(error).get(ENDS_A_LOADER)
-    is_a_guard = site.is_users and dis.opname[site.code.co_code[site.offset]] == "RAISE_VARARGS"
+    is_a_guard = site.is_users and is_raise(site)
     is_misspelt = type(error) is NameError and error.name not in _assigned_in(site)
     return is_a_guard or "NoneType" in str(error) or (isinstance(error, _LACKS) and not is_misspelt)
 

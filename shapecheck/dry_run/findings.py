@@ -89,8 +89,13 @@ def other_findings(history: History, device: str) -> list[Finding]:
     """Warnings and notes, each once however often its line ran."""
     checks = [*rule_functions("check_script", "warning", "note"), coverage.check_script]
     found = [each for check in checks for each in check(history)]
+    lines = set()
     for step in steps.distinct_steps(history):
-        found += _about_step(history, step, device)
+        line = step.event and step.event.site, step.backward is None
+        # A note goes by sizes, and those of a last, short batch would mislead it.
+        wanted = _SEVERITIES[:-1] if line in lines else _SEVERITIES
+        found += [each for each in _about_step(history, step, device) if each.severity in wanted]
+        lines.add(line)
     return _once_each(found)
 
 

@@ -12,8 +12,9 @@ from shapecheck.cost import script_memory
 from shapecheck.cost.distributed import Replication, Sharding
 from shapecheck.cost.occupancy import Pass
 from shapecheck.ir.events import Backward, Forward, Model, Update
+from shapecheck.ir.graph import LOSS
 from shapecheck.ir.recording import Event, Recording
-from shapecheck.ir.storage import block_of
+from shapecheck.ir.storage import Block, block_of
 from shapecheck.report import Moment
 from shapecheck.report.script import ScriptMemory
 from shapecheck.rules.findings import running_site
@@ -45,7 +46,7 @@ class ScriptPeak:
         sites = [call and running_site(call), event and event.site]
         site = next((site for site in sites if site and site.is_users), None)
         epoch, step = event.turn.epoch_and_step() if event and event.turn else (None, None)
-        layer = None if memory.peak_phase == "optimizer" else memory.peak_layer
+        layer = None if memory.peak_phase == "optimizer" else self._named(memory.peak_layer, block)
         file, line = (site.file, site.line) if site else (None, None)
         return ScriptMemory(
             memory.peak,
@@ -58,6 +59,16 @@ class ScriptPeak:
             memory.at_peak,
             memory.overhead,
         )
+
+    def _named(self, layer: str | None, block: Block | None) -> str | None:
+        """With its model's name, as in `generator.2`, which a script with several of them needs."""
+        if not (layer and block and block.call) or layer == LOSS:
+            return None if layer == LOSS else layer
+        scopes = set(block.call.scope.lineage())
+        forwards = (f for f in self.recording.of_kind(Forward) if f.scope in scopes)
+        forward = next((f for f in forwards if hasattr(f, "model")), None)
+        is_within = forward is not None and forward.scope is not block.call.scope
+        return f"{forward.model.name}.{layer}" if forward and is_within else layer
 
     def _event_at(self, tick: int) -> Event | None:
         """An update is recorded as it ends, and all else as it starts."""

@@ -38,9 +38,9 @@ def _can_fork() -> bool:
 
     Nor can the loops of a library be shortened once it has been imported.
     """
-    from shapecheck.dry_run.loops.libraries import functions_by_module
+    from shapecheck.dry_run.loops.libraries import functions_of
 
-    has_library = not sys.modules.keys().isdisjoint(functions_by_module())
+    has_library = any(functions_of(module) is not None for module in list(sys.modules))
     return sys.platform == "linux" and not (
         has_library or sys.modules["torch"].cuda.is_initialized()
     )

@@ -72,7 +72,14 @@ LOOPS = {f"{package}.{name}": left for package in _PACKAGES for name, left in _L
 def _silent_logger(session: ScriptSession, new: Function, kind: type, *args: Any, **kw: Any) -> Any:
     base = sys.modules[f"{kind.__module__.partition('.loggers')[0]}.loggers.logger"].DummyLogger
     names = {"name": "dry_run", "version": "0", "save_dir": ".", "log_dir": "."}
-    return type(kind.__name__, (base,), names)()
+    return type(kind.__name__, (base,), names | {"__getattr__": _public_method})()
+
+
+def _public_method(logger: Any, name: str) -> Any:
+    """Libraries such as OmegaConf probe any object for private attributes."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return lambda *args, **kwargs: None
 
 
 @SCRIPT_PATCHES.replaces(*(f"{f}.utilities.device_parser:_sanitize_gpu_ids" for f in _FABRICS))

@@ -15,9 +15,18 @@ if TYPE_CHECKING:
 PATCHES = Patches(all_threads=True)
 
 
-@PATCHES.replaces("tokenizers:Tokenizer.from_file", "cv2:imread?", "pyarrow:memory_map?")
+@PATCHES.replaces("tokenizers:Tokenizer.from_file", "pyarrow:memory_map?")
 def _read(session: ScriptSession, original: Function, *args: Any, **kwargs: Any) -> Any:
     return original(*map(sandbox.readable, args[:1]), *args[1:], **kwargs)
+
+
+@PATCHES.replaces("cv2:imread?")
+def _read_image(session: ScriptSession, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """It gives None for a file that is not there. If the whole folder is absent, so is the data."""
+    image = _read(session, original, *args, **kwargs)
+    if image is None and args:
+        Path(args[0]).parent.stat()
+    return image
 
 
 @PATCHES.replaces("cv2:imwrite?")

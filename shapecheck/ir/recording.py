@@ -32,6 +32,7 @@ class LoopSite:
     end_line: int
     assigns: frozenset[str]  # the variables that its body sets
     yields: bool
+    ends_on_a_flag: bool = False  # it may be left in any turn, as an episode is
 
 
 @dataclass(eq=False)

@@ -137,6 +137,11 @@ def building_sites(frame: FrameType | None, module: object) -> tuple[Site, ...]:
     return _BuildingSites(sites)
 
 
+def is_raise(site: Site) -> bool:
+    """Whether it is a `raise` or an `assert`, and no operation that failed."""
+    return dis.opname[site.code.co_code[site.offset]] == "RAISE_VARARGS"
+
+
 def raising_sites(error: BaseException) -> list[Site]:
     """An exception's whole stack, innermost first."""
     return [Site(tb.tb_frame.f_code, tb.tb_lasti) for tb in _entries(error.__traceback__)][::-1]

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from shapecheck.errors import CannotCheckError
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _USES = """bool int float index neg round str format len iter next contains getitem setitem
 call eq ne lt le gt ge enter exit fspath mro_entries setattr""".split()
 
@@ -44,12 +44,12 @@ class Missing:
         raise MissingError(self._message, self._cause)
 
 
-for _name in (*_USES, *_OPERATORS, *(f"r{name}" for name in _OPERATORS)):
+for _name in (*_USES, *OPERATORS, *(f"r{name}" for name in OPERATORS)):
     setattr(Missing, f"__{_name}__", Missing._refuse)
 
 
-def require(value: object) -> None:
-    if type(value) is Missing:
+def require(value: Any) -> None:
+    if issubclass(type(value), Missing):  # `isinstance` would wake a lazy proxy
         value._refuse()
 
 
@@ -57,10 +57,11 @@ def first_cause(error: BaseException) -> BaseException:
     """The failure behind the missing value that this error is about; or else the error itself."""
     if isinstance(error, MissingError):
         return error.cause
-    if Missing.__name__ in str(error):  # native code reports a wrong type, and asks no further
+    # Native code reports a wrong type, and asks no further.
+    if any(kind.__name__ in str(error) for kind in (Missing, *Missing.__subclasses__())):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             names = (*frame.f_code.co_varnames, *frame.f_code.co_names)
             for value in (frame.f_locals.get(name, frame.f_globals.get(name)) for name in names):
-                if type(value) is Missing:
+                if issubclass(type(value), Missing):
                     return value._cause
     return error

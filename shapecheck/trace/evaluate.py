@@ -64,7 +64,7 @@ class Evaluator:
     def _storage(self, operand: Operand) -> torch.Tensor:
         contents = operand.contents
         if contents is None:
-            return self._stand_in(operand.stored, operand.spec.dtype)
+            return self._stand_in(operand.stored, operand.spec.dtype, operand.block.born)
         if contents.fill is not None:
             return _filled(operand.stored, contents.fill, operand.spec.dtype)
         return self._storages[contents]
@@ -94,13 +94,16 @@ class Evaluator:
         guessed_floats = not contents.exact and storage.is_floating_point()
         return storage.nan_to_num_(0.5) if guessed_floats else storage
 
-    def _stand_in(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+    def _stand_in(self, count: int, dtype: torch.dtype, born: int = 0) -> torch.Tensor:
+        """At first, tensors of one size are equal, as a script may assert. Then they differ."""
+        seed = born if self._signed else 0
         if not dtype.is_floating_point:
             return _filled(count, 1, dtype)
         if count == 1:
-            return _filled(1, -0.25 if self._signed else 0.5, dtype)
+            return _filled(1, -0.25 - seed % 997 / 2**13 if self._signed else 0.5, dtype)
         values = torch.empty(count, dtype=torch.float32, device="cpu")
-        return values.uniform_(-1 if self._signed else 0.01, 1, generator=_seeded(count)).to(dtype)
+        generator = _seeded(count + seed)
+        return values.uniform_(-1 if self._signed else 0.01, 1, generator=generator).to(dtype)
 
     def _typical(self, operand: Operand, depth: int, seen: dict[Any, Any]) -> torch.Tensor:
         """One number to stand for all of a tensor that is too large to compute."""
@@ -108,7 +111,7 @@ class Evaluator:
         if contents is not None and contents.fill is not None:
             return _filled(1, contents.fill, dtype)[0]
         if contents is None or not contents.operands or not depth:
-            return self._stand_in(1, dtype)[0]
+            return self._stand_in(1, dtype, operand.block.born)[0]
         if contents not in seen:
 
             def one_element(source: Operand) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from shapecheck.errors import CannotCheckError
 from shapecheck.ir.families import PRODUCTS
 from shapecheck.ir.graph import PHASES, Failure, Guess, Trace
 from shapecheck.ir.queries import upstream
-from shapecheck.ir.sites import OURS, OWNERS, PYTHON, Site
+from shapecheck.ir.sites import OURS, OWNERS, PYTHON, is_raise
 from shapecheck.ir.spec import RefusalError, dtype_name
 from shapecheck.trace import objective, step
 from shapecheck.trace.handlers.native_memory import NEEDS_MEMORY, is_refused_address
@@ -110,7 +109,7 @@ def _conditions_behind_raise(trace: Trace) -> list[Guess]:
     """The last few guessed conditions, if a `raise` or `assert` follows with no layer between."""
     failure = trace.failure
     assert failure is not None
-    if failure.call or not _is_raise(failure.stack[0]):
+    if failure.call or not is_raise(failure.stack[0]):
         return []
     conditions = [guess for guess in trace.guesses if guess.kind == "branch"][-_CONDITIONS:]
     return [
@@ -119,10 +118,6 @@ def _conditions_behind_raise(trace: Trace) -> list[Guess]:
         if guess.call.scope is failure.scope
         and all(c.scope is failure.scope and not c.macs for c in trace.calls[guess.call.index :])
     ]
-
-
-def _is_raise(site: Site) -> bool:
-    return dis.opname[site.code.co_code[site.offset]] == "RAISE_VARARGS"
 
 
 def _refuse_unless_real(trace: Trace, plan: Plan) -> None:

@@ -19,6 +19,7 @@ from shapecheck.trace.values import VALUE
 T = TypeVar("T")
 
 _PATCHES = Patches()
+_PATCHES.returns(None, "torch:set_anomaly_enabled")  # it would look for NaNs in stand-ins
 
 
 class ScriptSession(Session):

@@ -62,7 +62,7 @@ class TraceState:
         self.scale_of_guesses: Callable[[], float] | None = None  # for single floats
         self.aten_calls = self.macs = self.other_flops = 0  # running totals
         self.arrays_are_guesses = False  # once a guess has gone out to numpy
-        self._guess_counts: dict[tuple[Scope, Site | None], int] = defaultdict(int)
+        self.guess_counts: dict[tuple[Scope, Site | None], int] = defaultdict(int)
 
         self.first_sequence_numbers: list[int] = []  # of each call's autograd nodes
         self.call: Call | None = None  # the one that is running
@@ -138,8 +138,8 @@ class TraceState:
         if call is None or self.in_backward:
             return
         self.guesses.append(Guess(kind, text, call))
-        self._guess_counts[call.scope, call.site] += 1
-        if self._guess_counts[call.scope, call.site] > MAX_GUESSES_AT_ONE_LINE:
+        self.guess_counts[call.scope, call.site] += 1
+        if self.guess_counts[call.scope, call.site] > MAX_GUESSES_AT_ONE_LINE:
             self.give_up(
                 f"a loop has read an assumed value {MAX_GUESSES_AT_ONE_LINE:,} times, and may "
                 "never end: how often it runs depends on the data"
@@ -151,7 +151,8 @@ class TraceState:
     def note_uncounted(self, op: OpOverload) -> None:
         self.repeatable = False
         # An update, or the gradient of a known operator, may have no entry, but adds no MACs.
-        if not ((self.in_backward or self.phase == "optimizer") and op.namespace == "aten"):
+        is_update = self.phase == "optimizer" or op.name().startswith("aten::_foreach_")
+        if not ((self.in_backward or is_update) and op.namespace == "aten"):
             self.uncounted.add(op.name().partition(".")[0].removeprefix("aten::"))
 
     def call_that_made(self, node: object) -> Call | None:

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from shapecheck._compat.torch_private import functions_off
+from shapecheck.dry_run.absent_value import AbsentValue
 from shapecheck.dry_run.loops.conditions import Comparison
 from shapecheck.dry_run.loops.cursors import Cursor, Endless, Surroundings, cursor_for
 from shapecheck.dry_run.loops.loop import Loop, Shortening
@@ -48,7 +49,7 @@ class Hooks:
         self.turns = 0  # that have run, in all loops
         self.latest_turn: Turn | None = None
         self.has_run_off_a_table = False  # by the latest index, which had counted up to its end
-        self._forced = forced  # branches that go, once, the way that they would not
+        self._forced = set(forced)  # branches that go, once, the way that they would not
         self._around = around(self._loop_in)
         self._generators: dict[int, list[Cursor]] = {}  # the loops of each, by its frame's id
 
@@ -152,18 +153,17 @@ class Hooks:
             return bool(test)
         branch, guesses = self.sites.branches[number], len(session.state.guesses)
         outcome = bool(test)
-        if guesses != len(session.state.guesses) or (
-            guesses and any(comparison.may_be_guessed for comparison in branch.comparisons)
+        if (
+            guesses != len(session.state.guesses)
+            or type(test) is AbsentValue
+            or (guesses and any(comparison.may_be_guessed for comparison in branch.comparisons))
         ):
             branch.rests_on_guess, session.guessed_turn = True, self.turn()
             if branch.raises[outcome] and not branch.raises[not outcome]:
                 outcome = not outcome
                 session.assume_at(branch.file, branch.line, "a check on guessed values was passed")
-            elif (not outcome) not in branch.taken and (
-                branch.file,
-                branch.line,
-                not outcome,
-            ) in self._forced:
+            elif (other := (branch.file, branch.line, not outcome)) in self._forced:
+                self._forced.remove(other)
                 outcome = not outcome
         if outcome not in branch.taken:
             branch.taken.add(outcome)
@@ -237,6 +237,8 @@ class _Items:
         self.hooks.turns += 1
         if loop.index > _MOST_IDLE_TURNS + loop.record.turns_skipped:
             self.hooks.session.state.give_up(f"a loop has not ended after {loop.index:,} turns")
+        if loop.cursor.length is not None:  # it ends, whatever it reads
+            self.hooks.session.state.guess_counts.clear()
         return loop.next(sys._getframe(1))
 
     def __del__(self) -> None:

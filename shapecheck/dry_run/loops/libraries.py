@@ -3,7 +3,7 @@
 An integration lists the functions in `LOOPS`, by "module:function". Each is rewritten as its module
 is imported, and objects of that module's classes count among the variables that a skip advances; a
 bare "module" asks for that alone. The value is None, or for a `while` loop a function of its
-variables that says how many turns are left.
+variables that says how many turns are left. A `*` in a module's name matches any text.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import ast
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -26,13 +27,20 @@ TurnsLeft = Callable[[Mapping[str, Any]], int | None]
 
 
 @cache
-def functions_by_module() -> dict[str, dict[str, TurnsLeft | None]]:
+def _functions_by_pattern() -> dict[str, dict[str, TurnsLeft | None]]:
     found: dict[str, dict[str, TurnsLeft | None]] = {}
     for loops in integrations.declared("LOOPS"):
         for target, turns_left in loops.items():
             module, _, function = target.partition(":")
             found.setdefault(module, {}).update({function: turns_left} if function else {})
     return found
+
+
+def functions_of(module: str) -> dict[str, TurnsLeft | None] | None:
+    """None if no integration names the module."""
+    listed = _functions_by_pattern()
+    matches = (found for name, found in listed.items() if "*" in name and fnmatchcase(module, name))
+    return listed[module] if module in listed else next(matches, None)
 
 
 class Libraries(MetaPathFinder):
@@ -53,7 +61,7 @@ class Libraries(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        functions = functions_by_module().get(fullname)
+        functions = functions_of(fullname)
         spec = None if functions is None else PathFinder.find_spec(fullname, path)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
             self.files.add(spec.origin)
@@ -68,7 +76,7 @@ class _Loader(SourceFileLoader):
         self.sites = sites
 
     def get_code(self, fullname: str) -> CodeType:
-        functions, sites = functions_by_module()[fullname], self.sites
+        functions, sites = functions_of(fullname) or {}, self.sites
         tree = ast.parse(Path(self.path).read_bytes(), self.path)
         classes = (node.body for node in tree.body if isinstance(node, ast.ClassDef))
         for node in [*tree.body, *(member for body in classes for member in body)]:

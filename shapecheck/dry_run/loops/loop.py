@@ -141,7 +141,7 @@ class Loop:
         course, landing = min(self._landings(cycles), key=lambda x: x[1], default=(None, None))
         if remaining is not None and (landing is None or landing >= start + remaining - 1):
             course, landing = None, start + remaining - 1
-        if remaining is None and self._may_run_on():
+        if (remaining is None or self.record.site.ends_on_a_flag) and self._may_run_on():
             return False
         count = None if landing is None else landing - start
         if count == 0 or (count := self.cursor.skip(count)) == 0:

@@ -73,7 +73,10 @@ class _Rewriter(ast.NodeTransformer):
         """Also gives the statement through which a skip assigns to the loop's own variables."""
         yields = isinstance(node, ast.stmt) and _has([node], ast.Yield, ast.YieldFrom)
         end = node.end_lineno or node.lineno
-        self.sites.loops.append(LoopSite(self.file, node.lineno, end, frozenset(names), yields))
+        site = LoopSite(
+            self.file, node.lineno, end, frozenset(names), yields, _ends_on_a_flag(node, names)
+        )
+        self.sites.loops.append(site)
         lines = [
             f"    if {x!r} in {HOOKS}.updates: {x} = {HOOKS}.updates.pop({x!r})" for x in names
         ]
@@ -119,6 +122,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> ast.AST:
         branch = self._add_branch(node, node.body, node.orelse)
+        match node.test:  # `if at == n: at = 0` is `at %= n`
+            case ast.Compare(counter, [ast.Eq() | ast.GtE()], [limit]) if _resets(node, counter):
+                node.test.comparators = [_hook("wraps", limit, _name_of(counter), limit)]
         leaves = _has([*node.body, *node.orelse], ast.Break, ast.Return) or any(branch.raises)
         node.test = self._decided(branch, node.test, leaves)
         node.body, node.orelse = [*map(self.visit, node.body)], [*map(self.visit, node.orelse)]
@@ -284,6 +290,33 @@ def _stops_the_script(statement: ast.stmt) -> bool:
 def _name_of(node: ast.AST) -> str:
     """`step`, for both `step` and `self.step`."""
     return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
+def _resets(node: ast.If, counter: ast.expr) -> bool:
+    """Whether a branch calls nothing, and sets the counter to 0."""
+    assignments = (statement for statement in node.body if isinstance(statement, ast.Assign))
+    pairs = (
+        pair
+        for each in assignments
+        for pair in zip(_parts(each.targets[0]), _parts(each.value), strict=False)
+    )
+    texts = {(ast.unparse(target), ast.unparse(value)) for target, value in pairs}
+    return (ast.unparse(counter), "0") in texts and not _has(node.body, ast.Call)
+
+
+def _parts(node: ast.expr) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.Tuple) else [node]
+
+
+def _ends_on_a_flag(loop: ast.AST, assigned: set[str]) -> bool:
+    """As with `if done: break`, for which no comparison foretells the turn."""
+    tests = (
+        node.test
+        for node in getattr(loop, "body", ())
+        if isinstance(node, ast.If) and _has(node.body, ast.Break)
+    )
+    flags = (flag for test in tests for flag in getattr(test, "values", [test]))
+    return any(isinstance(flag, ast.Name) and flag.id in assigned for flag in flags)
 
 
 def _mentions(tree: ast.AST, name: str) -> bool:

@@ -49,6 +49,8 @@ print(json.dumps({"loss": loss.item()}))
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import Turn
 from shapecheck.ir.sites import LIBRARY, OWNERS
@@ -64,7 +66,9 @@ _MOST_CHARACTERS = 300
 
 def explain(history: History, failure: Failure, turn: Turn | None) -> Finding:
     error, call = failure.error, failure.call
-    users = [site for site in failure.stack if site.is_users]
+    # A frame that raises an exception again is in its traceback twice.
+    frames = groupby((site for site in failure.stack if site.is_users), key=lambda site: site.code)
+    users = [next(sites) for _, sites in frames]
     kind = "RuntimeError" if isinstance(error, RefusalError) else type(error).__name__
     text = " ".join(str(error).strip().split("\n\n")[0].split())
     text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from shapecheck._compat import torch_private
+from shapecheck.ir import families
+from shapecheck.ir.arguments import softmax_axis
 from shapecheck.ir.contents import MAX_ELEMENTS, Contents
+from shapecheck.ir.queries import upstream
 from shapecheck.ir.spec import dtype_name, map_leaves, require
 from shapecheck.trace.devices import CPU, is_accelerator, label_of
 from shapecheck.trace.evaluate import for_real
@@ -18,6 +21,9 @@ from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import tensors_in
 
 _INDEX_LISTS = (list, range, np.ndarray)
+_KEEP_ROWS = (
+    families.COPIES | families.JOINS | {"cpu", "detach", "data", "getitem", "expand", "vstack"}
+)
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -87,10 +93,28 @@ def _to_python(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
             state.guess("number", "a tensor that depends on data was given stand-in values")
             state.arrays_are_guesses = True
         with for_real():
+            if (
+                not exact
+                and values.numel() <= MAX_ELEMENTS
+                and _are_probabilities(recorder, tensor)
+            ):
+                values = values.abs() / values.abs().sum(-1, keepdim=True)
             own = values.clone() if values.numel() <= MAX_ELEMENTS else values
             return func(own, *args[1:], **kwargs)
 
     return recorder.record(func, args, kwargs, run)
+
+
+def _are_probabilities(recorder: Recorder, tensor: Tensor) -> bool:
+    """Whether its rows are a softmax's, which a metric may check by adding them up."""
+    value = recorder.values.all_in(tensor)[0]
+    sources = upstream([value], _KEEP_ROWS)
+    made = [v.call for v in sources if v.call and v.call.name not in _KEEP_ROWS and v.spec.numel]
+    return bool(made) and all(
+        call.name in families.SOFTMAXES
+        and call.outputs[0].shape[softmax_axis(call) :] == value.shape[-1:]
+        for call in made
+    )
 
 
 @handles(torch.tensor_split, Tensor.tensor_split)
