@@ -108,6 +108,11 @@ class Search:
         self.stop_if_found(lambda model: any(id(each) in weights for each in model.parameters()))
         raise Training
 
+    @_PATCHES.replaces("torch.optim:Optimizer.add_param_group", "torch.optim:Optimizer.zero_grad")
+    def _without_compiler(self, guarded: Function, *args: Any, **kwargs: Any) -> Any:
+        """Torch hides these from its compiler, whose import takes as long as torch's own."""
+        return getattr(guarded, "__wrapped__", guarded)(*args, **kwargs)
+
     @_PATCHES.replaces(MODULE_RUN)
     def _on_call(self, call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._depth and next(module.parameters(), None) is not None:
