@@ -34,7 +34,7 @@ HABITS = {
         assert at == 500
         """,
     "a loss between two unknown tensors as a divisor": """
-        step()
+        model.eval()
         1 / F.mse_loss(model(x), model(x + 1)).item()
         """,
     "probabilities for a whole test set": """
@@ -138,7 +138,7 @@ ABSENT = {
     "assert": "assert os.path.isdir('scans'), 'get the scans first'",
     "helper": "if not is_there('scans'): raise RuntimeError('not found')",
     "native reader": "raise RuntimeError(f'[Errno 2] {os.strerror(2)}: scans')",
-    "OpenCV": "import cv2; cv2.imread('scans/1.png').shape",
+    "OpenCV": "import cv2; size = cv2.imread('scans/1.png').shape",
 }
 
 
@@ -167,3 +167,16 @@ def test_a_notebooks_progress_bar_needs_no_widgets(tmp_path):
     pytest.importorskip("tqdm")
     code = "from tqdm.notebook import tqdm\nfor turn in tqdm(range(3)):\n    step()"
     assert run(tmp_path, code).complete
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        ("x.pin_memory().cuda().tensor_split(torch.tensor([2]))", None),
+        ("x.cuda().pin_memory()", "pinned"),
+        ("x.cuda().tensor_split(torch.tensor([2]).cuda())", "on the CPU"),
+    ],
+)
+def test_some_operands_must_be_on_the_cpu(tmp_path, call, error):
+    found = run(tmp_path, f"model(x)\n{call}").problems
+    assert [error in each.message for each in found] == [True] * bool(error)

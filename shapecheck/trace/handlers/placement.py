@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shapecheck._compat import torch_private
 from shapecheck.ir.sites import OWNERS, TORCH
-from shapecheck.ir.spec import META, map_leaves
+from shapecheck.ir.spec import META, map_leaves, require
 from shapecheck.trace.devices import CPU, CUDA, WITH_THE_MODEL, is_accelerator, label_for, label_of
 from shapecheck.trace.handlers.registry import handles, properties
 from shapecheck.trace.recorder import Recorder
@@ -45,7 +45,13 @@ def _device_index(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> int:
     return label.index if label and is_accelerator(label) else -1
 
 
-@handles(Tensor.pin_memory, Tensor.share_memory_)
+@handles(Tensor.pin_memory)
+def _pinned(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    require(not is_accelerator(label_of(args[0])), "only a CPU tensor can be pinned")
+    return args[0]
+
+
+@handles(Tensor.share_memory_)
 def _unchanged(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     return args[0]
 

@@ -121,6 +121,7 @@ def _are_probabilities(recorder: Recorder, tensor: Tensor) -> bool:
 def _split_at(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     """Torch reads the split points straight from CPU memory."""
     if len(args) > 1 and isinstance(args[1], Tensor):
+        require(not is_accelerator(label_of(args[1])), "tensor_split needs its indices on the CPU")
         args = (args[0], _to_python(recorder, Tensor.tolist, args[1:2], {}), *args[2:])
     return recorder.record(func, args, kwargs)
 
