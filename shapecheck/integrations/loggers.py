@@ -128,7 +128,21 @@ class _Trackers(MetaPathFinder, Loader):
 
 @contextmanager
 def script_conditions(session: object) -> Iterator[None]:
-    for name in [name for name in sys.modules if name.partition(".")[0] in _TRACKERS]:
-        del sys.modules[name]
-    sys.meta_path.insert(0, _Trackers())
-    yield
+    """A real tracker would wait for its server. The caller gets the real ones back."""
+    finder, real = _Trackers(), _unload_trackers()
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        for name, module in list(sys.modules.items()):
+            if getattr(module, "__dict__", {}).get("__loader__") is finder:
+                package, _, last = name.rpartition(".")
+                getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
+                del sys.modules[name]
+        sys.modules.update(real)
+
+
+def _unload_trackers() -> dict[str, ModuleType]:
+    names = [name for name in sys.modules if name.partition(".")[0] in _TRACKERS]
+    return {name: sys.modules.pop(name) for name in names}

@@ -38,7 +38,7 @@ def loading(device: str, notes: list[str]) -> Iterator[ScriptSession]:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(session.running())
         stack.enter_context(integrations.applied(session))
-        stack.enter_context(_without_trackers(session))
+        stack.enter_context(loggers.script_conditions(session))
         stack.enter_context(UNATTENDED.applied(notes))
         stack.enter_context(_SEEDS.applied())
         stack.enter_context(ONE_PROCESS.applied())
@@ -47,26 +47,6 @@ def loading(device: str, notes: list[str]) -> Iterator[ScriptSession]:
             yield session
         finally:
             dtype = torch.get_default_dtype()
-
-
-@contextmanager
-def _without_trackers(session: ScriptSession) -> Iterator[None]:
-    """A real one would wait for its server. The caller gets the real ones back."""
-    finders, modules = list(sys.meta_path), dict(sys.modules)
-    with loggers.script_conditions(session):
-        (stand_in,) = (finder for finder in sys.meta_path if finder not in finders)
-        try:
-            yield
-        finally:
-            sys.meta_path.remove(stand_in)
-            for name, module in list(sys.modules.items()):
-                if getattr(module, "__dict__", {}).get("__loader__") is stand_in:
-                    package, _, last = name.rpartition(".")
-                    getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
-                    del sys.modules[name]
-            sys.modules.update(
-                {name: modules[name] for name in modules.keys() - sys.modules.keys()}
-            )
 
 
 @contextmanager

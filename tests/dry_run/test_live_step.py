@@ -167,3 +167,14 @@ def test_the_check_keeps_nothing_of_the_model_alive():
     for _ in range(3):
         gc.collect()
     assert weight() is None
+
+
+def test_a_tracker_that_is_imported_later_is_the_real_one(tmp_path, monkeypatch):
+    (tmp_path / "wandb.py").write_text("IS_REAL = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = nn.Linear(2, 1)
+    shapecheck.check_step(lambda x: model(x).sum(), torch.ones(3, 2))
+    try:
+        assert __import__("wandb").IS_REAL is True
+    finally:
+        del sys.modules["wandb"]
