@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, SequentialSampler
 
 from shapecheck import sandbox
 from shapecheck._compat.patches import Function, Patches
@@ -52,18 +52,30 @@ class NoDataError(FileNotFoundError):
 class StandIns(Dataset[Any]):
     """Samples of the shapes that were given. Whole numbers are all 1."""
 
-    def __init__(self, specs: Sequence[InputSpec], batch_size: int) -> None:
-        self.specs = specs
-        self.length = _BATCHES * batch_size
+    def __init__(self, specs: Sequence[InputSpec], batch_size: int, cause: BaseException) -> None:
+        self._specs = specs
+        self._length = _BATCHES * batch_size
+        self._cause = cause
+
+    def __getattr__(self, name: str) -> Any:
+        """As for `loader.dataset.classes`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return AbsentValue(self._cause)
 
     def __len__(self) -> int:
-        return self.length
+        return self._length
 
     def __getitem__(self, index: int) -> Any:
-        tensors = [_sample(spec) for spec in self.specs]
-        if all(spec.name for spec in self.specs):
-            return {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}
+        tensors = [_sample(spec) for spec in self._specs]
+        if all(spec.name for spec in self._specs):
+            return {spec.name: tensor for spec, tensor in zip(self._specs, tensors, strict=True)}
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+class _InOrder(SequentialSampler):
+    def set_epoch(self, epoch: int) -> None:
+        """The script's own sampler may have been a distributed one."""
 
 
 def _sample(spec: InputSpec) -> torch.Tensor:
@@ -131,11 +143,17 @@ class AbsentData:
         cause = first_cause(error)
         self._first = self._first or cause
         session.assume(f"{users_site(sys._getframe())} was passed over, as it needs absent data")
-        value = AbsentValue(f"it needs more of the data than `-i` gives: {cause}", cause)
+        value = AbsentValue(cause)
         for part in parts:
             with suppress(Exception):
                 _store(*part(), value)
         return value
+
+    def attempt(self, argument: Callable[[], Any]) -> Any:
+        try:
+            return argument()
+        except Exception:
+            return self.pass_over()
 
     def unanswered(self) -> BaseException | None:
         """The lack of data, if it was passed over and no loader has stood in for it."""
@@ -154,7 +172,7 @@ class AbsentData:
         if (cause := self._why_absent(dataset)) is None:
             init(loader, dataset, *args, **kwargs)
         elif self.specs:
-            self._stand_in(init, loader, args[0] if args else kwargs.get("batch_size"))
+            self._stand_in(init, loader, args[0] if args else kwargs.get("batch_size"), cause)
         else:
             raise cause
 
@@ -170,9 +188,12 @@ class AbsentData:
             return error if self.is_absence(error) else None
         return None
 
-    def _stand_in(self, init: Function, loader: DataLoader[Any], batch_size: object) -> None:
+    def _stand_in(
+        self, init: Function, loader: DataLoader[Any], batch_size: object, cause: BaseException
+    ) -> None:
         size = batch_size if type(batch_size) is int else int(self.specs[0].dims[0])
-        init(loader, StandIns(self.specs, size), size)
+        samples = StandIns(self.specs, size, cause)
+        init(loader, samples, size, sampler=_InOrder(samples))
         self._is_used = True
         self.session.assume(
             f"{users_site(sys._getframe())}: `-i` stands in for this loader's data, as {_BATCHES} "

@@ -6,7 +6,7 @@ import ast
 from copy import deepcopy
 from typing import Any
 
-HOOK = "__shapecheck_absent__"  # the builtin that wrapped statements call
+HOOK = "__shapecheck_absent__"  # the builtin that holds the run's `AbsentData`
 
 
 class Wrapper(ast.NodeTransformer):
@@ -16,10 +16,19 @@ class Wrapper(ast.NodeTransformer):
         parts = [part for target in targets for part in _unpacked(target)]
         settable = list(filter(_is_settable, parts))
         others = [part for part in parts if not _is_settable(part)]
-        call = ast.Call(ast.Name(HOOK, ast.Load()), list(map(_owner_and_key, others)), [])
+        call = _hook("pass_over", *map(_owner_and_key, others))
         handler = ast.Assign(settable, call) if settable else ast.Expr(call)
         clause = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, [handler])
-        return ast.copy_location(ast.Try([node], [clause], [], []), node)
+        return ast.copy_location(ast.Try([self.generic_visit(node)], [clause], [], []), node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        """In `DataLoader(ImageFolder(path))`, the loader is built though its argument fails."""
+        self.generic_visit(node)
+        if ast.unparse(node.func).endswith("DataLoader"):
+            node.args = list(map(_attempted, node.args))
+            for keyword in node.keywords:
+                keyword.value = _attempted(keyword.value) if keyword.arg else keyword.value
+        return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         return self._wrapped(node, node.targets)
@@ -45,7 +54,6 @@ class Wrapper(ast.NodeTransformer):
         stored = (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
         targets: list[Any] = [n for n in stored if isinstance(n, ast.Name | ast.Attribute)]
         targets = [n for n in targets if isinstance(n, ast.Name) or ast.unparse(n.value) == "self"]
-        self.generic_visit(node)
         return self._wrapped(node, targets)
 
     visit_For = visit_With
@@ -68,5 +76,17 @@ def _is_settable(target: ast.expr) -> bool:
 def _owner_and_key(target: Any) -> ast.expr:
     """`lambda: (history, "loss")`, since finding either may fail as the statement did."""
     key = ast.Constant(target.attr) if isinstance(target, ast.Attribute) else target.slice
-    pair = deepcopy(ast.Tuple([target.value, key], ast.Load()))
-    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), pair)
+    return _deferred(deepcopy(ast.Tuple([target.value, key], ast.Load())))
+
+
+def _attempted(argument: ast.expr) -> ast.expr:
+    is_movable = isinstance(argument, ast.Call) and "super()" not in ast.unparse(argument)
+    return _hook("attempt", _deferred(argument)) if is_movable else argument
+
+
+def _deferred(expression: ast.expr) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
+
+
+def _hook(method: str, *args: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(ast.Name(HOOK, ast.Load()), method, ast.Load()), list(args), [])

@@ -15,6 +15,9 @@ class AbsentValue(Missing):
     It cannot be called, counted, looped over or taken for a number, as a model may depend on that.
     """
 
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(f"it needs more of the data than `-i` gives: {cause}", cause)
+
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name) if name.startswith("_") else self
 

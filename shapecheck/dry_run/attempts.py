@@ -58,7 +58,8 @@ def settled(first: Result, request: Request, run: Callable[[Request], Result]) -
         if _gets_past(guessed, again):
             return _noting(guessed, f"a first guess led to {again.text}; another one did not")
         other = guessed.stop
-        if not other or (other.text != again.text and other.progress >= again.progress):
+        differs = not other or (other.text != again.text and other.progress >= again.progress)
+        if differs or again.is_guessed_check:
             return _doubtful(believed, again, "values that depend on training had to be guessed")
     if not again or (again.after_skip and (again.may_be_for_lack or again.text != stop.text)):
         return _doubtful(first, stop, "turns of a loop had been skipped")

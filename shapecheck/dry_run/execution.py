@@ -43,7 +43,7 @@ def execute(request: Request, tell: Callable[[str], None]) -> Result:
     _prepare_process()
     run = Run(request)
     run.session.before_model_call = _Progress(run, tell)
-    vars(builtins).update({HOOKS: run.hooks, absent_statements.HOOK: run.absent_data.pass_over})
+    vars(builtins).update({HOOKS: run.hooks, absent_statements.HOOK: run.absent_data})
     processes.launch(request.options.devices)
     program = Program(request.script, request.options.args, request.root)
     with _captured_output() as output, sandbox.confined() as box:

@@ -19,6 +19,7 @@ from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import Turn
 from shapecheck.ir.sites import Site, is_raise, raising_sites
 from shapecheck.load.failures import explain
+from shapecheck.rules import source
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.retries import why_untrustworthy
 from shapecheck.trace.session import FAILED_SCOPE
@@ -139,13 +140,25 @@ def stop_of(failure: Failure, run: Run) -> Stop:
             if not branch.raises[side]
             and any((branch.file, x) in lines for x in branch.lines[side])
         ),
-        may_be_for_lack=failure.call is None
-        and not (isinstance(error, IndexError) and run.hooks.has_run_off_a_table)
-        and _may_be_for_lack(error, failure.stack[0]),
+        may_be_for_lack=_reads_a_short_list(users, run)
+        or (
+            failure.call is None
+            and not (isinstance(error, IndexError) and run.hooks.has_run_off_a_table)
+            and _may_be_for_lack(error, failure.stack[0])
+        ),
         after_skip=any(isinstance(event, Skip | RepeatedForward) for event in events),
         after_guess=bool(run.recording.guesses) and not _is_beyond_guessing(failure),
         untaken=frozenset(_worth_taking(branches, isinstance(error, FileNotFoundError))),
+        is_guessed_check=_follows_a_guessed_condition(failure.stack[0], run),
     )
+
+
+def _follows_a_guessed_condition(site: Site, run: Run) -> bool:
+    """Whether it is a `raise` or an `assert`, and its function has just read such a condition."""
+    guess = run.recording.guesses[-1] if run.recording.guesses else None
+    if not (guess and guess.kind == "branch" and guess.call is run.recording.calls[-1]):
+        return False
+    return is_raise(site) and guess.call.site is not None and guess.call.site.code is site.code
 
 
 def _worth_taking(branches: list[Branch], lacks_a_file: bool) -> Iterator[BranchSide]:
@@ -178,6 +191,19 @@ def _may_be_for_lack(error: BaseException, site: Site) -> bool:
     is_a_guard = site.is_users and is_raise(site)
     is_misspelt = type(error) is NameError and error.name not in _assigned_in(site)
     return is_a_guard or "NoneType" in str(error) or (isinstance(error, _LACKS) and not is_misspelt)
+
+
+def _reads_a_short_list(sites: list[Site], run: Run) -> bool:
+    """One that a shortened loop fills in turns that cannot be foretold, as at an episode's end."""
+    shortened = {loop.site for loop in run.hooks.loops if loop.turns_skipped or loop.is_cut_off}
+    short = {
+        name
+        for branch in run.hooks.sites.branches
+        if all(comparison.is_unpredicted for comparison in branch.comparisons)
+        and any(x.file == branch.file and x.line < branch.line <= x.end_line for x in shortened)
+        for name in branch.fills
+    }
+    return any(short.intersection(re.findall(r"\w+", source.text_at(site))) for site in sites)
 
 
 def _assigned_in(site: Site) -> set[str]:

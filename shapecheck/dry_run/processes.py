@@ -20,6 +20,7 @@ from shapecheck.ir.sites import OURS, OWNERS, USER
 PATCHES = Patches()
 
 _UNTIMED = "communication between the devices"
+_RAN_HERE = "_shapecheck_ran_here"
 
 
 def launch_variables(count: int) -> dict[str, str]:
@@ -146,6 +147,26 @@ def _spawn(
     **kwargs: Any,
 ) -> None:
     fn(0, *args)
+
+
+@PATCHES.replaces("multiprocessing.process:BaseProcess.start")
+def _start(session: DryRunSession, start: Function, process: Any) -> None:
+    """A worker that is given a model, as in Hogwild, runs here, or its training would be missed."""
+    given = [*vars(process).values(), *process._args, *process._kwargs.values()]
+    if not any(isinstance(item, torch.nn.Module) for item in given):
+        start(process)
+    elif any(type(item).__module__.endswith((".queues", ".connection")) for item in given):
+        session.state.give_up("it runs a model in another process, and exchanges messages with it")
+    else:
+        session.assume("processes that are given a model ran one after another")
+        setattr(process, _RAN_HERE, True)
+        process.run()
+
+
+@PATCHES.replaces(*(f"multiprocessing.process:BaseProcess.{x}" for x in ("join", "terminate")))
+def _end(session: DryRunSession, original: Function, process: Any, *args: Any, **kw: Any) -> None:
+    if not hasattr(process, _RAN_HERE):
+        original(process, *args, **kw)
 
 
 def launch(count: int) -> None:

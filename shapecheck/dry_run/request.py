@@ -38,6 +38,7 @@ class Stop(NamedTuple):
     after_skip: bool
     after_guess: bool
     untaken: frozenset[BranchSide]  # branches that a guess kept from ever being taken
+    is_guessed_check: bool  # it was raised on a guessed condition
 
 
 class Result(NamedTuple):

@@ -207,6 +207,8 @@ class Dispatcher(DispatchMode):
                 block.contents = self._contents(
                     op, traits, args, kwargs, known, spec_of(tensor), tensor
                 )
+            else:  # a gradient that was zeroed is so no longer
+                block.contents = None
             block.version += 1
         returns = schema(op).returns
         if returns and returns[0].alias_info:

@@ -92,6 +92,8 @@ class Evaluator:
                 return self._stand_in(operand.stored, operand.spec.dtype)
             storage.as_strided(shape, strides).copy_(made)
         guessed_floats = not contents.exact and storage.is_floating_point()
+        if guessed_floats and getattr(contents.func, "__name__", "").startswith("nll_loss"):
+            storage.abs_()  # stand-ins are positive, and so unlike log-probabilities
         return storage.nan_to_num_(0.5) if guessed_floats else storage
 
     def _stand_in(self, count: int, dtype: torch.dtype, born: int = 0) -> torch.Tensor:

@@ -83,6 +83,7 @@ GPU.returns(0, *_accelerator("current_device_index"))
 GPU.returns(torch.device("cuda"), *_accelerator("current_accelerator"))
 GPU.returns(_Idle(), *_cuda("current_stream default_stream stream Stream.__new__ Event.__new__"))
 GPU.returns(_Idle(), *_accelerator("current_stream"))
+GPU.returns(None, "torch:Tensor.record_stream")
 GPU.returns("", *_cuda("memory_summary"))
 GPU.returns(
     None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +25,7 @@ MAX_ATTEMPTS = 24  # besides those that settle an input's dtype
 
 _CONDITIONS = 3  # that one `if` or `assert` is taken to join
 _NO_GPU = re.compile(
-    r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class|active drivers"
+    r"NVIDIA driver|CUDA driver|No CUDA GPUs|not compiled with CUDA|dummy base class"
 )
 _NO_VALUES = re.compile(r"\bmeta\b|\bMeta\b")
 
@@ -156,7 +157,8 @@ def why_untrustworthy(failure: Failure) -> str | None:
         return reason
     if is_refused_address(failure):
         return NEEDS_MEMORY
-    if _NO_GPU.search(message):
+    is_in_triton = any("triton.runtime" in site.file.replace(os.sep, ".") for site in failure.stack)
+    if is_in_triton or _NO_GPU.search(message):
         return f"its code needs a real GPU ({message})"
     if isinstance(error, ValueError) and message.endswith("is read-only"):
         return "it writes to a numpy array that is too large to put back"

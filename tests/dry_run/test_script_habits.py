@@ -24,6 +24,54 @@ HABITS = {
                     break
             assert len(rewards) == 9
         """,
+    "an attack within each step": """
+        for turn in range(4):
+            noise = torch.zeros_like(x, requires_grad=True)
+            for _ in range(3):
+                F.mse_loss(model(x + noise), y).backward()
+                noise.data = noise + noise.grad.sign()
+                noise.grad.zero_()
+            step(x + noise.detach())
+        """,
+    "a module that is called for what it counts": """
+        class Count(nn.Module):
+            def forward(self, scores):
+                self.latest = scores.sum()
+                return scores.relu()
+        class Scored(nn.Sequential):
+            def forward(self, x):
+                scores = self[0](x)
+                self[1](scores.detach())
+                return scores
+        model = Scored(model, Count())
+        step()
+        """,
+    "sampling until a token comes": """
+        step()
+        weights = torch.randn(9, requires_grad=True)
+        while torch.multinomial(weights.softmax(0), 1).item() != 9:
+            pass
+        """,
+    "a prefetcher's stream": """
+        x.cuda().record_stream(torch.cuda.current_stream())
+        step()
+        """,
+    "an export to ONNX": """
+        step()
+        torch.onnx.export(model, x, "model.onnx", input_names=["x"])
+        os.path.getsize("model.onnx")
+        """,
+    "a cross-entropy that falls": """
+        model = nn.Linear(8, 4000)
+        optimizer, losses = torch.optim.Adam(model.parameters()), []
+        for turn in range(3):
+            optimizer.zero_grad(set_to_none=False)
+            loss = F.cross_entropy(model(x), torch.arange(32))
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        assert losses[0] > losses[2] > 0
+        """,
     "a ring buffer": """
         slots, at = np.zeros(1000), 0
         for turn in range(50_500):
@@ -121,6 +169,40 @@ def test_what_is_read_from_absent_data_can_be_logged(tmp_path):
         """
     report = run(tmp_path, code, inputs=BATCH)
     assert report.complete and problems(report) == []
+
+
+def test_a_loader_may_read_its_data_in_its_own_arguments(tmp_path):
+    code = """
+        loader = DataLoader(np.load("x.npy"), 32, sampler=range(len(np.load("x.npy"))))
+        loader.sampler.set_epoch(0)
+        print(loader.dataset.classes)
+        for batch in loader:
+            step(*batch)
+        """
+    assert run(tmp_path, code, inputs=BATCH).complete
+
+
+def test_a_list_that_a_skip_leaves_short_is_no_finding(tmp_path):
+    code = """
+        returns = []
+        for turn in range(100_000):
+            step()
+            if np.random.binomial(1, 0.1):
+                returns.append(1.0)
+        torch.tensor(returns).unfold(0, 1000, 1)
+        """
+    with pytest.raises(CannotCheckError, match="had been skipped"):
+        run(tmp_path, code, budget=100)
+
+
+def test_training_in_a_worker_process_is_checked(tmp_path):
+    code = """
+        worker = torch.multiprocessing.Process(target=lambda net: net(y), args=(model,))
+        worker.start()
+        worker.join()
+        model(x)
+        """
+    assert [rule for rule, _ in problems(run(tmp_path, code))] == ["wrong-in-features"]
 
 
 def test_a_model_is_not_built_from_absent_data(tmp_path):

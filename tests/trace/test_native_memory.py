@@ -46,6 +46,19 @@ def test_a_capsule_is_refused():
         shapecheck.analyze(Calls(lambda x: torch.utils.dlpack.to_dlpack(x)), torch.zeros(2, 4))
 
 
+def test_a_triton_kernel_is_refused(tmp_path):
+    pytest.importorskip("triton")
+    code = """
+        import triton
+        @triton.jit
+        def kernel(pointer):
+            pass
+        kernel[(1,)](model.cuda()(x.cuda()))
+    """
+    with pytest.raises(CannotCheckError, match=r"kernel\[\(1,\)\]"):
+        run(tmp_path, code)
+
+
 def test_addresses_compare_as_real_ones_do():
     def compare(x):
         start, row, other = x.data_ptr(), x[1].data_ptr(), x.clone().data_ptr()

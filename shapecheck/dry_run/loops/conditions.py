@@ -56,6 +56,7 @@ class Branch:
     lines: list[list[int]]  # those that call something
     raises: list[bool]
     jumps: list[bool]  # with `break`, `continue` or `return`
+    fills: set[str] = field(default_factory=set)  # the lists that either side adds to
     comparisons: list[Comparison] = field(default_factory=list)
     taken: set[bool] = field(default_factory=set)
     rests_on_guess: bool = False

@@ -243,7 +243,7 @@ class _Items:
 
     def __del__(self) -> None:
         hooks, loop = self.hooks, self.loop
-        if self._events != hooks.session.model_events:
+        if self._events != hooks.session.model_events or loop.record.is_cut_off:
             loop.record.turns = loop.index + 1
             hooks.loops.append(loop.record)
             if parent := loop.record.parent:

@@ -63,6 +63,7 @@ class Loop:
         self._turn: Turn | None = None
         self._first_work = shared.work()
         self._model_events = shared.model_events()
+        self._guesses = len(shared.recording.guesses)
         self._is_working = False
         self._since_skip = 0
         self._sampled: int | None = None  # the latest turn that has a sample
@@ -76,6 +77,9 @@ class Loop:
 
     def next(self, frame: FrameType) -> Any:
         self._is_working |= self._model_events != self.shared.model_events()
+        # With no known length, a guess that is the same in each turn might never let it end.
+        has_guessed = self._guesses != len(self.shared.recording.guesses)
+        self._is_working |= has_guessed and self.cursor.remaining is None
         if self._is_working and self.record.may_be_shortened:
             self._between_turns(frame)
         elif self.compared:

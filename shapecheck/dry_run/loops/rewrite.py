@@ -145,6 +145,7 @@ class _Rewriter(ast.NodeTransformer):
             lines=[sorted(_working_lines(side)) for side in sides],
             raises=[any(map(_stops_the_script, side)) for side in sides],
             jumps=[any(isinstance(statement, jumps) for statement in side) for side in sides],
+            fills=_filled([*body, *orelse]),
         )
         self.sites.branches.append(branch)
         return branch
@@ -278,6 +279,11 @@ def _working_lines(statements: Iterable[ast.AST]) -> set[int]:
     """The lines that call anything but one of Python's builtins."""
     calls = (node for node in _own_nodes(statements) if isinstance(node, ast.Call))
     return {call.lineno for call in calls if _name_of(call.func) not in vars(builtins)}
+
+
+def _filled(statements: Iterable[ast.AST]) -> set[str]:
+    methods = (node for node in _own_nodes(statements) if isinstance(node, ast.Attribute))
+    return {_name_of(node.value) for node in methods if node.attr in ("append", "extend")}
 
 
 def _stops_the_script(statement: ast.stmt) -> bool:

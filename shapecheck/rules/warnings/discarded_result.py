@@ -47,6 +47,7 @@ class Net(nn.Module):
 from __future__ import annotations
 
 import ast
+import dis
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -55,6 +56,7 @@ from shapecheck.ir import families
 from shapecheck.ir.arguments import operand
 from shapecheck.ir.graph import Call, Scope, Trace
 from shapecheck.ir.queries import is_dead, is_unread, trail
+from shapecheck.ir.sites import LIBRARY, OWNERS
 from shapecheck.report import Finding
 from shapecheck.rules import edits
 from shapecheck.rules.context import Context
@@ -137,6 +139,8 @@ def _is_in_vain(trace: Trace, scope: Scope, last: Call) -> bool:
     calls = {step for inner in scopes for step in inner.steps if isinstance(step, Call)}
     if any(getattr(inner.module, hooks, None) for inner in scopes for hooks in CALL_HOOKS):
         return False
+    if any(_may_keep_state(inner.module) for inner in scopes):
+        return False
     is_norm = last.name in families.NORMS and last.site is None and last.scope is scope
     return is_norm or not any(
         call.in_place
@@ -144,6 +148,15 @@ def _is_in_vain(trace: Trace, scope: Scope, last: Call) -> bool:
         or any(not calls.issuperset(trace.users.get(value, ())) for value in call.outputs)
         for call in calls
     )
+
+
+def _may_keep_state(module: object) -> bool:
+    """As a metric does, which is called for that alone. A library's module may do it anywhere."""
+    code = getattr(getattr(type(module), "forward", None), "__code__", None)
+    if code is None or OWNERS[code.co_filename] is LIBRARY:
+        return True
+    stores = (step.opname in ("STORE_ATTR", "STORE_SUBSCR") for step in dis.get_instructions(code))
+    return any(stores) or "append" in code.co_names
 
 
 def _into_dead_name(trace: Trace, call: Call) -> Finding | None:

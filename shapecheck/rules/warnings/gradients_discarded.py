@@ -125,9 +125,9 @@ def _mostly_cleared(history: History, backwards: list[Backward]) -> Iterator[Fin
         (b, fate) for b, fate in fates if fate.cleared_by and not (fate.applied or fate.is_read)
     ]
     meant_to_learn = lost and lost[0][0].reached & history.learned
-    feeds_an_input = any(
-        not leaf.is_parameter for b, _ in lost for leaf in b.reached - history.learned
-    )
+    # An attack steps its perturbation by hand, so that counts as learned too.
+    held = {leaf for optimizer in history.of_kind(OptimizerBuilt) for leaf in optimizer.held}
+    feeds_an_input = any(not leaf.is_parameter for b, _ in lost for leaf in b.reached - held)
     if len(lost) > 1 and 2 * len(lost) >= len(fates) and meant_to_learn and not feeds_an_input:
         backward, fate = lost[0]
         assert fate.cleared_by is not None
