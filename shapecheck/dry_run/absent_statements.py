@@ -19,7 +19,8 @@ class Wrapper(ast.NodeTransformer):
         call = _hook("pass_over", *map(_owner_and_key, others))
         handler = ast.Assign(settable, call) if settable else ast.Expr(call)
         clause = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, [handler])
-        return ast.copy_location(ast.Try([self.generic_visit(node)], [clause], [], []), node)
+        self.generic_visit(node)
+        return ast.copy_location(ast.Try([node], [clause], [], []), node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         """In `DataLoader(ImageFolder(path))`, the loader is built though its argument fails."""

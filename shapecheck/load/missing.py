@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from shapecheck.errors import CannotCheckError
 
@@ -58,10 +58,11 @@ def first_cause(error: BaseException) -> BaseException:
     if isinstance(error, MissingError):
         return error.cause
     # Native code reports a wrong type, and asks no further.
-    if any(kind.__name__ in str(error) for kind in (Missing, *Missing.__subclasses__())):
+    kinds: list[type] = [Missing, *Missing.__subclasses__()]
+    if any(kind.__name__ in str(error) for kind in kinds):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             names = (*frame.f_code.co_varnames, *frame.f_code.co_names)
             for value in (frame.f_locals.get(name, frame.f_globals.get(name)) for name in names):
-                if issubclass(type(value), Missing):
-                    return value._cause
+                if type(value) in kinds:
+                    return cast(Missing, value)._cause
     return error

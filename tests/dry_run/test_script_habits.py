@@ -262,3 +262,16 @@ def test_a_notebooks_progress_bar_needs_no_widgets(tmp_path):
 def test_some_operands_must_be_on_the_cpu(tmp_path, call, error):
     found = run(tmp_path, f"model(x)\n{call}").problems
     assert [error in each.message for each in found] == [True] * bool(error)
+
+
+@pytest.mark.parametrize(("length", "found"), [(4, []), (4 * 5, ["scheduler-misuse"])])
+def test_folds_are_not_taken_for_epochs(tmp_path, length, found):
+    code = f"""
+        for fold in range(2):
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, {length})
+            for epoch in range(4):
+                for batch in range(5):
+                    step()
+                scheduler.step()
+        """
+    assert [rule for rule, _ in problems(run(tmp_path, code))] == found

@@ -117,23 +117,24 @@ def _wrong_time(
             fixes = [loop_fixes.after_the_step(step, update)]
             yield history.finding(RULE, message, help, at=step, fix=update.site, fixes=fixes)
         return
-    loops = _loops(update)
+    loops, stepped_in = _loops(update, scheduler), _loops(step, scheduler)
     if not history.is_complete or len(loops) < 2:
         return
     epochs, batches = loops[0].length or loops[0].turns, loops[1].turns
-    if len(_loops(step)) == 1 and _is_measured_in_batches(scheduler, epochs, batches):
+    if len(stepped_in) == 1 and _is_measured_in_batches(scheduler, epochs, batches):
         message = f"this {name} is measured in batches, but is stepped only once an epoch"
         yield history.finding(
             RULE, message, "step it after each batch", at=step, fix=scheduler.site
         )
-    elif len(_loops(step)) > 1 and batches > 1 and _is_measured_in_epochs(scheduler, epochs):
+    elif len(stepped_in) > 1 and batches > 1 and _is_measured_in_epochs(scheduler, epochs):
         message = f"this {name} is measured in epochs, but is stepped after every batch"
         yield history.finding(RULE, message, "step it once an epoch", at=step, fix=scheduler.site)
 
 
-def _loops(event: Event) -> list[LoopRun]:
-    """Those around it, but for a loop over the phases of an epoch."""
-    loops = [turn.loop for turn in event.turn.lineage()] if event.turn else []
+def _loops(event: Event, scheduler: SchedulerBuilt) -> list[LoopRun]:
+    """Those around it, but for a loop over the phases of an epoch, or over folds or trials."""
+    outer = scheduler.turn.lineage() if scheduler.turn else []
+    loops = [turn.loop for turn in event.turn.lineage() if turn not in outer] if event.turn else []
     return [loop for loop in loops if loop.may_be_shortened or loop is loops[-1]]
 
 

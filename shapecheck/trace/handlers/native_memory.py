@@ -28,7 +28,7 @@ class TracedAddress:
         return hash(self.number)
 
     def __eq__(self, other: object) -> bool:
-        return self.number == _number(other)
+        return bool(self.number == _number(other))
 
     def __lt__(self, other: TracedAddress | int) -> bool:
         return bool(self.number < _number(other))
