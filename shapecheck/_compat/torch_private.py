@@ -226,8 +226,8 @@ def global_hook_tables() -> list[dict[Any, Any]]:
 
 def backend_settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
     """A getter and a setter for each switch of `torch.backends`. TF32's newer ones come last."""
-    switches = """float32_matmul_precision cudnn_allow_tf32 cudnn_benchmark cudnn_deterministic
-    cudnn_enabled mkldnn_enabled mkldnn_deterministic nnpack_enabled""".split()
+    switches = """cublas_allow_tf32 float32_matmul_precision cudnn_allow_tf32 cudnn_benchmark
+    cudnn_deterministic cudnn_enabled mkldnn_enabled mkldnn_deterministic nnpack_enabled""".split()
     for name in switches:
         yield getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
     for name in ("flash", "mem_efficient", "math", "cudnn"):

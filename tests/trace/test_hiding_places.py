@@ -423,9 +423,14 @@ def test_torchs_settings_are_put_back(monkeypatch):
         nn.modules.module.register_module_forward_hook(lambda _, __, y: y * 2)
         return x
 
+    # After this pair, torch refuses to say what the precision is.
+    torch.set_float32_matmul_precision("high")
+    backends.cuda.matmul.allow_tf32 = False
     before = settings()
     runs(Runs(forward), (2,))
-    assert settings() == before
+    after = settings()
+    torch.set_float32_matmul_precision("highest")
+    assert after == before
 
 
 def test_another_threads_draws_go_on_undisturbed():
