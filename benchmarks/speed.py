@@ -72,7 +72,7 @@ def milliseconds(contenders, seconds=SECONDS_EACH):
 
 
 def wants_more(taken, seconds):
-    return taken is not None and (len(taken) <= MIN_ROUNDS or sum(taken) <= seconds)
+    return taken is not None and (len(taken) <= MIN_ROUNDS or sum(taken[1:]) <= seconds)
 
 
 def on_meta(case):
@@ -205,7 +205,7 @@ def scaling():
     }
     rows = []
     for name, (small, large) in pairs.items():
-        times = milliseconds({"shapecheck": small, "large": large})
+        times = milliseconds({"shapecheck": small, "large": large}, seconds=2)
         rows.append([name, times["large"] / times["shapecheck"], heap(large) / heap(small)])
     show(rows, ["A training step with", "Times the time", "Times the Python heap"])
 
@@ -231,7 +231,7 @@ def test_budget(model_budget, width):
 def other_work(case):
     model = on_meta(case)
     named = ",".join(map(str, ("B", *case.sample))) + f":{case.dtype}"
-    limit = shapecheck.analyze(model, case.batch(100)).memory.required
+    limit = shapecheck.analyze(model, case.batch(100)).memory.peak + 2**30  # with the CUDA context
     outcomes = [Outcome("model", shapecheck.analyze(model, case.batch(1)))]
     return {
         "a training step": lambda size: shapecheck.analyze(model, case.batch(size)),
