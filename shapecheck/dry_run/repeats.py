@@ -125,7 +125,7 @@ class Repeats:
 
         def repeated_call(*ignored: Any) -> Any:
             with functions_off(), dispatch_off():
-                return _Repeated.apply(self, pattern, *trained)  # type: ignore[no-untyped-call]
+                return _Repeated.apply(self, pattern, *trained)
 
         inputs = [x for x in tree_flatten(arguments)[0] if isinstance(x, Tensor)]
         tensors = iter(self.recorder.record(repeated_call, inputs, {}, repeated_call))

@@ -18,6 +18,7 @@ COVERS_PROGRAMS = 4  # the first version that denies both truncating a file and 
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
+_O_PATH = 0o10000000  # some of conda's Pythons have no `os.O_PATH`
 
 _WRITE_FILE, _REMOVE_OR_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0b1_1111_1111 << 4, 1 << 13, 1 << 14
 # Each right, with the version that brought it.
@@ -65,7 +66,7 @@ def _supported(rights: Iterable[tuple[int, int]]) -> int:
 def _allow(ruleset: int, paths: Iterable[str], rights: int) -> None:
     for path in paths:
         with suppress(OSError):  # this system has no such path
-            handle = os.open(path, os.O_PATH)
+            handle = os.open(path, _O_PATH)
             try:
                 _call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
             finally:
