@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -224,10 +224,20 @@ def global_hook_tables() -> list[dict[Any, Any]]:
     ]
 
 
+def _float32_matmul_precision() -> str:
+    """Torch's getters raise where this switch and a newer one disagree, which gives it away."""
+    with suppress(RuntimeError):
+        return torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        return "high" if torch.backends.cuda.matmul.allow_tf32 else "highest"
+    return "highest" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "high"
+
+
 def backend_settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
     """A getter and a setter for each switch of `torch.backends`. TF32's newer ones come last."""
-    switches = """cublas_allow_tf32 float32_matmul_precision cudnn_allow_tf32 cudnn_benchmark
-    cudnn_deterministic cudnn_enabled mkldnn_enabled mkldnn_deterministic nnpack_enabled""".split()
+    yield _float32_matmul_precision, torch.set_float32_matmul_precision
+    switches = """cudnn_allow_tf32 cudnn_benchmark cudnn_deterministic cudnn_enabled
+    mkldnn_enabled mkldnn_deterministic nnpack_enabled""".split()
     for name in switches:
         yield getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
     for name in ("flash", "mem_efficient", "math", "cudnn"):

@@ -433,6 +433,20 @@ def test_torchs_settings_are_put_back(monkeypatch):
     assert after == before
 
 
+def test_tf32_is_put_back_where_its_older_and_newer_switches_disagree():
+    def forward(m, x):
+        torch.set_float32_matmul_precision("high")
+        return x
+
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        runs(Runs(forward), (2,))
+        assert not torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_another_threads_draws_go_on_undisturbed():
     asked, answered, draws = threading.Event(), threading.Event(), []
 

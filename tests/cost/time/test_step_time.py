@@ -103,7 +103,8 @@ def test_more_work_takes_longer_and_a_faster_card_less(batch, width, card):
 @pytest.fixture
 def tf32_restored():
     yield
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = True
 
 
 def test_tf32_counts_on_the_cards_that_have_it(tf32_restored):
