@@ -39,7 +39,10 @@ def import_offline() -> None:
 def has_quantized_layers(model: nn.Module) -> bool:
     layers = sys.modules.get("bitsandbytes.nn")
     kinds = (layers.Linear4bit, layers.Linear8bitLt) if layers else ()
-    return any(isinstance(module, kinds) for module in model.modules())
+    try:
+        return any(isinstance(module, kinds) for module in model.modules())
+    except AttributeError:  # a module that skipped `super().__init__()`, which the trace refuses
+        return False
 
 
 def declare_scales(model: nn.Module) -> None:
