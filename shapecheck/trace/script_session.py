@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shapecheck._compat.patches import Patches
 from shapecheck.config.cards import Card
-from shapecheck.trace import pretend_gpu
+from shapecheck.trace import gpu_checkpoints, pretend_gpu
 from shapecheck.trace.real_data import RealDataMode
 from shapecheck.trace.session import Session
 from shapecheck.trace.state import TraceState
@@ -52,6 +52,7 @@ class ScriptSession(Session):
         with (
             pretend_gpu.pretending(self.state, self.device, self.devices, unless=is_paused),
             _PATCHES.applied(self, unless=is_paused),
+            gpu_checkpoints.PATCHES.applied(unless=lambda: self.paused or self.device != "cuda"),
         ):
             yield
 

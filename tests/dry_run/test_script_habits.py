@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from scripts import problems, run
 
 from shapecheck import CannotCheckError
@@ -275,3 +276,21 @@ def test_folds_are_not_taken_for_epochs(tmp_path, length, found):
                 scheduler.step()
         """
     assert [rule for rule, _ in problems(run(tmp_path, code))] == found
+
+
+def test_a_checkpoint_on_disk_loads_onto_the_gpu(tmp_path, monkeypatch):
+    layer = torch.nn.Linear(8, 1)
+    torch.save({"weights": layer.state_dict(), "ids": [torch.arange(3)]}, tmp_path / "cpu.pt")
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.serialization.location_tag", lambda storage: "cuda:0")
+        torch.save(layer, tmp_path / "gpu.pt")
+    code = """
+        saved = torch.load("cpu.pt", map_location=torch.device("cuda"))
+        assert saved["ids"][0].is_cuda and saved["ids"][0].tolist() == [0, 1, 2]
+        assert not torch.load("cpu.pt")["ids"][0].is_cuda
+        layer = torch.load("gpu.pt", weights_only=False)
+        layer.load_state_dict(saved["weights"])
+        layer(x.cuda())
+        """
+    report = run(tmp_path, code)
+    assert report.complete and problems(report) == []
