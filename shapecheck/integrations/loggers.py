@@ -5,14 +5,28 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
+from shapecheck._compat.patches import Patches
+
 _TRACKERS = """wandb mlflow comet_ml neptune clearml aim swanlab trackio dvclive visdom tensorboardX
 torch.utils.tensorboard codecarbon""".split()
+
+# A live step holds trackers that were imported earlier, and would send them stand-in values.
+_IN_USE = Patches()
+_IN_USE.returns(
+    None,
+    "wandb:log?",
+    "wandb.sdk.wandb_run:Run.log?",
+    "mlflow:log_metric?",
+    "mlflow:log_metrics?",
+    "torch.utils.tensorboard.writer:FileWriter.add_event?",
+    "tensorboardX.writer:FileWriter.add_event?",
+)
 
 
 class Silent:
@@ -129,6 +143,15 @@ class _Trackers(MetaPathFinder, Loader):
 @contextmanager
 def script_conditions(session: object) -> Iterator[None]:
     """A real tracker would wait for its server. The caller gets the real ones back."""
+    with ExitStack() as stack:
+        for module in _IN_USE.modules & sys.modules.keys():
+            stack.enter_context(_IN_USE.within(module).applied())
+        stack.enter_context(_imports_replaced())
+        yield
+
+
+@contextmanager
+def _imports_replaced() -> Iterator[None]:
     finder, real = _Trackers(), _unload_trackers()
     sys.meta_path.insert(0, finder)
     try:

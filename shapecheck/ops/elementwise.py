@@ -154,6 +154,7 @@ enter(
 )
 enter("_weight_norm_interface", _weight_norm, other_flops=per_input(5))
 enter("native_batch_norm", _batch_norm, other_flops=_batch_norm_flops)
+enter("_native_batch_norm_legit_no_training", None, other_flops=per_input(2))
 
 enter("native_batch_norm_backward native_group_norm_backward", _norm_backward)
 enter("native_layer_norm_backward", _norm_backward, other_flops=per_input(5))

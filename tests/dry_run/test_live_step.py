@@ -5,6 +5,7 @@ import gc
 import random
 import sys
 import weakref
+from types import ModuleType
 
 import pytest
 import torch
@@ -178,3 +179,15 @@ def test_a_tracker_that_is_imported_later_is_the_real_one(tmp_path, monkeypatch)
         assert __import__("wandb").IS_REAL is True
     finally:
         del sys.modules["wandb"]
+
+
+def test_a_tracker_that_is_in_use_gets_no_stand_ins(monkeypatch):
+    wandb, logged, model = ModuleType("wandb"), [], nn.Linear(2, 1)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+
+    def step(x):
+        assert wandb.log({"loss": model(x).sum().item()}) is None
+
+    wandb.log = lambda values: logged.append(values) or "sent"
+    shapecheck.check_step(step, torch.ones(3, 2))
+    assert not logged and wandb.log({}) == "sent"
