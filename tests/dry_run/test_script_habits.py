@@ -106,6 +106,7 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", HABITS)
 def test_it_is_followed(tmp_path, habit):
     report = run(tmp_path, HABITS[habit])
@@ -225,6 +226,7 @@ ABSENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ABSENT)
 def test_data_may_be_missed_in_other_words(tmp_path, way):
     if way == "OpenCV":
