@@ -59,7 +59,8 @@ def first_cause(error: BaseException) -> BaseException:
         return error.cause
     # Native code reports a wrong type, and asks no further.
     kinds: list[type] = [Missing, *Missing.__subclasses__()]
-    if any(kind.__name__ in str(error) for kind in kinds):
+    signs = [*(kind.__name__ for kind in kinds), "invalid combination of arguments"]
+    if any(sign in str(error) for sign in signs):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             names = (*frame.f_code.co_varnames, *frame.f_code.co_names)
             for value in (frame.f_locals.get(name, frame.f_globals.get(name)) for name in names):
