@@ -37,7 +37,8 @@ def construct_alone(factory: Any, device: str, until: ExitStack) -> nn.Module:
 
     notes: list[str] = []
     build = partial(construct, name=name, how_to_call=how_to_call)
-    with explained(f"build {name}", notes), settings_restored(), loading(device, notes):
+    until.enter_context(settings_restored())  # what it sets, such as TF32, holds in the check
+    with explained(f"build {name}", notes), loading(device, notes):
         return until.enter_context(built_alone(factory, build, device))
 
 

@@ -6,7 +6,15 @@ import torch
 
 from shapecheck.ops import attention
 
-QUICK = ("mlp", "lstm", "recommender", "unet, eval", "encoder, train", "gpt, eval")
+QUICK = (
+    "mlp",
+    "encoder, tf32, eval",
+    "lstm",
+    "recommender",
+    "unet, eval",
+    "encoder, train",
+    "gpt, eval",
+)
 LIBRARIES = {"vision(": "torchvision", "hf(": "transformers", "decoder(": "peft"}
 
 
