@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -18,9 +19,13 @@ def seeded():
 def forked_dry_runs(request, monkeypatch):
     """Once any test has imported Lightning or transformers, each dry run would import torch anew.
 
-    That only serves to shorten those libraries' own loops, which no quick test runs.
+    That serves to shorten those libraries' own loops, which only slow tests that name them run.
     """
-    if sys.platform == "linux" and not request.node.get_closest_marker("slow"):
+    test = request.node
+    may_need_it = test.get_closest_marker("slow") and re.search(
+        "lightning|transformers", f"{test.path.read_text('utf-8')} {getattr(test, 'callspec', '')}"
+    )
+    if sys.platform == "linux" and not may_need_it:
         monkeypatch.setattr("shapecheck.dry_run.process._can_fork", lambda: True)
 
 
