@@ -24,7 +24,7 @@ from scipy.optimize import least_squares
 from shapecheck.config.cards import find_card
 from shapecheck.cost.optimizer import step_kernels
 from shapecheck.cost.time.lowering import host_overhead, lower
-from shapecheck.cost.time.step import MEASURED, time_of
+from shapecheck.cost.time.simulation import MEASURED, time_of
 from shapecheck.cost.time.work import (
     CONSTANTS,
     OVERLAP,

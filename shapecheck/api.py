@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from shapecheck.analysis.job import Job
-from shapecheck.config.arguments import gather
+from shapecheck.config.forward_arguments import gather
 from shapecheck.config.options import NAMES, Options
 from shapecheck.errors import CannotCheckError
 from shapecheck.report import Report

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shapecheck.cost.details import RunDetails
-from shapecheck.cost.layers import LayerTable
+from shapecheck.cost.layer_rows import LayerTable
 from shapecheck.cost.memory import Hardware, MemoryUse
 from shapecheck.cost.optimizer import optimizer_name
 from shapecheck.ir.graph import Call, Scope, Trace, Value

@@ -12,7 +12,7 @@ from torch import nn
 from shapecheck.analysis.configuration import configured, settings
 from shapecheck.analysis.expectations import definition
 from shapecheck.analysis.figures import summarise
-from shapecheck.analysis.request import plan_for, refuse_misread_run
+from shapecheck.analysis.planning import plan_for, refuse_misread_run
 from shapecheck.config.cards import Card
 from shapecheck.config.options import Options
 from shapecheck.cost.fit import doubts_about_the_batch, largest_size

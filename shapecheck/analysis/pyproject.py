@@ -10,7 +10,7 @@ from typing import Any
 
 from shapecheck.analysis.job import Job
 from shapecheck.analysis.script_job import ScriptJob
-from shapecheck.config.arguments import Verbatim, gather, parse_argument
+from shapecheck.config.forward_arguments import Verbatim, gather, parse_argument
 from shapecheck.config.options import SCRIPT_NAMES, Options, read_values
 from shapecheck.config.shapes import parse_spec
 from shapecheck.errors import CannotCheckError

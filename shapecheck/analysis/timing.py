@@ -8,9 +8,9 @@ from dataclasses import replace
 from shapecheck._compat.torch_private import is_compiled
 from shapecheck.config.cards import Card
 from shapecheck.config.options import Options
-from shapecheck.cost.layers import LayerTable
+from shapecheck.cost.layer_rows import LayerTable
 from shapecheck.cost.optimizer import step_kernels
-from shapecheck.cost.time.step import Timing, time_of
+from shapecheck.cost.time.simulation import Timing, time_of
 from shapecheck.cost.time.work import Tf32
 from shapecheck.ir.batch import batch_name
 from shapecheck.ir.graph import Trace

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import torch.fx
 
-from shapecheck.cost.flow import flow_of
-from shapecheck.cost.layers import LayerTable
+from shapecheck.cost.data_flow import flow_of
+from shapecheck.cost.layer_rows import LayerTable
 from shapecheck.cost.memory import MemoryUse
 from shapecheck.ir.graph import Trace, Value
 from shapecheck.report import FlowNode, Moment, TensorSpec

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from shapecheck.cost.memory import Hardware, MemoryUse
-from shapecheck.cost.search import SizeSearch
+from shapecheck.cost.size_search import SizeSearch
 from shapecheck.cost.workload import Workload
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import Trace

@@ -3,7 +3,7 @@
 - `attempts` runs it in a child process, and again if a failure may be our own doing;
 - `execution` is one such run: `session`, `training`, `schedulers` and `loaders` record its events,
   and `loops` shortens it;
-- `findings` and `summary` make the report from the recording.
+- `apply_rules` and `summary` make the report from the recording.
 """
 
 from shapecheck.dry_run.attempts import dry_run

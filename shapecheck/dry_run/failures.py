@@ -10,7 +10,7 @@ from itertools import product
 from shapecheck import sandbox
 from shapecheck.dry_run.absent_data import advice
 from shapecheck.dry_run.loaders import ENDS_A_LOADER
-from shapecheck.dry_run.loops.conditions import Branch
+from shapecheck.dry_run.loops.comparisons import Branch
 from shapecheck.dry_run.request import BranchSide, Stop
 from shapecheck.dry_run.run import Run
 from shapecheck.errors import CannotCheckError
@@ -18,7 +18,7 @@ from shapecheck.ir.events import Backward, Forward, RepeatedForward, Saved, Skip
 from shapecheck.ir.graph import Failure
 from shapecheck.ir.recording import Turn
 from shapecheck.ir.sites import Site, is_raise, raising_sites
-from shapecheck.load.failures import explain
+from shapecheck.load.error_messages import explain
 from shapecheck.rules import source
 from shapecheck.trace.recorder import FAILED_CALL
 from shapecheck.trace.retries import why_untrustworthy

@@ -25,7 +25,7 @@ from torch.utils.data import (
 
 from shapecheck._compat import torch_private
 from shapecheck._compat.patches import Patches
-from shapecheck.dry_run.loops.conditions import Comparison
+from shapecheck.dry_run.loops.comparisons import Comparison
 from shapecheck.dry_run.session import DryRunSession
 from shapecheck.ir.events import Batch
 from shapecheck.ir.sites import OURS, OWNERS, TORCH

@@ -9,7 +9,7 @@ from typing import Any
 
 from shapecheck._compat import torch_private
 from shapecheck._compat.patches import Patches
-from shapecheck.dry_run.loops.conditions import Comparison
+from shapecheck.dry_run.loops.comparisons import Comparison
 from shapecheck.dry_run.training import Training
 from shapecheck.ir.events import SchedulerBuilt, SchedulerStep
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shapecheck.config.cards import Card
-from shapecheck.dry_run import failures, findings, tables
+from shapecheck.dry_run import apply_rules, failures, tables
 from shapecheck.dry_run.peak import ScriptPeak
 from shapecheck.dry_run.run import Run
 from shapecheck.dry_run.timing import Timer
@@ -53,11 +53,11 @@ def summarise(run: Run, failure: Failure | None) -> ScriptReport:
             report, budgets=(Budget("memory", report.memory.peak, limit, report.complete),)
         )
     turn = failures.turn_of(failure, run) if failure else None
-    errors = findings.errors_of(history, failure, turn, options.device) if failure else []
+    errors = apply_rules.errors_of(history, failure, turn, options.device) if failure else []
     others = [
         *_out_of_memory(report, options.gpu),
         *_over_budget(report),
-        *findings.other_findings(history, options.device),
+        *apply_rules.other_findings(history, options.device),
     ]
     # An error that stops the script cannot be ignored: all that follows it is unchecked.
     found = [*errors, *(each for each in others if not is_ignored(each, options.ignore))]

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
-from shapecheck.cost.flow import flow_of, model_alone
-from shapecheck.cost.layers import LayerTable
+from shapecheck.cost.data_flow import flow_of, model_alone
+from shapecheck.cost.layer_rows import LayerTable
 from shapecheck.dry_run import steps
 from shapecheck.dry_run.steps import Step
 from shapecheck.dry_run.timing import Timer

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 
 from shapecheck.config.cards import Card
-from shapecheck.cost.time.step import Timing, time_of
+from shapecheck.cost.time.simulation import Timing, time_of
 from shapecheck.cost.time.work import Tf32
 from shapecheck.ir.events import Backward, Forward, RepeatedForward, Skip, Update
 from shapecheck.ir.recording import Position, Recording

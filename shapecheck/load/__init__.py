@@ -12,7 +12,7 @@ from torch import nn
 
 from shapecheck import sandbox
 from shapecheck.load.construct import construct_alone
-from shapecheck.load.failures import explained
+from shapecheck.load.error_messages import explained
 from shapecheck.load.target import parse_target
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from torch import nn
 
 from shapecheck.errors import CannotCheckError
 from shapecheck.integrations.weights import UnreadWeights
-from shapecheck.load.failures import explained
+from shapecheck.load.error_messages import explained
 from shapecheck.load.missing import require
 from shapecheck.trace import built_alone
 
@@ -24,7 +24,7 @@ def construct_alone(factory: Any, device: str, until: ExitStack) -> nn.Module:
 
     Whatever else it changes, such as a cache, is undone when `until` closes.
     """
-    from shapecheck.load.conditions import loading, settings_restored  # a live model needs neither
+    from shapecheck.load.environment import loading, settings_restored  # a live model needs neither
 
     name = getattr(factory, "__name__", "the model")
     if isinstance(owner := getattr(factory, "__self__", None), nn.Module) and name == "forward":

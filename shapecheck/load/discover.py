@@ -13,7 +13,7 @@ from torch import nn
 
 from shapecheck.load import names
 from shapecheck.load.construct import required_arguments
-from shapecheck.load.failures import Training
+from shapecheck.load.error_messages import Training
 from shapecheck.load.missing import Missing
 
 

@@ -19,8 +19,8 @@ from shapecheck.load import names, selection
 from shapecheck.load.construct import construct
 from shapecheck.load.discover import Models
 from shapecheck.load.missing import require
+from shapecheck.load.model_search import Found
 from shapecheck.load.project import Project
-from shapecheck.load.search import Found
 from shapecheck.load.target import Target
 from shapecheck.support.spelling import suggestion
 from shapecheck.trace.script_session import ScriptSession

@@ -17,8 +17,8 @@ from types import ModuleType
 
 from shapecheck.ir.sites import OURS, OWNERS
 from shapecheck.load import names
-from shapecheck.load.conditions import loading, settings_restored
-from shapecheck.load.execution import Execution
+from shapecheck.load.environment import loading, settings_restored
+from shapecheck.load.executor import Execution
 from shapecheck.load.notebook import is_notebook
 from shapecheck.load.program import parsed
 from shapecheck.sandbox import footprint

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from shapecheck.cost.flow import flow_index
+from shapecheck.cost.data_flow import flow_index
 from shapecheck.ir.graph import LOSS, Call, Scope, Trace
 from shapecheck.ir.sites import Site
 from shapecheck.report import Finding, Severity, catalog

@@ -4,9 +4,7 @@ There are three layers. Python's file functions are redirected to a throwaway ov
 them by is refused, as is the network. On Linux, Landlock stops native code and child processes.
 """
 
-from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted, substitutes
-from shapecheck.sandbox.refusals import RefusedError, refusal
-from shapecheck.sandbox.state import (
+from shapecheck.sandbox.active import (
     Sandbox,
     current,
     has_other_threads,
@@ -16,6 +14,8 @@ from shapecheck.sandbox.state import (
     real_files,
     writable,
 )
+from shapecheck.sandbox.confine import call_confined, confined, redirected, substituted, substitutes
+from shapecheck.sandbox.refusals import RefusedError, refusal
 
 __all__ = [
     "RefusedError",

@@ -18,10 +18,10 @@ from typing import Any
 
 from shapecheck._compat.patches import Function, Patches
 from shapecheck.sandbox import landlock
+from shapecheck.sandbox.active import Sandbox, current, is_path, real_files
 from shapecheck.sandbox.callers import frames, is_importing_library
-from shapecheck.sandbox.files import WRITE_FLAGS
+from shapecheck.sandbox.file_functions import WRITE_FLAGS
 from shapecheck.sandbox.refusals import RefusedError
-from shapecheck.sandbox.state import Sandbox, current, is_path, real_files
 
 # These ask `uname`, `ldconfig` and the like about the system.
 _INQUIRERS = {"platform", "ctypes.util", "uuid"}

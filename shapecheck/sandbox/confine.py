@@ -13,9 +13,9 @@ from threading import Thread
 from typing import TypeVar
 
 from shapecheck._compat.patches import patched_all
-from shapecheck.sandbox import landlock, native_files, process
-from shapecheck.sandbox.files import redirecting
-from shapecheck.sandbox.state import Sandbox, current, member_of
+from shapecheck.sandbox import landlock, native_files, process_guards
+from shapecheck.sandbox.active import Sandbox, current, member_of
+from shapecheck.sandbox.file_functions import redirecting
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def _sandbox(audited: bool) -> Iterator[Sandbox]:
         yield outer
         return
     sandbox = Sandbox(audited=audited)
-    sandbox.log_handlers = process.log_handlers()
+    sandbox.log_handlers = process_guards.log_handlers()
 
     def is_outside() -> bool:
         return current() is not sandbox
@@ -70,8 +70,8 @@ def _sandbox(audited: bool) -> Iterator[Sandbox]:
         # Threads take turns at patching, so no other sandbox is open once this is done.
         stack.enter_context(redirecting(sandbox, is_outside))
         stack.enter_context(native_files.NATIVE_FILES.applied(sandbox, unless=is_outside))
-        stack.enter_context(process.PROCESS.applied(sandbox, unless=is_outside))
-        late = [*native_files.databases(), *process.temporary_file_removal()]
+        stack.enter_context(process_guards.PROCESS.applied(sandbox, unless=is_outside))
+        late = [*native_files.databases(), *process_guards.temporary_file_removal()]
         stack.enter_context(patched_all(late, is_outside, all_threads=True))
         if audited:
             _restrict(sandbox, stack)
@@ -90,7 +90,7 @@ def _restrict(sandbox: Sandbox, stack: ExitStack) -> None:
     if landlock.version():
         sandbox.unrestricted = stack.enter_context(ThreadPoolExecutor(1, "shapecheck-outside"))
         # The first task starts the thread, which must be there before this one is restricted.
-        temporary = sandbox.unrestricted.submit(process.temporary_folder, sandbox).result()
+        temporary = sandbox.unrestricted.submit(process_guards.temporary_folder, sandbox).result()
         sandbox.waiting_threads += 1
         stack.enter_context(_variable("TMPDIR", temporary))
         landlock.restrict(sandbox.overlay.scratch)
@@ -102,7 +102,7 @@ def _close(sandbox: Sandbox) -> None:
         os.chdir(sandbox.overlay.first_cwd)
     if sandbox.process != os.getpid():  # a fork that the code made has run on to here
         os._exit(0)
-    process.forget_fork_server(sandbox)
+    process_guards.forget_fork_server(sandbox)
     if sandbox.unrestricted:
         sandbox.unrestricted.submit(sandbox.overlay.discard).result()
     else:

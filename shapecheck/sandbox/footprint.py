@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shapecheck.sandbox.active import real_files
 from shapecheck.sandbox.callers import is_importing_library, is_library
-from shapecheck.sandbox.state import real_files
 
 _SYSTEM_FOLDERS = {"dev", "proc", "sys"}  # what they hold changes by itself
 _listeners: list[Callable[[Path], None]] = []

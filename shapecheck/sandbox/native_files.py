@@ -14,9 +14,9 @@ from urllib.parse import unquote, urlsplit
 
 from shapecheck._compat.patches import Function, Patch, Patches
 from shapecheck.sandbox import footprint
+from shapecheck.sandbox.active import Sandbox, outside, readable, real_files, writable
 from shapecheck.sandbox.callers import is_library
 from shapecheck.sandbox.refusals import RefusedError
-from shapecheck.sandbox.state import Sandbox, outside, readable, real_files, writable
 
 NATIVE_FILES = Patches(all_threads=True)
 

@@ -13,7 +13,7 @@ import torch
 from shapecheck.ir.arguments import argument, arguments
 from shapecheck.ir.families import CONCATS
 from shapecheck.ir.graph import Call
-from shapecheck.ir.shapes import axes_indexed
+from shapecheck.ir.shape_arithmetic import axes_indexed
 from shapecheck.ir.windows import SLIDING, Window, per_axis, windows_of
 from shapecheck.symbolic.expressions import Expr, FloorDiv
 

@@ -22,7 +22,7 @@ from shapecheck.ir.graph import Call, Scope
 from shapecheck.ir.spec import META, map_leaves
 from shapecheck.trace import handlers
 from shapecheck.trace.function_mode import FunctionMode
-from shapecheck.trace.handlers.registry import properties
+from shapecheck.trace.handlers.routing import properties
 from shapecheck.trace.lifting import Lifter
 from shapecheck.trace.recorder import Runner, name_of
 from shapecheck.trace.state import TraceState

@@ -19,8 +19,8 @@ from shapecheck.ir.spec import META, map_leaves
 from shapecheck.trace import autocast
 from shapecheck.trace.cached_calls import Key
 from shapecheck.trace.call_cache import CallCache, may_repeat
+from shapecheck.trace.device_paths import Lowering
 from shapecheck.trace.devices import CPU, label_for, result_label
-from shapecheck.trace.lowering import Lowering
 from shapecheck.trace.plan import MAX_CALLS, CallRepair
 from shapecheck.trace.state import TraceState
 from shapecheck.trace.values import VALUE, ForeignTensorError, Values

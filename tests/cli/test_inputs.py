@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shapecheck
 from shapecheck.cli.command import command
-from shapecheck.config.arguments import parse_argument
+from shapecheck.config.forward_arguments import parse_argument
 
 MODELS = """\
 import torch

@@ -10,7 +10,7 @@ from small_models import Runs, errors, runs, shapes
 from torch import nn
 
 import shapecheck
-from shapecheck.analysis.request import plan_for
+from shapecheck.analysis.planning import plan_for
 from shapecheck.config.options import Options
 from shapecheck.trace import endless_loops, follow, step
 

@@ -2,6 +2,6 @@
 
 - `rewrite` makes the user's loops and conditions report to `hooks`;
 - `loop` runs one loop, and decides when to skip and where to land;
-- `conditions` predicts the turns that will take a new branch;
+- `comparisons` predicts the turns that will take a new branch;
 - `cursors` moves an iterator ahead, and `variables` moves counters and lists with it.
 """

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shapecheck._compat.torch_private import functions_off
 from shapecheck.dry_run.absent_value import AbsentValue
-from shapecheck.dry_run.loops.conditions import Comparison
+from shapecheck.dry_run.loops.comparisons import Comparison
 from shapecheck.dry_run.loops.cursors import Cursor, Endless, Surroundings, cursor_for
 from shapecheck.dry_run.loops.loop import Loop, Shortening
 from shapecheck.dry_run.loops.rewrite import Sites

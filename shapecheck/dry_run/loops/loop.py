@@ -13,7 +13,7 @@ import torch
 
 from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.dry_run.loops import skips
-from shapecheck.dry_run.loops.conditions import Comparison, Course, Cycle
+from shapecheck.dry_run.loops.comparisons import Comparison, Course, Cycle
 from shapecheck.dry_run.loops.cursors import Cursor
 from shapecheck.dry_run.loops.skips import ALLOCATED, Sample
 from shapecheck.dry_run.loops.variables import Advancing, Finder, Path, Size, Variable

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from shapecheck.dry_run.loops.conditions import OPERATORS, Branch, Comparison
+from shapecheck.dry_run.loops.comparisons import OPERATORS, Branch, Comparison
 from shapecheck.ir.recording import LoopSite
 
 HOOKS = "__shapecheck__"  # the builtin that rewritten code calls

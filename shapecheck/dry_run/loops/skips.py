@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import isclose
 from typing import NamedTuple
 
-from shapecheck.dry_run.loops.conditions import Comparison, Cycle
+from shapecheck.dry_run.loops.comparisons import Comparison, Cycle
 from shapecheck.dry_run.loops.variables import Path, Size, Variable
 from shapecheck.ir.recording import Position
 

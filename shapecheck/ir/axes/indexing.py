@@ -8,7 +8,7 @@ from shapecheck.ir.axes.factors import Axis, Layout, filled, is_copies_of, new_l
 from shapecheck.ir.axes.flow import AxisFlow, Operand, Role, transfers
 from shapecheck.ir.axes.views import broadcast
 from shapecheck.ir.graph import Call, Value
-from shapecheck.ir.shapes import axes_indexed, is_mask
+from shapecheck.ir.shape_arithmetic import axes_indexed, is_mask
 
 
 class _Selection(NamedTuple):

@@ -13,7 +13,7 @@ from torch import nn
 from shapecheck.ir.families import CONCATS, RECURRENT, REGROUPS
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import shape_origin, trail
-from shapecheck.ir.shapes import without_ones
+from shapecheck.ir.shape_arithmetic import without_ones
 from shapecheck.ir.spec import Shape
 from shapecheck.rules import source
 from shapecheck.rules.findings import Place, scope_of, site_of

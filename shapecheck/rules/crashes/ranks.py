@@ -10,7 +10,7 @@ from shapecheck.ir.arguments import argument, settings_of
 from shapecheck.ir.families import is_pooling, spatial_axes
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import trail
-from shapecheck.ir.shapes import axes_indexed
+from shapecheck.ir.shape_arithmetic import axes_indexed
 from shapecheck.ir.sites import Site
 from shapecheck.rules import source
 from shapecheck.rules.crashes import phrases

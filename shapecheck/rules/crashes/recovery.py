@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from shapecheck.cost.flow import in_rerun
+from shapecheck.cost.data_flow import in_rerun
 from shapecheck.errors import CannotCheckError
 from shapecheck.ir.graph import PHASES, Trace
 from shapecheck.ir.queries import calls_behind, trail

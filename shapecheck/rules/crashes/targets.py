@@ -11,7 +11,7 @@ from torch import Tensor
 from shapecheck.ir.families import CLASS_LOSSES, RECURRENT
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import is_feature_map, shape_origin, trail
-from shapecheck.ir.shapes import without_ones
+from shapecheck.ir.shape_arithmetic import without_ones
 from shapecheck.ir.sites import Site
 from shapecheck.ir.spec import Shape
 from shapecheck.rules.building import building_site

@@ -1,8 +1,9 @@
 """Write a finding's fix as edits to the user's source.
 
-`syntax` finds the expression behind an instruction, and `text` edits it. `calls`, `layers` and
-`sizes` start from the trace. Each of them gives a `Change`, which is None where the source is not
-the user's or is not written in a form that can be edited so. `fix` puts changes together.
+`syntax` finds the expression behind an instruction, and `text_edits` edits it. `calls`,
+`constructors` and `sizes` start from the trace. Each of them gives a `Change`, which is None where
+the source is not the user's or is not written in a form that can be edited so. `fix` puts changes
+together.
 """
 
 from shapecheck.rules.edits.calls import (
@@ -17,7 +18,7 @@ from shapecheck.rules.edits.calls import (
     without,
     written_argument,
 )
-from shapecheck.rules.edits.layers import (
+from shapecheck.rules.edits.constructors import (
     built_with,
     constructor_argument,
     constructor_of,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shapecheck.ir.arguments import arguments, position_of
 from shapecheck.ir.graph import Call, Scope, Trace, Value
-from shapecheck.rules.edits import layers, text_edits
+from shapecheck.rules.edits import constructors, text_edits
 from shapecheck.rules.edits.definitions import literal, origin
 from shapecheck.rules.edits.syntax import Syntax, expression_at
 from shapecheck.rules.edits.text_edits import Change
@@ -119,7 +119,7 @@ def on_the_way(trace: Trace, reader: Place, value: Value, suffix: str) -> Change
 def with_argument(call: Call, name: str, setting: str) -> Change:
     """Set an argument of a call, or of the layer that makes it."""
     if call.site is None:
-        return layers.built_with(call.scope, name, setting)
+        return constructors.built_with(call.scope, name, setting)
     if given := written_argument(call, name):
         given = origin(given, call.scope.built_at)
         return None if literal(given) is None else text_edits.replaced(given, setting)
@@ -159,9 +159,9 @@ def _written_at(call: Call) -> object:
 def without(trace: Trace, call: Call) -> Change:
     """Pass a call's tensor on in place of its result. Other calls from its line must not change."""
     if call.site is None and call.scope.site is None:
-        return layers.without_layer(trace, call.scope)
+        return constructors.without_layer(trace, call.scope)
     code, tensor = expression_of(call), operand_of(call, call.inputs[0])
-    if not (code and tensor and runs_once(trace, call) and layers.is_unconditional(code)):
+    if not (code and tensor and runs_once(trace, call) and constructors.is_unconditional(code)):
         return None
     match code.parent.node:
         case ast.Assign([target]) if ast.unparse(target) == ast.unparse(tensor.node):

@@ -17,8 +17,8 @@ from shapecheck.ir.graph import Call, Scope, Trace, Value
 from shapecheck.ir.queries import downstream, shape_origin, trail
 from shapecheck.ir.sites import Site
 from shapecheck.rules.edits import calls, text_edits
+from shapecheck.rules.edits.constructors import constructor_argument, constructor_of
 from shapecheck.rules.edits.definitions import literal, names_behind, origin, value_of
-from shapecheck.rules.edits.layers import constructor_argument, constructor_of
 from shapecheck.rules.edits.syntax import FUNCTIONS, Syntax
 from shapecheck.rules.edits.text_edits import Change
 

@@ -53,7 +53,7 @@ from shapecheck.ir.arguments import argument
 from shapecheck.ir.families import CLASS_LOSSES
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.queries import calls_behind, shape_origin
-from shapecheck.ir.shapes import axes_indexed
+from shapecheck.ir.shape_arithmetic import axes_indexed
 from shapecheck.ir.sites import Site
 from shapecheck.rules.building import sizing_site
 from shapecheck.rules.crashes import origins, phrases, repairs

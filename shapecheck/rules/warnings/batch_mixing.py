@@ -66,9 +66,9 @@ from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
+from shapecheck.rules.flow.mixing.batch_axis import mixings_in
 from shapecheck.rules.flow.mixing.judge import Mixing, is_unbatched
 from shapecheck.rules.flow.mixing.rows import Batch, Rows
-from shapecheck.rules.flow.mixing.verdict import mixings_in
 from shapecheck.rules.flow.transpositions import transposing_fix, transposition_for
 from shapecheck.rules.grouping import first_of_each
 from shapecheck.rules.wording import called

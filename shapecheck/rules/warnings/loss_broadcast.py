@@ -38,14 +38,14 @@ from shapecheck.ir.arguments import argument
 from shapecheck.ir.families import ARITHMETIC, ELEMENTWISE, ELEMENTWISE_LOSSES, LOSSES, PASSIVE
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.ir.queries import ancestors, calls_in, downstream, maker, source, upstream
-from shapecheck.ir.shapes import broadcast, without_ones
+from shapecheck.ir.shape_arithmetic import broadcast, without_ones
 from shapecheck.ir.spec import Shape
 from shapecheck.report import Finding
 from shapecheck.report.fixes import Fix
 from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, is_in_loss, layer_site, site_of
-from shapecheck.rules.flow.mixing.verdict import are_samples, mixings_in
+from shapecheck.rules.flow.mixing.batch_axis import are_samples, mixings_in
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.wording import called
 

@@ -47,7 +47,7 @@ from shapecheck.rules import edits
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site
 from shapecheck.rules.flow.logits import activation_behind, activation_called
-from shapecheck.rules.flow.mixing.verdict import mixings_in
+from shapecheck.rules.flow.mixing.batch_axis import mixings_in
 from shapecheck.rules.grouping import one_per_line
 from shapecheck.rules.wording import called
 

@@ -65,7 +65,7 @@ from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.axis_names import axis_name, origins_in
 from shapecheck.rules.flow.equal_sizes import missed_swaps
-from shapecheck.rules.flow.mixing.verdict import blamed_for_mixing
+from shapecheck.rules.flow.mixing.batch_axis import blamed_for_mixing
 from shapecheck.rules.flow.scrambles import Scramble, scrambles_in
 from shapecheck.rules.flow.transpositions import advice, transposing_fix, transposition_for
 from shapecheck.rules.grouping import first_of_each

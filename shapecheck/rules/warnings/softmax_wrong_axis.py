@@ -61,7 +61,7 @@ from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.flow.axis_names import axis_name
-from shapecheck.rules.flow.mixing.verdict import blamed_for_mixing
+from shapecheck.rules.flow.mixing.batch_axis import blamed_for_mixing
 from shapecheck.rules.flow.weighted_sums import Sum, wrong_sum
 from shapecheck.rules.grouping import first_of_each, grouped, one_per_line
 from shapecheck.rules.wording import called

@@ -64,7 +64,7 @@ from shapecheck.rules import edits
 from shapecheck.rules.building import building_site
 from shapecheck.rules.context import Context
 from shapecheck.rules.edits import Syntax
-from shapecheck.rules.edits.layers import constructor_argument
+from shapecheck.rules.edits.constructors import constructor_argument
 from shapecheck.rules.findings import Place, finding, layer_site, site_of
 from shapecheck.rules.flow.authors import is_users_choice
 from shapecheck.rules.grouping import first_of_each

@@ -62,7 +62,7 @@ from shapecheck.report import Finding, Severity
 from shapecheck.rules.context import Context
 from shapecheck.rules.findings import finding, site_of
 from shapecheck.rules.flow.authors import is_users_choice
-from shapecheck.rules.flow.mixing.verdict import blamed_for_mixing
+from shapecheck.rules.flow.mixing.batch_axis import blamed_for_mixing
 from shapecheck.rules.flow.states import Read, is_used, reads_of
 from shapecheck.rules.grouping import grouped
 from shapecheck.rules.wording import called, listed

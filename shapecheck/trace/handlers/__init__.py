@@ -7,6 +7,6 @@ from shapecheck.trace.handlers import (  # noqa: F401
     values_to_python,
 )
 from shapecheck.trace.handlers.placement import on_lazy_tensor
-from shapecheck.trace.handlers.registry import FUNCTIONS, QUERIES
+from shapecheck.trace.handlers.routing import FUNCTIONS, QUERIES
 
 __all__ = ["FUNCTIONS", "QUERIES", "on_lazy_tensor"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shapecheck._compat import torch_private
 from shapecheck.ir.spec import require
-from shapecheck.trace.handlers.registry import handles, properties
+from shapecheck.trace.handlers.routing import handles, properties
 from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import VALUE
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shapecheck.ir.graph import Failure
 from shapecheck.trace.devices import is_accelerator, label_of
-from shapecheck.trace.handlers.registry import handles, properties
+from shapecheck.trace.handlers.routing import handles, properties
 from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.state import CannotFollow
 

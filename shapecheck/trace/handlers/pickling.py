@@ -10,7 +10,7 @@ from shapecheck._compat import torch_private
 from shapecheck.ir.spec import Spec, spec_of
 from shapecheck.trace.devices import CPU, label_of
 from shapecheck.trace.evaluate import for_real
-from shapecheck.trace.handlers.registry import handles
+from shapecheck.trace.handlers.routing import handles
 from shapecheck.trace.recorder import Recorder
 
 _MOST_VALUES = 2**12  # a counter or a small table keeps its values

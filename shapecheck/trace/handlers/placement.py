@@ -13,7 +13,7 @@ from shapecheck._compat import torch_private
 from shapecheck.ir.sites import OWNERS, TORCH
 from shapecheck.ir.spec import META, map_leaves, require
 from shapecheck.trace.devices import CPU, CUDA, WITH_THE_MODEL, is_accelerator, label_for, label_of
-from shapecheck.trace.handlers.registry import handles, properties
+from shapecheck.trace.handlers.routing import handles, properties
 from shapecheck.trace.recorder import Recorder
 
 

@@ -16,7 +16,7 @@ from shapecheck.ir.queries import upstream
 from shapecheck.ir.spec import dtype_name, map_leaves, require
 from shapecheck.trace.devices import CPU, is_accelerator, label_of
 from shapecheck.trace.evaluate import for_real
-from shapecheck.trace.handlers.registry import handles
+from shapecheck.trace.handlers.routing import handles
 from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.values import tensors_in
 

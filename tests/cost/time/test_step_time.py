@@ -9,7 +9,7 @@ from torch import nn
 import shapecheck
 from shapecheck.config.cards import find_card, known_cards
 from shapecheck.cost.optimizer import Group, _common_kernels, measured_footprint
-from shapecheck.cost.time.step import time_of
+from shapecheck.cost.time.simulation import time_of
 from shapecheck.cost.time.work import Constants, Fitted, Tf32
 from shapecheck.ir.kernels import Kernel
 from shapecheck.ir.spec import dense

@@ -16,7 +16,7 @@ from torch import nn
 from shapecheck._compat.patches import Function, Patches
 from shapecheck._compat.torch_private import MODULE_RUN
 from shapecheck.load import names
-from shapecheck.load.failures import Training
+from shapecheck.load.error_messages import Training
 from shapecheck.load.missing import Missing
 from shapecheck.sandbox.callers import frames, is_library
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shapecheck._compat.torch_private import unwrapped
 from shapecheck.analysis.losses import loss_for
-from shapecheck.config.arguments import Verbatim
+from shapecheck.config.forward_arguments import Verbatim
 from shapecheck.config.options import Options
 from shapecheck.config.shapes import InputSpec, parse_spec
 from shapecheck.errors import CannotCheckError

@@ -14,9 +14,9 @@ from typing import Any
 from torch import nn
 
 from shapecheck.load import names
-from shapecheck.load.failures import Training, explain, summary
+from shapecheck.load.error_messages import Training, explain, summary
 from shapecheck.load.missing import Missing, first_cause, require
-from shapecheck.load.search import Found, Search
+from shapecheck.load.model_search import Found, Search
 from shapecheck.load.statements import HOOKS, Statement, Statements
 from shapecheck.load.unattended import ArgumentsError
 from shapecheck.sandbox.callers import frames, is_library

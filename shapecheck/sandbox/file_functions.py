@@ -13,10 +13,10 @@ from typing import Any
 
 from shapecheck._compat.patches import Function, Patches, patched_all
 from shapecheck.sandbox import footprint
+from shapecheck.sandbox.active import Sandbox, is_path, member_of, outside, real_files
 from shapecheck.sandbox.callers import is_filling_cache
-from shapecheck.sandbox.entries import Entry, Listing
+from shapecheck.sandbox.dir_entries import Entry, Listing
 from shapecheck.sandbox.overlay import Overlay
-from shapecheck.sandbox.state import Sandbox, is_path, member_of, outside, real_files
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from shapecheck._compat.patches import Function, Patch, Patches
 from shapecheck.sandbox import landlock
+from shapecheck.sandbox.active import Sandbox, member_of, outside, real_files
 from shapecheck.sandbox.callers import is_importing_library
 from shapecheck.sandbox.refusals import RefusedError
-from shapecheck.sandbox.state import Sandbox, member_of, outside, real_files
 
 PROCESS = Patches(all_threads=True)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shapecheck.cost.layers import LayerTable
+from shapecheck.cost.layer_rows import LayerTable
 from shapecheck.ir.graph import Call, Trace, Value
 from shapecheck.report import Finding, FlowNode, FlowTensor, TensorSpec
 
