@@ -1,6 +1,7 @@
 """Each command in an example's docstring runs, and gives the verdict that the example is for."""
 
 import json
+import re
 import runpy
 import shlex
 import subprocess
@@ -20,6 +21,7 @@ COMMANDS = [
     for line in path.read_text().splitlines()
     if line.strip().startswith(("shapecheck examples/", "shapecheck run "))
 ]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_every_example_but_the_script_has_a_command():
@@ -37,6 +39,31 @@ def test_command(name, line, monkeypatch):
     mistakes = [name.replace("_", "-")] if name.replace("_", "-") in catalog.rules() else []
     assert [finding["rule"] for finding in json.loads(result.stdout)["findings"]] == mistakes
     assert result.exit_code == len(mistakes)
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    re.findall(r"```console\n\$ (.*?)\n(.*?)```", README, re.DOTALL),
+    ids=lambda text: text.split("\n")[0],
+)
+def test_the_readme_shows_real_output(line, shown, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    printed = CliRunner().invoke(command, shlex.split(line)[1:]).stdout
+    for part in shown.split("…\n"):
+        assert part in printed
+
+
+def test_each_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {file}#{anchor}"
 
 
 def test_the_training_script(monkeypatch, capsys):
