@@ -30,7 +30,7 @@ def uses_the_default_encoding(call):
 def test_only_watching_needs_posix():
     users = {name for name, text in SOURCES.items() if POSIX_ONLY.search(text)}
     only_name_it = {"cli/output.py", "sandbox/audit.py", "sandbox/landlock.py"}
-    ask_first = {"dry_run/process.py", "trace/isolation/stand_ins.py"}
+    ask_first = {"dry_run/execution.py", "dry_run/process.py", "trace/isolation/stand_ins.py"}
     assert users - only_name_it - ask_first == {"cli/watch.py"}
 
 
