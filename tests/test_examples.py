@@ -41,6 +41,7 @@ def test_command(name, line, monkeypatch):
     assert result.exit_code == len(mistakes)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="without columns, whole lines are marked")
 @pytest.mark.parametrize(
     ("line", "shown"),
     re.findall(r"```console\n\$ (.*?)\n(.*?)```", README, re.DOTALL),

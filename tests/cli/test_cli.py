@@ -188,11 +188,11 @@ def test_what_follows_two_dashes_reaches_the_file():
 
 def test_diff_prints_the_edit_that_fix_makes():
     source = "from torch import nn\nprint('hello')\n"
-    source += "net = nn.Sequential(nn.Linear(8, 4), nn.Linear({}, 2))\n"
+    source += "first = nn.Linear(8, 4)\nlast = nn.Linear({}, 2)\nnet = nn.Sequential(first, last)\n"
     Path("wrong.py").write_text(source.format(5))
     shown = run("wrong.py:net -i 2,8 --diff")
     assert shown.exit_code == 1 and Path("wrong.py").read_text() == source.format(5)
     assert shown.stdout.startswith("--- a/wrong.py") and shown.stderr.count("hello") <= 1
     fixed = run("wrong.py:net -i 2,8 --fix")
     assert fixed.exit_code == 0 and "No problems found" in fixed.stdout
-    assert f"+{Path('wrong.py').read_text().splitlines()[-1]}" in shown.stdout
+    assert f"+{Path('wrong.py').read_text().splitlines()[-2]}" in shown.stdout

@@ -133,7 +133,8 @@ def test_a_cross_entropy_written_by_hand_counts():
 def test_a_final_softmax_is_judged_by_its_file(tmp_path, rest, severity):
     file = tmp_path / "model.py"
     file.write_text(
-        f"from torch import nn\nnet = nn.Sequential(nn.Linear(6, 3), nn.Softmax(1))\n{rest}\n"
+        "from torch import nn\nlayers = nn.Linear(6, 3), nn.Softmax(1)\n"
+        f"net = nn.Sequential(*layers)\n{rest}\n"
     )
     (found,) = findings(f"{file}:net", SHAPE)
     assert (found.rule, found.severity, found.line) == ("softmax-before-cross-entropy", severity, 2)
