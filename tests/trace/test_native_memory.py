@@ -1,4 +1,8 @@
 import ctypes
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +43,30 @@ def test_memory_for_native_code_is_refused_at_its_line(use):
     place = f"test_native_memory.py:{use.__code__.co_firstlineno}"
     with pytest.raises(CannotCheckError, match=f"{place}.*native code"):
         shapecheck.analyze(Calls(use), torch.zeros(2, 4))
+
+
+EXTENSION = """
+#include <torch/csrc/utils/pybind.h>
+PYBIND11_MODULE(reader, m) { m.def("first", [](at::Tensor x) { return *x.data_ptr<float>(); }); }
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="it compiles an extension")
+def test_an_extension_that_reads_a_tensor_is_refused(tmp_path, monkeypatch):
+    root = Path(torch.__file__).parent
+    includes = root / "include", root / "include/torch/csrc/api/include"
+    options = [f"-I{folder}" for folder in (*includes, sysconfig.get_path("include"))]
+    options += [f"-L{root / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
+    (tmp_path / "reader.cpp").write_text(EXTENSION)
+    command = ["g++", "-shared", "-fPIC", "-std=c++20", "reader.cpp", "-o", "reader.so", *options]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    import reader
+
+    assert reader.first(torch.ones(1)) == 1
+    with pytest.raises(CannotCheckError, match="native code"):
+        shapecheck.analyze(Calls(lambda x: reader.first(x)), torch.zeros(2, 4))
 
 
 def test_a_capsule_is_refused():

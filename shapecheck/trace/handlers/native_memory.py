@@ -15,6 +15,7 @@ from shapecheck.trace.recorder import Recorder
 from shapecheck.trace.state import CannotFollow
 
 NEEDS_MEMORY = "it hands a tensor's memory to native code, and a traced tensor has none"
+_UNALLOCATED = "its data is not allocated yet"  # torch, to a C++ extension's `data_ptr<T>()`
 
 
 @total_ordering
@@ -64,7 +65,7 @@ def is_refused_address(failure: Failure) -> bool:
     """A binding that wants an `int` may say so in words of its own, and name no type."""
     text, names = str(failure.error), failure.stack[0].code.co_names
     is_wrong_type = isinstance(failure.error, TypeError) and failure.call is None
-    is_named = TracedAddress.__name__ in text or NEEDS_MEMORY in text
+    is_named = any(sign in text for sign in (TracedAddress.__name__, NEEDS_MEMORY, _UNALLOCATED))
     return is_named or (is_wrong_type and "data_ptr" in names)
 
 
