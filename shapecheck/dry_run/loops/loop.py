@@ -104,10 +104,9 @@ class Loop:
                 {k: v for k, v in updates.items() if k in self.record.site.assigns}
             )
             variables = shared.finder.variables(frame, {}, shared.counters())
-            variables |= {
-                ("locals", k): Variable(v, print) for k, v in updates.items() if _is_number(v)
-            }
         self._sizes = {path: variable.size for path, variable in variables.items()}
+        # After a skip, the frame gets these numbers only as its next turn begins.
+        self._sizes.update({("locals", k): v for k, v in updates.items() if _is_number(v)})
         self._start, self._work = shared.recording.now, shared.work()
         self._branches = shared.new_branches
 
