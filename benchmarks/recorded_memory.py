@@ -30,6 +30,7 @@ THRESHOLDS = {
     "_BOUND_BY_ARITHMETIC": (math.inf, 128, 64),
     "_FEW_GROUPS": (0, 4, 16),
     "_POSITIONS_PER_SAMPLE": (math.inf, 256, 64),
+    "_FEW_CHANNEL_PAIRS": (0, 32 * 32, 64 * 64, 128 * 128),
 }
 RECURRENT_MODELS = ("lstm", "gru")  # their formulas rest on both, so neither can be left out
 

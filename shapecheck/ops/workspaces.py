@@ -33,6 +33,7 @@ _SHORT_DOT = 100  # with fewer terms for each output, cuDNN does without tensor 
 _BOUND_BY_ARITHMETIC = 128  # MACs for each byte, from which transposes pay even for a 1×1 kernel
 _FEW_GROUPS = 4  # these it convolves one by one; more need a kernel with widths of its own
 _POSITIONS_PER_SAMPLE = 256  # beyond this many for each in the batch, a few products idle the card
+_FEW_CHANNEL_PAIRS = 64 * 64  # so small a weight gradient, as one product, idles the card
 _UNSORTED_INDICES = 3072  # an embedding's backward sorts more than this many
 _BYTES_PER_SORTED_INDEX = 40
 
@@ -167,7 +168,9 @@ def _cudnn_workspace(x: Spec, weight: Spec, y: Spec, given: dict[str, Any], back
         # In backward each sample gives a weight gradient of its own, in float32.
         return min(4 * weight.numel * x.shape[0], transposes) if backward else 0
     if prod(weight.shape[1:]) < _SHORT_DOT and (single or not backward):
-        return transposes if backward and pointwise and unit_stride else 0
+        return transposes if backward and pointwise else 0
+    if single and backward and _is_transformed(x, weight, given):
+        return _transformed_maps(x, weight)
     direct_output = single and not (backward or unit_stride) and prod(y.shape[2:]) % 8 == 0
     return transposes - y.nbytes if pointwise and direct_output else transposes
 
@@ -178,6 +181,22 @@ def _is_plain_product(x: Spec, weight: Spec, backward: bool) -> bool:
     macs_per_byte = weight.numel / (sum(weight.shape[:2]) * x.dtype.itemsize)
     too_few = backward and x.dtype == torch.float32 and positions > _POSITIONS_PER_SAMPLE * batch
     return positions % 4 == 0 and macs_per_byte < _BOUND_BY_ARITHMETIC and not too_few
+
+
+def _is_transformed(x: Spec, weight: Spec, given: dict[str, Any]) -> bool:
+    """Whether cuDNN gets the weight's gradient by a fast convolution, with fewer products."""
+    is_plain_3x3 = weight.shape[2:] == (3, 3) and max(*given["stride"], *given["dilation"]) == 1
+    return is_plain_3x3 and max(x.shape[2:]) <= 30 and prod(weight.shape[:2]) <= _FEW_CHANNEL_PAIRS
+
+
+def _transformed_maps(x: Spec, weight: Spec) -> int:
+    """Winograd's transform makes 6×6 floats of each 4×4 tile, and of each 3×3 filter.
+
+    A map that is over 16×16 with its border takes the room of a 32×32 one.
+    """
+    sides = x.shape[2:] if max(x.shape[2:]) <= 14 else (32, 32)
+    tiles = x.shape[0] * prod(-(-side // 4) for side in sides)
+    return 6 * 6 * 4 * (tiles * sum(weight.shape[:2]) + prod(weight.shape[:2]))
 
 
 def _in_the_layout_of(maps: Sequence[Spec], x: Spec, weight: Spec) -> int:

@@ -8,15 +8,21 @@ import recordings
 from shapecheck.ops import attention, outcome, workspaces
 
 MIB = 2**20
-QUICK = ("mlp", "upsampler", "lstm", "gru", "recommender", "encoder, eval", "unet, eval")
+QUICK = (
+    "mlp",
+    "small cnn",
+    "upsampler",
+    "lstm",
+    "gru",
+    "recommender",
+    "encoder, eval",
+    "unet, eval",
+)
 LIBRARIES = {"vision(": "torchvision", "hf(": "transformers", "decoder(": "peft"}
-KNOWN_MISSES = {
-    "small cnn, train, 32": "cuDNN chose an algorithm with nine times the usual workspace",
-    **dict.fromkeys(
-        ["t5, train, 32", "t5, train, bf16-mixed", "t5, train, bf16-true"],
-        "later versions of transformers let T5 use a fused attention kernel",
-    ),
-}
+KNOWN_MISSES = dict.fromkeys(
+    ["t5, train, 32", "t5, train, bf16-mixed", "t5, train, bf16-true"],
+    "later versions of transformers let T5 use a fused attention kernel",
+)
 
 
 def cases(recorded):
