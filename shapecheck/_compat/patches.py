@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from copy import copy
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from threading import RLock, get_ident
 from typing import Any, NamedTuple, TypeVar
@@ -24,10 +24,8 @@ class Constant(NamedTuple):
     value: Any
 
 
-Patch = tuple[Any, str, Function | Constant]  # an owner, its attribute, and the replacement
-
-# The same, with the arguments that go before the original; None if it is not given the original.
-_Change = tuple[Any, str, Function | Constant, tuple[Any, ...] | None]
+Patch = tuple[Any, str, Function]  # an owner, its attribute, and the replacement
+_Change = tuple[Any, str, "_Switch | Constant"]
 
 REGISTRY: list[Patches] = []
 
@@ -48,6 +46,8 @@ class Patches:
     def __init__(self, all_threads: bool = False) -> None:
         self.all_threads = all_threads
         self.handlers: dict[str, Function | Constant] = {}
+        # Making a hundred of these anew would be much of a small model's check.
+        self._switches: dict[str, _Switch] = {}
         REGISTRY.append(self)
 
     def replaces(self, *targets: str) -> Callable[[F], F]:
@@ -78,16 +78,24 @@ class Patches:
     def applied(
         self, *context: Any, unless: Callable[[], bool] = bool
     ) -> AbstractContextManager[None]:
-        return _replaced(self._bound(context), unless, self.all_threads)
+        changes = self._changes(type(context[0]) if context else None)
+        return _Block(changes, context, unless, self.all_threads)
 
-    def _bound(self, context: tuple[Any, ...]) -> Iterator[_Change]:
-        kind = type(context[0]) if context else None
+    def _changes(self, kind: type | None) -> Iterator[_Change]:
         for target, handler in self.handlers.items():
             if target[-1] == "?" and not _exists(target := target[:-1]):
                 continue
+            owner, name = resolve(target)
+            if isinstance(handler, Constant):
+                yield owner, name, handler
+                continue
             if kind and "." in getattr(handler, "__qualname__", ""):
-                handler = getattr(kind, handler.__name__, handler)  # type: ignore[union-attr]
-            yield *resolve(target), handler, context
+                handler = getattr(kind, handler.__name__, handler)
+            switch = self._switches.get(target)
+            is_spare = switch and not switch.block and switch.handler is handler
+            if not (switch and is_spare and switch.replaces is vars(owner).get(name)):
+                switch = self._switches[target] = _Switch(owner, name, handler, True)
+            yield owner, name, switch
 
 
 def resolve(target: str) -> tuple[Any, str]:
@@ -139,47 +147,72 @@ def patched_all(
     Use it directly only for owners that are not known until run time. Once the block ends, a
     reference that someone took in the meantime calls the original too.
     """
-    return _replaced(((*patch, None) for patch in patches), unless, all_threads)
+    changes = ((owner, name, _Switch(owner, name, new, False)) for owner, name, new in patches)
+    return _Block(changes, (), unless, all_threads)
 
 
-@contextmanager
-def _replaced(
-    changes: Iterable[_Change], unless: Callable[[], bool], all_threads: bool
-) -> Iterator[None]:
-    thread, is_on = get_ident(), True
+class _Block:
+    """A `with` block in which some attributes are replaced."""
 
-    def switch_between(original: Any, replacement: Function) -> Function:
-        def switch(*args: Any, **kwargs: Any) -> Any:
-            applies = is_on and (all_threads or get_ident() == thread) and not unless()
-            return (replacement if applies else original)(*args, **kwargs)
+    def __init__(
+        self,
+        changes: Iterable[_Change],
+        context: tuple[Any, ...],
+        unless: Callable[[], bool],
+        all_threads: bool,
+    ) -> None:
+        self._changes = changes
+        self._undo: list[tuple[Any, str, Any, _Switch | None]] = []
+        self.context, self.unless, self.all_threads = context, unless, all_threads
 
-        switch.__wrapped__ = original  # type: ignore[attr-defined]
-        switch.__name__ = getattr(original, "__name__", "")
-        switch.__module__ = getattr(original, "__module__", "")
-        return switch
-
-    undo = []
-    with _turn:
+    def __enter__(self) -> None:
+        self.thread = get_ident()
+        _turn.acquire()
         try:
-            for owner, name, new, context in changes:
-                if isinstance(new, Constant):
-                    new = new.value
-                else:
-                    descriptor = _descriptor_at(owner, name) if isinstance(owner, type) else None
-                    original = descriptor.__func__ if descriptor else getattr(owner, name)
-                    new = new if context is None else partial(new, *context, original)
-                    new = switch_between(original, new)
-                    new = type(descriptor)(new) if descriptor else new
-                undo.append((owner, name, vars(owner).get(name, _INHERITED)))
-                setattr(owner, name, new)
-            yield
-        finally:
-            is_on = False
-            for owner, name, stored in reversed(undo):
+            for owner, name, new in self._changes:
+                switch = new if isinstance(new, _Switch) else None
+                self._undo.append((owner, name, vars(owner).get(name, _INHERITED), switch))
+                setattr(owner, name, new.value)
+                if switch:
+                    switch.block = self
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *failure: object) -> None:
+        try:
+            for owner, name, stored, switch in reversed(self._undo):
+                if switch:
+                    switch.block = None
                 if stored is _INHERITED:
                     delattr(owner, name)
                 else:
                     setattr(owner, name, stored)
+        finally:
+            _turn.release()
+
+
+class _Switch:
+    """What stands in an attribute's place: the handler within a block, and else the original."""
+
+    def __init__(self, owner: Any, name: str, handler: Function, is_given_original: bool) -> None:
+        self.handler = handler
+        self.replaces = vars(owner).get(name, object())  # an inherited one is never the same again
+        self.block: _Block | None = None
+        descriptor = _descriptor_at(owner, name) if isinstance(owner, type) else None
+        original = descriptor.__func__ if descriptor else getattr(owner, name)
+        given = (original,) if is_given_original else ()
+
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            block = self.block
+            if block and (block.all_threads or get_ident() == block.thread) and not block.unless():
+                return handler(*block.context, *given, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        switch.__wrapped__ = original  # type: ignore[attr-defined]
+        switch.__name__ = getattr(original, "__name__", "")
+        switch.__module__ = getattr(original, "__module__", "")
+        self.value = type(descriptor)(switch) if descriptor else switch
 
 
 def _descriptor_at(owner: type, name: str) -> Any:

@@ -25,6 +25,7 @@ try:
     functions_off = _C.DisableTorchFunction
     dispatch_off = _C._DisableTorchDispatch
     autocast_off = _C._DisableAutocast
+    any_autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
     next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
     current_autograd_node = _C._current_autograd_node
     in_transform: Callable[[], bool] = _C._are_functorch_transforms_active  # vmap, grad, jacrev

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MIB = 2**20
 _SMALL, _SMALL_SEGMENT = MIB, 2 * MIB
@@ -24,14 +26,15 @@ class Request(NamedTuple):
     per_sample: bool = False  # whether it grows with the input
 
 
+# A named tuple's own constructor is Python code, and a request is made for every block.
+new_request: Callable[[tuple[Any, ...]], Request] = partial(tuple.__new__, Request)
+
+
 class Schedule:
     """Requests, in the order in which they are made and freed."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
-        events = [(r.died, False, at) for at, r in enumerate(requests) if r.died is not None]
-        events += [(request.born, True, at) for at, request in enumerate(requests)]
-        self._events = sorted(events)
 
     def reserved(self, capacity: int, turns: int = 1, scale: float = 1) -> int:
         """The room that so many turns need, if the allocator starts with `capacity`.
@@ -47,32 +50,46 @@ class Schedule:
 
     def _rooms(self, capacity: int, turns: int, scale: float) -> Iterator[int]:
         """The room at first, and each time that it is enlarged."""
-        requests = self._requests
-        sizes = [round(r.size * scale) if r.per_sample else r.size for r in requests]
-        small = self._small_pool_size(sizes)
+        requests = self._requests if scale == 1 else _scaled(self._requests, scale)
+        small = _small_pool_size([request for request in requests if request.size <= _SMALL])
         pool = _LargePool(room := max(capacity - small, 0))
         yield room + small
-        large = [event for event in self._events if sizes[event[2]] > _SMALL]
-        held: dict[int, _Span] = {}
-        for _, is_birth, at in large * turns:
-            if not is_birth:
-                if span := held.pop(at, None):
-                    pool.give_back(*span)
-            elif at not in held and (span := pool.take(sizes[at], requests[at].optional)):
-                held[at] = span
+        large = [request for request in requests if request.size > _SMALL]
+        held: list[_Span | None] = [None] * len(large)
+        for _, is_birth, at in _in_order(large) * turns:
+            span = held[at]
+            if is_birth and not span:
+                held[at] = pool.take(large[at].size, large[at].optional)
                 if pool.capacity > room:
                     yield (room := pool.capacity) + small
+            elif span and not is_birth:
+                pool.give_back(*span)
+                held[at] = None
 
-    def _small_pool_size(self, sizes: Sequence[int]) -> int:
-        """Small blocks have segments of their own, and pack too well to be worth following."""
-        small = [size if size <= _SMALL else 0 for size in sizes]
-        kept = [at for at, request in enumerate(self._requests) if request.died is None]
-        level = sum(map(small.__getitem__, kept))
-        for at in kept:  # in later turns they are there from the start
-            small[at] = 0
-        changes = [small[at] if is_birth else -small[at] for _, is_birth, at in self._events]
-        peak = max(accumulate(changes, initial=level))
-        return peak + -peak % _SMALL_SEGMENT
+
+def _scaled(requests: Sequence[Request], scale: float) -> list[Request]:
+    return [new_request((round(r.size * scale), *r[1:])) if r.per_sample else r for r in requests]
+
+
+def _in_order(requests: Sequence[Request]) -> list[tuple[int, bool, int]]:
+    """The tick of each birth and death, whether it is a birth, and the request's position."""
+    births = [(request.born, True, at) for at, request in enumerate(requests)]
+    deaths = [(r.died, False, at) for at, r in enumerate(requests) if r.died is not None]
+    return sorted(births + deaths)
+
+
+def _small_pool_size(requests: Sequence[Request]) -> int:
+    """Small blocks have segments of their own, and pack too well to be worth following."""
+    kept = 0  # in later turns these are there from the start
+    changes: dict[int, int] = defaultdict(int)
+    for size, born, died, _, _ in requests:
+        if died is None:
+            kept += size
+        else:
+            changes[born] += size
+            changes[died] -= size
+    peak = max(accumulate(map(changes.__getitem__, sorted(changes)), initial=kept))
+    return peak + -peak % _SMALL_SEGMENT
 
 
 class _LargePool:

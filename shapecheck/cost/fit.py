@@ -36,7 +36,7 @@ def largest_size(
     """`trace` is the plan's own. `batch` and `vary` name the batch and what to change."""
     axis = Axis(plan, hardware, vary or batch)
     run = partial(axis.workload, given=trace)
-    search = SizeSearch(run, axis.size, MemoryUse(trace, hardware).workload)
+    search = SizeSearch(run, axis.size, MemoryUse(trace, hardware).workload())
     most = search.largest(limit)
     is_batch = axis.name == batch
     if is_batch and len(search.runs) == 1 and (failed := axis.errors.keys() - {1}):
@@ -125,7 +125,7 @@ class Axis:
         if trace.failure:
             self.errors[size] = str(trace.failure.error).partition("\n")[0]
             return None
-        return MemoryUse(trace, self.hardware).workload
+        return MemoryUse(trace, self.hardware).workload()
 
 
 def _follow(plan: Plan) -> Trace:

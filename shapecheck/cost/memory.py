@@ -12,7 +12,7 @@ from math import ceil
 from typing import Any
 
 from shapecheck.config.cards import Card
-from shapecheck.cost.allocator import Request
+from shapecheck.cost.allocator import Request, new_request
 from shapecheck.cost.distributed import Replication, Sharding, default_units, shifts_for
 from shapecheck.cost.occupancy import Occupancy, Pass, Shift
 from shapecheck.cost.optimizer import Footprint, footprint
@@ -97,12 +97,11 @@ class MemoryUse:
         size = cublas_workspace(self.hardware.card)
         return [Request(size, tick, None) for tick in ticks if tick is not None]
 
-    @cached_property
     def workload(self) -> Workload:
         """The step as the allocator sees it: the log, and then the optimizer's turn."""
         end = len(self.occupancy.levels)
         requests = [*requests_for(self.blocks, freed_at=end + 3), *self.workspaces]
-        requests += [Request(size, end, None) for size in self.state]
+        requests += [new_request((size, end, None, False, False)) for size in self.state]
         requests += [Request(size, end + 1, end + 2) for size in self._optimizer_temporaries()]
         if not self.sharding:
             requests += [Request(shift.nbytes, 0, None) for shift in self.communication]
@@ -139,8 +138,8 @@ class MemoryUse:
             yield from (block for block in alive if block.kind in (None, "weight copies"))
 
     def summary(self) -> Memory:
-        peak = self.workload.peak
-        tick = self.workload.levels.index(peak)
+        workload = self.workload()
+        tick = workload.levels.index(workload.peak)
         at_peak = self.occupancy.breakdown(tick)
         if tick < len(self.occupancy.levels):
             _, phase, layer = self.occupancy.moment(tick)
@@ -149,7 +148,7 @@ class MemoryUse:
             at_peak["temporaries"] += self.optimizer.temporaries
         held, card = self._held_at_the_end(), self.hardware.card
         return Memory(
-            peak=peak,
+            peak=workload.peak,
             parameters=held["parameters"],
             buffers=held["buffers"],
             activations=self._activations(),
@@ -159,7 +158,7 @@ class MemoryUse:
             peak_phase=phase,
             peak_layer=layer,
             at_peak={kind: nbytes for kind, nbytes in at_peak.items() if nbytes > 0},
-            overhead=self.workload.overhead(card.memory if card else None),
+            overhead=workload.overhead(card.memory if card else None),
         )
 
     def _held_at_the_end(self) -> dict[str | None, int]:
@@ -177,7 +176,7 @@ class MemoryUse:
             return sum(block.nbytes for block in self._kept_for_backward())
         changes = list(self.trace.allocations.changes)
         for block in self.blocks:
-            if kind_of(block, False) not in ("activations", "weight copies"):
+            if (block.kind or kind_of(block, False)) not in ("activations", "weight copies"):
                 changes[block.born] = 0
                 if block.died is not None:
                     changes[block.died] = 0

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from shapecheck.cost.allocator import MIB, Request, Schedule
+from shapecheck.cost.allocator import MIB, Request, Schedule, new_request
 from shapecheck.ir.families import CONVOLUTIONS, RECURRENT
 from shapecheck.ir.graph import Call
 from shapecheck.ir.storage import Block
@@ -32,14 +32,15 @@ def first_product(blocks: Iterable[Block]) -> int | None:
 
 
 def is_workspace_of(block: Block, family: frozenset[str]) -> bool:
-    """Whether a CUDA kernel of that family borrowed it."""
-    borrowed = block() is block.allocations and block.allocations.device == "cuda"
-    return borrowed and block.call is not None and block.call.name in family
+    """Whether a borrowed block is that of a CUDA kernel of this family."""
+    return (
+        block.allocations.device == "cuda" and block.call is not None and block.call.name in family
+    )
 
 
 def kind_of(block: Block, in_backward: bool) -> str:
     """The heading under which a block is shown."""
-    if is_workspace_of(block, _CUDNN):
+    if block.is_borrowed and is_workspace_of(block, _CUDNN):
         return WORKSPACES
     return block.kind or ("temporaries" if in_backward else "activations")
 
@@ -47,12 +48,14 @@ def kind_of(block: Block, in_backward: bool) -> str:
 def requests_for(blocks: Iterable[Block], freed_at: int | None = None) -> list[Request]:
     """With `freed_at`, gradients that outlive the log are freed then, as by `zero_grad`."""
     return [
-        Request(
-            block.size,
-            block.born,
-            freed_at if block.died is None and block.kind == "gradients" else block.died,
-            block.size > MIB and is_workspace_of(block, CONVOLUTIONS),
-            block.kind in (None, "inputs"),
+        new_request(
+            (
+                block.size,
+                block.born,
+                freed_at if block.kind == "gradients" and block.died is None else block.died,
+                block.is_borrowed and block.size > MIB and is_workspace_of(block, CONVOLUTIONS),
+                block.kind in (None, "inputs"),
+            )
         )
         for block in blocks
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import repeat
 from math import prod
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from shapecheck.ir.spec import (
+    Shape,
     Spec,
     dense,
     feature_map,
@@ -78,13 +80,18 @@ def _convolution(
     require_one_dtype(x, weight, bias)
     require(x.dtype != torch.bool, "convolution does not take bool")
     require(0 not in shape[2:] or shape[0] == 0, "the input {} is empty", shape)
-    settings = [per_axis(each, rank - 2) for each in (stride, padding, dilation, output_padding)]
-    require({*map(len, settings)} == {rank - 2}, "each setting needs {} numbers", rank - 2)
-    windows = map(Window, kernel[2:], *settings, repeat(transposed))
-    sizes = list(map(_slid_size, windows, shape[2:]))
+    settings = stride, padding, dilation, output_padding
+    sizes = _slid_sizes(shape[2:], kernel[2:], settings, transposed)
     require(min(sizes) > 0, "the input {} is too small for a {} kernel", shape, kernel[2:])
     channels_last = is_channels_last(x) or is_channels_last(weight)
     return feature_map((x.shape[0], gives, *sizes), x.dtype, channels_last)
+
+
+@lru_cache(maxsize=1024)  # many of a model's layers differ only in their channels
+def _slid_sizes(sizes: Shape, kernel: Shape, settings: tuple[Any, ...], transposed: bool) -> Shape:
+    numbers = [per_axis(setting, len(sizes)) for setting in settings]
+    require({*map(len, numbers)} == {len(sizes)}, "each setting needs {} numbers", len(sizes))
+    return tuple(map(_slid_size, map(Window, kernel, *numbers, repeat(transposed)), sizes))
 
 
 def _slid_size(window: Window, size: int) -> int:

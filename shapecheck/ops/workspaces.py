@@ -51,7 +51,9 @@ def cublas_workspace(card: Card | None) -> int:
 def hidden_bytes(use: Use, result: Any) -> int:
     """What the kernel holds at its peak, beyond its operands and results."""
     hidden = _HIDDEN.get(use.op.overloadpacket.__name__)
-    return hidden(use, result) if hidden and all(x.numel for x in specs_in(use.args)) else 0
+    if hidden is None or any(0 in x.shape for x in use.args if type(x) is Spec):
+        return 0
+    return hidden(use, result)
 
 
 def copy_bytes(x: Spec, channels_last: bool = False) -> int:

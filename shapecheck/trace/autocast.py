@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shapecheck._compat import autocast_hook
 from shapecheck._compat.patches import Patches
-from shapecheck._compat.torch_private import OpOverload, schema
+from shapecheck._compat.torch_private import OpOverload, any_autocast_is_on, schema
 from shapecheck.ir.spec import RefusalError, map_leaves, require
 from shapecheck.trace.devices import CPU, is_accelerator
 from shapecheck.trace.state import TraceState
@@ -54,10 +54,12 @@ class UnsafeToAutocastError(RefusalError):
 
 
 def is_on() -> bool:
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return any_autocast_is_on() and dtype_in_force() is not None
 
 
 def dtype_in_force() -> torch.dtype | None:
+    if not any_autocast_is_on():  # much the quicker to ask
+        return None
     if torch.is_autocast_enabled("cuda"):
         return torch.get_autocast_dtype("cuda")
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

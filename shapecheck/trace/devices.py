@@ -72,7 +72,7 @@ def label_for(device: Any) -> torch.device | None:
 
 def label_of(tensor: torch.Tensor) -> torch.device | None:
     if not tensor.is_meta:
-        return label_for(tensor.device)
+        return CPU if tensor.is_cpu else label_for(tensor.device)
     block = block_of(tensor)
     return block.device if block else None
 

@@ -108,8 +108,8 @@ class MetaCopies:
         if not torch_private.is_initialised(module):
             self.state.give_up(f"`{kind.__name__}.__init__` does not call `super().__init__()`")
         copied: nn.Module = self._note(module, object.__new__(kind))
-        own, attributes = vars(module), vars(copied)
-        attributes.update(own)
+        own = vars(module)
+        object.__setattr__(copied, "__dict__", attributes := own.copy())
         names: Iterable[str] = own
         if not any(map(own.get, HOOK_TABLES)):  # most of a module is these, empty
             attributes.update(self._side_tables)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from math import prod
 from typing import Literal, NamedTuple, TypeAlias
 
 from shapecheck.ir.graph import Value
@@ -66,15 +65,24 @@ def filled(layout: Iterable[Axis], value: Value, kind: Kind) -> Layout:
 
 
 def size_of(axis: Iterable[Factor]) -> int:
-    return prod([factor.size for factor in axis])
+    size = 1
+    for factor in axis:
+        size *= factor.size
+    return size
 
 
 def has_data(axis: Iterable[Factor]) -> bool:
-    return any(factor.origin.is_data for factor in axis)
+    for factor in axis:
+        if factor.origin.is_data:
+            return True
+    return False
 
 
 def are_features(axis: Iterable[Factor]) -> bool:
-    return all(factor.origin.kind == "features" for factor in axis)
+    for factor in axis:
+        if factor.origin.kind != "features":
+            return False
+    return True
 
 
 def with_steps(axis: Axis) -> Iterator[tuple[Factor, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from shapecheck.ir.axes.factors import (
@@ -37,7 +38,8 @@ Role: TypeAlias = Literal[
 ]
 
 
-class Use(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Use:
     """A call runs along some axes of one of its operands."""
 
     role: Role
@@ -103,10 +105,12 @@ class AxisFlow:
         self.meetings: list[Meeting] = []
         self.tears: list[Call] = []  # the reshapes that tear a factor
         self.packed: dict[Axis, Layout] = {}  # the steps and the batch in a packed sequence's rows
-        followed = self.layouts.keys()
+        layouts = self.layouts
         for call in calls:
-            if call.outputs and not followed.isdisjoint(call.inputs):
-                self._follow(call)
+            for value in call.inputs:
+                if value in layouts and call.outputs:
+                    self._follow(call)
+                    break
 
     def _follow(self, call: Call) -> None:
         transfer = TRANSFERS.get(call.name)

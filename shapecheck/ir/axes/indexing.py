@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from shapecheck.ir.axes.factors import Axis, Layout, filled, is_copies_of, new_layout, resized
@@ -9,6 +10,9 @@ from shapecheck.ir.axes.flow import AxisFlow, Operand, Role, transfers
 from shapecheck.ir.axes.views import broadcast
 from shapecheck.ir.graph import Call, Value
 from shapecheck.ir.shape_arithmetic import axes_indexed, is_mask
+
+# Where an item of one of these types puts the axes does not depend on its value.
+_BASIC_ITEMS = {type(item): item for item in (0, slice(None), None, ...)}
 
 
 class _Selection(NamedTuple):
@@ -29,7 +33,18 @@ def _rank(index: Any) -> int:
 
 
 def _selection(ndim: int, index: Any) -> _Selection:
-    items = list(index) if type(index) is tuple else [index]
+    items = index if type(index) is tuple else (index,)
+    kinds = tuple(map(type, items))
+    is_basic = all(map(_BASIC_ITEMS.__contains__, kinds))
+    return _basic_selection(ndim, kinds) if is_basic else _selection_by(ndim, list(items))
+
+
+@lru_cache(maxsize=256)
+def _basic_selection(ndim: int, kinds: tuple[type, ...]) -> _Selection:
+    return _selection_by(ndim, [_BASIC_ITEMS[kind] for kind in kinds])
+
+
+def _selection_by(ndim: int, items: list[Any]) -> _Selection:
     rest = next((at for at, item in enumerate(items) if item is ...), len(items))
     items[rest : rest + 1] = [slice(None)] * (ndim - sum(map(axes_indexed, items)))
     picked: list[int] = []
@@ -62,12 +77,13 @@ def _selection(ndim: int, index: Any) -> _Selection:
 @transfers("getitem")
 def _read(flow: AxisFlow, call: Call) -> Layout | None:
     value, result = call.inputs[0], call.outputs[0]
-    selection = _selection(value.ndim, call.args[1])
-    if selection.ndim != result.ndim:  # such as a numpy array, or nested lists
+    before, after = value.spec.shape, result.spec.shape
+    selection = _selection(len(before), call.args[1])
+    if selection.ndim != len(after):  # such as a numpy array, or nested lists
         return None
-    new: list[Axis] = [()] * result.ndim
+    new: list[Axis] = [()] * len(after)
     indices = [index for index in call.inputs[1:] if index.ndim and not is_mask(index)]
-    if operands := broadcast(flow, indices, selection.end):
+    if indices and (operands := broadcast(flow, indices, selection.end)):
         new[: selection.end] = flow.lined_up(call, operands)
     layout = flow.layouts.get(value)
     if layout is None:
@@ -75,16 +91,16 @@ def _read(flow: AxisFlow, call: Call) -> Layout | None:
     if selection.picked:
         flow.use("pick", call, value, selection.picked)
     for axis, place in selection.sliced.items():
-        if value.shape[axis] == result.shape[place]:
+        if before[axis] == after[place]:
             new[place] = layout[axis]
         elif _takes_one_copy(layout[axis], value, result, axis, place):
             new[place] = layout[axis][1:]
         else:
-            flow.use("pick" if result.shape[place] == 1 else "slice", call, value, [axis])
+            flow.use("pick" if after[place] == 1 else "slice", call, value, [axis])
             new[place] = resized(layout[axis], result, place)
     for axis, index in selection.gathered.items():
         role: Role = "slice" if is_mask(index) else "gather"
-        if role == "gather" and _lists_each(index, value.shape[axis]):
+        if role == "gather" and _lists_each(index, before[axis]):
             role, new[selection.end - index.ndim] = "reorder", layout[axis]
         flow.use(role, call, value, [axis])
     return filled(new, result, "unknown") if selection.gathered else tuple(new)

@@ -34,11 +34,12 @@ def _linear(flow: AxisFlow, call: Call) -> Layout | None:
         return _product(flow, call)  # type: ignore[return-value]
     if value not in layouts and call.name != "linear":
         value = call.inputs[1]
-    if value not in layouts or value.ndim != call.outputs[0].ndim:
+    layout, result = layouts.get(value), call.outputs[0]
+    if layout is None or len(layout) != len(result.spec.shape):
         return None
-    last = value.ndim - 1
+    last = len(layout) - 1
     _through_weights(flow, call, value, last)
-    return (*layouts[value][:last], new_axis("features", call.outputs[0], last))
+    return (*layout[:last], new_axis("features", result, last))
 
 
 @transfers_first(*families.CONVOLUTIONS)
@@ -61,14 +62,13 @@ def _convolution(flow: AxisFlow, call: Call, layout: Layout) -> Layout | None:
 
 @transfers_first("batch_norm", "instance_norm", "group_norm", "local_response_norm")
 def _channel_norm(flow: AxisFlow, call: Call, layout: Layout) -> list[Layout]:
-    if len(layout) < 2:  # only an empty tensor gets this far
+    per_channel = call.name == "batch_norm"
+    # Only an empty tensor gets this far with no channels.
+    if len(layout) < 2 or (per_channel and are_features(layout[1])):
         return [layout]
     if any(value.weight for value in call.inputs[1:]):
         _through_weights(flow, call, call.inputs[0], 1)
-    if call.name != "batch_norm":
-        flow.use("resize", call, call.inputs[0], range(1, len(layout)))
-    elif not are_features(layout[1]):
-        flow.use("resize", call, call.inputs[0], [1])
+    flow.use("resize", call, call.inputs[0], [1] if per_channel else range(1, len(layout)))
     return [layout]  # any other outputs are running statistics
 
 

@@ -45,6 +45,10 @@ def _elementwise(flow: AxisFlow, call: Call) -> Layout | None:
         return flow.layouts[inputs[0]]
     if call.name in ("expand_as", "to", "type_as", "prelu"):  # the second operand is not broadcast
         inputs = inputs[:1]
+    elif len(inputs) == 2 and inputs[0].spec.shape == shape:
+        layout = flow.layouts.get(inputs[0])
+        if layout == flow.layouts.get(inputs[1]):  # as in a residual sum
+            return layout
     operands = broadcast(flow, inputs, len(shape))
     if not operands:
         return None

@@ -56,7 +56,8 @@ _BETWEEN_LAYERS = PASSIVE | ACTIVATIONS | NORMS | POOLS
 def check(context: Context) -> Iterator[Finding]:
     trace = context.trace
     before = (maker(layer.inputs[0], _BETWEEN_LAYERS) for layer in calls_in(trace, LAYERS))
-    hidden = {learned_weight(call): call for call in before if call and call.name in LAYERS}
+    layers = (call for call in dict.fromkeys(before) if call and call.name in LAYERS)
+    hidden = {learned_weight(call): call for call in layers if is_users_choice(call)}
     equal = {w.name: layer for w, layer in hidden.items() if w and _starts_equal(layer, w)}
     if equal:  # one initialiser, so one note
         first = next(iter(equal.values()))
@@ -73,4 +74,4 @@ def check(context: Context) -> Iterator[Finding]:
 def _starts_equal(layer: Call, weight: Weight) -> bool:
     if weight.original is None or not weight.numel:
         return False
-    return layer.inputs[1].shape[0] > 1 and is_users_choice(layer) and is_constant(weight.original)
+    return layer.inputs[1].shape[0] > 1 and is_constant(weight.original)

@@ -48,7 +48,9 @@ class Net(nn.Module):
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from shapecheck.ir.arguments import argument
 from shapecheck.ir.families import ATTENTIONS, COPIES, DROPOUTS
@@ -135,7 +137,8 @@ def _follows_mode(call: Call) -> bool:
     if call.site.is_users:
         has_rate_by_mode = " if self.training else 0" in _written(call, _rate_name(call))
         return has_rate_by_mode or _written(call, "training") == "self.training"
-    forward = getattr(getattr(call.scope.module, "forward", None), "__code__", call.site.code)
+    method: Any = getattr(call.scope.module, "forward", None)
+    forward = getattr(inspect.unwrap(method), "__code__", call.site.code)
     return "training" in call.site.code.co_names or "training" in forward.co_names
 
 

@@ -33,8 +33,7 @@ def suppose_batch(trace: Trace, source: Value, axis: int) -> Batch:
             }
     batch = Batch(flow, source, axis, origins)
     for use in flow.uses:
-        is_across = any(map(batch.counts_samples, flow.factors(use)))
-        if is_across and (rows := batch.rows(use.value)):
+        if batch.is_crossed_by(use) and (rows := batch.rows(use.value)):
             _note_use(batch, use, rows)
     for meeting in flow.meetings:
         _note_meeting(batch, meeting)
@@ -48,7 +47,7 @@ def suppose_batch(trace: Trace, source: Value, axis: int) -> Batch:
 
 
 def _note_use(batch: Batch, use: Use, rows: Rows) -> None:
-    role, call, value, _ = use
+    role, call, value = use.role, use.call, use.value
     if role in ("weights", "window"):
         is_grouped = call.name in families.CONVOLUTIONS and argument(call, "groups") > 1
         if rows.fold is None:
@@ -77,7 +76,7 @@ def _pool(batch: Batch, call: Call, results: Iterable[Value]) -> None:
 
 def _is_no_batch(batch: Batch, use: Use) -> bool:
     """Whether a call does to an axis what only a graph, a set or a sequence would have done."""
-    role, call, value, axes = use
+    role, call, value, axes = use.role, use.call, use.value, use.axes
     if role == "product":
         return call.outputs[0].ndim > 0
     if role == "gather":  # a vector may list a length, a label or a loss for each sample

@@ -8,8 +8,8 @@ from math import prod
 from typing import NamedTuple
 
 from shapecheck.ir import families
-from shapecheck.ir.axes.factors import Factor, Layout, Origin, size_of, unfused, with_steps
-from shapecheck.ir.axes.flow import AxisFlow
+from shapecheck.ir.axes.factors import Axis, Factor, Layout, Origin, size_of, with_steps
+from shapecheck.ir.axes.flow import AxisFlow, Use
 from shapecheck.ir.graph import Call, Value
 
 _FOLDS = families.RESHAPES | {"repeat", "tile", "repeat_interleave"}
@@ -64,24 +64,33 @@ class Batch:
     def size(self) -> int:
         return self.source.shape[self.axis]
 
-    def counts_samples(self, factor: Factor) -> bool:
-        origin = factor.origin
-        if origin.kind == "fused":
-            return any(part.origin in self.origins for part in unfused([factor]))
-        return origin in self.origins
+    def counts_samples(self, axis: Axis) -> bool:
+        """Whether any of its factors does."""
+        for origin, _, _ in axis:
+            if origin in self.origins:
+                return True
+            if origin.kind == "fused" and self.counts_samples(origin.parts):
+                return True
+        return False
+
+    def is_crossed_by(self, use: Use) -> bool:
+        layout = self.flow.layouts[use.value]
+        for axis in use.axes:
+            if self.counts_samples(layout[axis]):
+                return True
+        return False
 
     def digits(self, layout: Layout) -> list[Digit]:
         return [
             Digit(at, step, factor)
             for at, axis in enumerate(layout)
-            if any(map(self.counts_samples, axis))
+            if self.counts_samples(axis)
             for factor, step in with_steps(axis)
-            if self.counts_samples(factor)
+            if self.counts_samples((factor,))
         ]
 
     def is_in(self, value: Value) -> bool:
-        layout = self.flow.layouts.get(value, ())
-        return any(self.counts_samples(factor) for axis in layout for factor in axis)
+        return any(map(self.counts_samples, self.flow.layouts.get(value, ())))
 
     def is_paired(self, value: Value) -> bool:
         """Whether a tensor sets each sample against each other."""
