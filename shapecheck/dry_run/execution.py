@@ -22,7 +22,7 @@ import torch
 
 from shapecheck import sandbox
 from shapecheck._compat.patches import Patches
-from shapecheck.dry_run import absent_statements, failures, processes, smaller_runs
+from shapecheck.dry_run import absent_statements, failures, linux, processes, smaller_runs
 from shapecheck.dry_run.loops.rewrite import HOOKS
 from shapecheck.dry_run.request import Request, Result
 from shapecheck.dry_run.run import Run
@@ -75,6 +75,8 @@ def execute(request: Request, tell: Callable[[str], None]) -> Result:
 
 def _prepare_process() -> None:
     """Seeded, so that a report repeats. Threads of the parent's that were at work are gone."""
+    linux.end_with_parent()
+    linux.keep_tensors_off_the_heap()
     torch.set_num_threads(1)
     # A recording is millions of objects that all stay alive; searching them took a third of a run.
     gc.set_threshold(100_000, 50, 100)

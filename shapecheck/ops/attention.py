@@ -145,6 +145,10 @@ def attention_kernel(call: Attention, backend: Backend, device: str) -> FusedKer
         shared_macs=mix_macs,
         kept_bytes=4 * rows,  # each row's log-sum-exp
         backward_scratch=_backward_scratch(call, backend) if device == "cuda" else 0,
+        double_backward_refusal=(
+            "fused attention has no second derivative: run it under "
+            "`torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`"
+        ),
     )
 
 

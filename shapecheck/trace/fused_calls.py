@@ -45,6 +45,7 @@ class _Fused(torch.autograd.Function):
         operands, needed = ctx.saved_tensors[2:], ctx.needs_input_grad[2:]
         state, kernel = ctx.state, ctx.kernel
         state.find_call_being_differentiated()
+        require(not kernel.backward_refusal, kernel.backward_refusal)
         with torch_private.functions_off():
             copies = [_allocate(state, nbytes) for nbytes in kernel.backward_copies]
             results = [
@@ -58,7 +59,29 @@ class _Fused(torch.autograd.Function):
         macs = kernel.shared_macs + sum(macs for macs, need in costs if need)
         arguments = (("grad_output", kernel.outputs[0]), *kernel.arguments.items())
         state.launch(f"{kernel.name}_backward", (), specs, macs, kwargs=arguments)
+        if torch.is_grad_enabled():  # by `create_graph=True`
+            refusal = kernel.double_backward_refusal
+            results = _Gradients.apply(state, refusal, results, *gradients, *operands)
         return None, None, *results
+
+
+class _Gradients(torch.autograd.Function):
+    """Makes a fused kernel's gradients depend on all that they were computed from."""
+
+    @staticmethod
+    def forward(ctx: Any, state: TraceState, refusal: str, results: Any, *sources: Any) -> Any:
+        ctx.state, ctx.refusal = state, refusal
+        ctx.save_for_backward(*sources)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        ctx.state.find_call_being_differentiated()
+        require(not ctx.refusal, ctx.refusal)
+        ctx.state.uncounted.add("the second derivative of a fused kernel")
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[3:], strict=True)
+        with torch_private.functions_off():
+            return None, None, None, *(torch.empty_like(x) if need else None for x, need in pairs)
 
 
 def _allocate(state: TraceState, nbytes: int) -> Tensor:
@@ -187,6 +210,8 @@ def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Ten
         training=training,
         device=state.device,
     )
+    if state.label is CPU:  # its memory is CUDA's only because the plan asks for those figures
+        kernel = replace(kernel, backward_refusal="", double_backward_refusal="")
     if packed:
         kernel = replace(
             kernel, arguments={**kernel.arguments, "batch_sizes": range(len(batch_sizes))}
@@ -302,6 +327,7 @@ def _ctc_loss(
     losses = dense(log_probs.shape[1:-1], log_probs.dtype)
     arguments, kept = {"log_probs": spec_of(log_probs)}, paths * losses.dtype.itemsize
     kernel = FusedKernel("_ctc_loss", arguments, (losses,), 0, 10 * paths, (0,), kept_bytes=kept)
+    kernel = replace(kernel, double_backward_refusal="ctc_loss has no second derivative")
     loss: Tensor = _run_fused(state, kernel, log_probs)[0]
     return loss if reduction == "none" else loss.sum()
 

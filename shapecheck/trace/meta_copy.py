@@ -270,7 +270,8 @@ class MetaCopies:
 def _why_no_copy(kind: type[nn.Module]) -> str | None:
     if issubclass(kind, torch.jit.ScriptModule):
         return "a TorchScript module hides its Python code: check the module that it was made from"
-    if kind.__module__.startswith("torch.ao.nn.") and ".quantized" in kind.__module__:
+    is_quantized = kind.__module__.startswith("torch.ao.nn.") and ".quantized" in kind.__module__
+    if is_quantized and not kind.__name__.endswith("FloatFunctional"):  # that only marks a sum
         return (
             f"the quantized layer {kind.__name__} keeps its weights packed, with no meta form: "
             "check the model before it is converted"

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from shapecheck._compat import torch_private
 from shapecheck._compat.torch_private import base_of, dispatch_off, in_transform
 from shapecheck.ir.families import PRODUCTS
 from shapecheck.ir.graph import Call, Scope
+from shapecheck.ir.sites import variables_of
 from shapecheck.ir.spec import META, map_leaves
 from shapecheck.trace import handlers
 from shapecheck.trace.function_mode import FunctionMode
@@ -100,7 +101,7 @@ class RealDataMode(FunctionMode):
     def _can_make(self, func: Any, elements: int) -> bool:
         if func in _NOISE and _SMALL < elements <= MAX_ELEMENTS:
             self._noise += elements
-            return self._noise <= _MAX_NOISE
+            return self._noise <= _MAX_NOISE or _is_sampling()
         return elements <= MAX_ELEMENTS
 
     def _lifted(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -169,6 +170,14 @@ def _writes_first_operand(func: Any) -> bool:
     if name.endswith("__"):
         return name == "__setitem__" or name[3:-2] in ("add", "sub", "mul", "truediv", "and", "or")
     return name.endswith("_")
+
+
+def _is_sampling() -> bool:
+    """A sampler's random numbers decide how large a batch is, so they must be real."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_name != "__iter__":
+        frame = frame.f_back
+    return frame is not None and isinstance(variables_of(frame).get("self"), Sampler)
 
 
 def _is_building() -> bool:

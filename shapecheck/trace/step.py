@@ -20,6 +20,7 @@ from shapecheck.ir.events import Backward
 from shapecheck.ir.graph import LOSS, Failure, Scope, Trace, Value, Weight
 from shapecheck.ir.interface import Interface
 from shapecheck.ir.sites import raising_sites
+from shapecheck.ir.spec import RefusalError
 from shapecheck.trace import autocast, guards, naming, objective
 from shapecheck.trace.backward import inspect_saved_tensors
 from shapecheck.trace.endless_loops import LoopWatch
@@ -260,6 +261,8 @@ class _Step:
         cause = error.__cause__ or error  # a library may restate torch's complaint
         call = vars(error).get(FAILED_CALL) or vars(cause).get(FAILED_CALL)
         scope = vars(error).get(FAILED_SCOPE) or self.session.recorder.scope
+        if self.state.in_backward and isinstance(error, RefusalError) and self.state.blamed:
+            scope = self.state.blamed.scope  # of the call that was being differentiated
         stack = raising_sites(error)
         self.trace.failure = Failure(
             error, self.state.phase, call.scope if call else scope, call, stack

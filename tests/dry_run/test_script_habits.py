@@ -296,3 +296,20 @@ def test_a_checkpoint_on_disk_loads_onto_the_gpu(tmp_path, monkeypatch):
         """
     report = run(tmp_path, code)
     assert report.complete and problems(report) == []
+
+
+def test_a_sampler_that_draws_for_every_sample_keeps_its_batch_size(tmp_path):
+    code = """
+    class Poisson(torch.utils.data.Sampler):
+        def __len__(self):
+            return 400
+        def __iter__(self):
+            for _ in range(400):
+                yield (torch.rand(60_000) < 0.001).nonzero().flatten().tolist()
+    samples = TensorDataset(torch.zeros(60_000, 8), torch.zeros(60_000, 1))
+    for x, y in DataLoader(samples, batch_sampler=Poisson()):
+        step(x, y)
+    """
+    report = run(tmp_path, code)
+    assert not report.problems
+    assert report.models[0].report.inputs[0].shape[0] < 120

@@ -246,3 +246,15 @@ def test_autocast_follows_each_devices_list():
         on_cpu = str(model(torch.zeros(5, 4)).dtype).removeprefix("torch.")
     assert runs(model, (5, 4), precision="bf16-mixed", device="cpu").outputs[0].dtype == on_cpu
     assert runs(model, (5, 4), precision="bf16-mixed").outputs[0].dtype == "float32"
+
+
+def test_a_model_that_is_ready_to_be_quantized_is_followed():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.skip = nn.Linear(4, 4), torch.ao.nn.quantized.FloatFunctional()
+
+        def forward(self, x):
+            return self.skip.add(x, self.layer(x))
+
+    assert shapecheck.check(Residual(), (2, 4)).macs == 2 * 4 * 4
