@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakSet
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -29,6 +30,8 @@ from shapecheck.dry_run.loops.comparisons import Comparison
 from shapecheck.dry_run.session import DryRunSession
 from shapecheck.ir.events import Batch
 from shapecheck.ir.sites import OURS, OWNERS, TORCH
+from shapecheck.ir.spec import map_leaves, require
+from shapecheck.trace.devices import is_accelerator, label_of
 from shapecheck.trace.values import tensors_in
 
 PATCHES = Patches()
@@ -187,6 +190,8 @@ class Batches:
         except StopIteration as end:
             vars(end)[ENDS_A_LOADER] = self.position == self.length
             raise
+        if self.loader.pin_memory:
+            map_leaves(batch, Tensor, _refuse_unless_pinnable)
         self.position += 1
         loaders.samples += self.loader.batch_size or 1
         self._latest = _shallow_copy(batch)
@@ -198,6 +203,14 @@ class Batches:
             for _ in range(min(count, self.length - self.position - 1)):
                 torch_private.drop_batch(self._inner)
                 self.position += 1
+
+
+def _refuse_unless_pinnable(tensor: Tensor) -> None:
+    with torch_private.functions_off():
+        on_gpu = is_accelerator(label_of(tensor))
+    require(
+        not on_gpu, "a batch that is on the GPU already cannot be pinned: drop `pin_memory=True`"
+    )
 
 
 def _shallow_copy(batch: Any) -> Any:

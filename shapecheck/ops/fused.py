@@ -52,15 +52,6 @@ _CUDNN_GATES = {"lstm": 4, "gru": 4, "rnn_tanh": 1, "rnn_relu": 1}
 _CUDNN_STREAM_BYTES = 8 * 2**20
 _CUDNN_STATES = 10
 
-_ONLY_IN_TRAINING = (
-    "on CUDA, a recurrent layer that ran in eval mode has no backward: keep it in train mode, or "
-    "run it under `torch.backends.cudnn.flags(enabled=False)`"
-)
-_ONLY_ONCE = (
-    "on CUDA, a recurrent layer has no second derivative: run it under "
-    "`torch.backends.cudnn.flags(enabled=False)`"
-)
-
 
 def recurrent(
     kind: str,
@@ -102,7 +93,6 @@ def recurrent(
         gates = steps * weights[0].shape[0] * x.dtype.itemsize
         backward_scratch = gates + (output.nbytes if layers > 1 else 0)
         forward_scratch = backward_scratch + weights[0].nbytes + weights[1].nbytes
-    by_cudnn = device == "cuda" and x.dtype != torch.bfloat16 and torch.backends.cudnn.enabled
     return FusedKernel(
         name="_cudnn_rnn",
         arguments={"input": x, "weight": tuple(weights), "hx": states[0]},
@@ -116,6 +106,4 @@ def recurrent(
         backward_scratch=backward_scratch,
         forward_copies=copies[:1],
         backward_copies=copies,
-        backward_refusal=_ONLY_IN_TRAINING if by_cudnn and not training else "",
-        double_backward_refusal=_ONLY_ONCE if by_cudnn else "",
     )

@@ -20,6 +20,7 @@ from shapecheck.trace.evaluate import for_real
 from shapecheck.trace.state import TraceState
 
 _MASK_ALIGNMENT = 8
+_WITHOUT_CUDNN = "run it under `torch.backends.cudnn.flags(enabled=False)`"
 
 
 class _Fused(torch.autograd.Function):
@@ -210,14 +211,34 @@ def _recurrent(state: TraceState, func: Any, x: Tensor, *args: Any) -> tuple[Ten
         training=training,
         device=state.device,
     )
-    if state.label is CPU:  # its memory is CUDA's only because the plan asks for those figures
-        kernel = replace(kernel, backward_refusal="", double_backward_refusal="")
+    if not all(tensor.is_contiguous() for tensor in states):
+        state.repeatable = False  # the verdict rests on more than the specs
+        reason = "on CUDA, a hidden state must be contiguous: call `.contiguous()` on it"
+        require(not _runs_in_cudnn(state, x), reason)
+    if _runs_in_cudnn(state, x):
+        kernel = _with_cudnns_refusals(kernel, training)
     if packed:
         kernel = replace(
             kernel, arguments={**kernel.arguments, "batch_sizes": range(len(batch_sizes))}
         )
     output, *ends = _run_fused(state, kernel, x, *states, *weights)
     return output.transpose(0, 1) if batch_first else output, *ends
+
+
+def _runs_in_cudnn(state: TraceState, x: Tensor) -> bool:
+    """Whether a recurrent layer surely does. Not every version of torch sends it bfloat16."""
+    on_cuda = state.device == "cuda" and state.label is not CPU
+    return on_cuda and x.dtype != torch.bfloat16 and torch.backends.cudnn.enabled
+
+
+def _with_cudnns_refusals(kernel: FusedKernel, training: bool) -> FusedKernel:
+    layer = "on CUDA, a recurrent layer"
+    in_eval = f"{layer} that ran in eval mode has no backward: keep it in train mode, or"
+    return replace(
+        kernel,
+        backward_refusal="" if training else f"{in_eval} {_WITHOUT_CUDNN}",
+        double_backward_refusal=f"{layer} has no second derivative: {_WITHOUT_CUDNN}",
+    )
 
 
 def _cpu_constant(state: TraceState, real: Tensor) -> Tensor:

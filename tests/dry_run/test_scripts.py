@@ -163,3 +163,13 @@ def test_a_module_and_a_notebook_run_too(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (in_module,), (in_cell,) = (shapecheck.run(x).problems for x in ("-m package.train", "a.ipynb"))
     assert (in_module.line, in_cell.cell) == (2, "cell 2, line 2")
+
+
+@pytest.mark.parametrize(("device", "rules"), [("cpu", []), ("cuda", ["script-raises"])])
+def test_only_a_batch_on_the_cpu_can_be_pinned(tmp_path, device, rules):
+    code = f"""
+    model.cuda()
+    for x, y in DataLoader(TensorDataset(x.to("{device}"), y), 16, pin_memory=True):
+        step(x.cuda(), y.cuda())
+    """
+    assert [found.rule for found in run(tmp_path, code).problems] == rules

@@ -1,4 +1,4 @@
-"""Which fused kernels have a backward, and which a second derivative."""
+"""What fused kernels refuse, though the same call works without them."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -83,3 +83,21 @@ def test_cudnn_has_no_backward_in_eval_mode():
     assert not problems(Frozen(without_cudnn))
     assert not problems(Frozen(), device="cpu")
     assert not problems(Frozen(), torch.randn(SHAPE))  # a live model, with a batch on the CPU
+
+
+class LearnedStart(nn.Module):
+    def __init__(self, spread):
+        super().__init__()
+        self.gru, self.start, self.spread = nn.GRU(8, 8), nn.Parameter(torch.zeros(1, 1, 8)), spread
+
+    def forward(self, x):
+        return self.gru(x, self.spread(self.start, [1, x.shape[1], 1]))[0]
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_cudnn_needs_a_contiguous_state(mode):
+    expanded = LearnedStart(lambda start, times: start.expand(*times[:2], -1))
+    assert not problems(expanded, torch.randn(SHAPE), mode=mode)
+    (message,) = problems(expanded, mode=mode)
+    assert "must be contiguous" in message
+    assert not problems(LearnedStart(torch.Tensor.repeat), mode=mode)
