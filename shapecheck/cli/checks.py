@@ -153,6 +153,9 @@ def _outcomes(work: Work, quiet: bool = False) -> list[Outcome]:
         outcome = Outcome(job.name, config=config, is_script=isinstance(job, ScriptJob))
         with progress(label, at_once=bool(job.name)) as tell, stdout_to_stderr(discard=quiet):
             try:
+                # Deep in a chain of imports it takes longer: CPython keeps remapping its stack.
+                import torch  # noqa: F401
+
                 report = job.run(tell) if isinstance(job, ScriptJob) else job.run()
                 outcomes.append(outcome._replace(report=report))
             except (Exception, SystemExit) as error:  # one model must not stop the others
