@@ -92,8 +92,7 @@ class Patches:
             if kind and "." in getattr(handler, "__qualname__", ""):
                 handler = getattr(kind, handler.__name__, handler)
             switch = self._switches.get(target)
-            is_spare = switch and not switch.block and switch.handler is handler
-            if not (switch and is_spare and switch.replaces is vars(owner).get(name)):
+            if not (switch and switch.can_serve(handler, vars(owner).get(name))):
                 switch = self._switches[target] = _Switch(owner, name, handler, True)
             yield owner, name, switch
 
@@ -162,7 +161,8 @@ class _Block:
         all_threads: bool,
     ) -> None:
         self._changes = changes
-        self._undo: list[tuple[Any, str, Any, _Switch | None]] = []
+        self._undo: list[tuple[Any, str, Any]] = []
+        self._switches: list[_Switch] = []
         self.context, self.unless, self.all_threads = context, unless, all_threads
 
     def __enter__(self) -> None:
@@ -170,20 +170,20 @@ class _Block:
         _turn.acquire()
         try:
             for owner, name, new in self._changes:
-                switch = new if isinstance(new, _Switch) else None
-                self._undo.append((owner, name, vars(owner).get(name, _INHERITED), switch))
+                if isinstance(new, _Switch):
+                    self._switches.append(new)
+                    new.block = self
+                self._undo.append((owner, name, vars(owner).get(name, _INHERITED)))
                 setattr(owner, name, new.value)
-                if switch:
-                    switch.block = self
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *failure: object) -> None:
         try:
-            for owner, name, stored, switch in reversed(self._undo):
-                if switch:
-                    switch.block = None
+            for switch in self._switches:
+                switch.block = None
+            for owner, name, stored in reversed(self._undo):
                 if stored is _INHERITED:
                     delattr(owner, name)
                 else:
@@ -196,8 +196,8 @@ class _Switch:
     """What stands in an attribute's place: the handler within a block, and else the original."""
 
     def __init__(self, owner: Any, name: str, handler: Function, is_given_original: bool) -> None:
-        self.handler = handler
-        self.replaces = vars(owner).get(name, object())  # an inherited one is never the same again
+        self._handler = handler
+        self._replaces = vars(owner).get(name, _INHERITED)  # if so, it is made anew each time
         self.block: _Block | None = None
         descriptor = _descriptor_at(owner, name) if isinstance(owner, type) else None
         original = descriptor.__func__ if descriptor else getattr(owner, name)
@@ -213,6 +213,9 @@ class _Switch:
         switch.__name__ = getattr(original, "__name__", "")
         switch.__module__ = getattr(original, "__module__", "")
         self.value = type(descriptor)(switch) if descriptor else switch
+
+    def can_serve(self, handler: Function, stored: Any) -> bool:
+        return self.block is None and handler is self._handler and stored is self._replaces
 
 
 def _descriptor_at(owner: type, name: str) -> Any:

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,6 +100,8 @@ def _known(value: object) -> Card:
 
 
 def _positive(value: object) -> float:
+    with suppress(ValueError):  # other keys' values are quoted, so these may be too
+        value = float(value) if isinstance(value, str) else value
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise CannotCheckError(f"`{value}` is not a positive number")
     return value

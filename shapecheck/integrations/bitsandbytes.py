@@ -7,6 +7,7 @@ the same memory and do as much work.
 from __future__ import annotations
 
 import sys
+from functools import partial
 from importlib import import_module
 from math import prod
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shapecheck._compat.patches import Function, Patches
+from shapecheck.ir.storage import block_of
 
 PATCHES = Patches()
 
@@ -71,9 +73,16 @@ def quantize_empty(model: nn.Module, device: Any, dtype: torch.dtype) -> None:
         elif isinstance(layer, bnb.nn.Linear8bitLt) and _lacks_scales(layer):
             shape = layer.out_features, layer.in_features
             rows = torch.empty(shape, dtype=torch.int8, device=device)
-            scales = torch.empty(shape[0], dtype=torch.float32, device=device)
+            scales = _scales(device, shape[0])
             layer.weight = bnb.nn.Int8Params(rows, requires_grad=False, SCB=scales)
             layer.state.SCB = scales
+
+
+def _scales(device: Any, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    scales = torch.empty(count, dtype=dtype, device=device)
+    if block := block_of(scales):
+        block.kind = "buffers"  # no module lists it, so a script's peak would show an activation
+    return scales
 
 
 def _lacks_scales(layer: Any) -> bool:
@@ -83,10 +92,7 @@ def _lacks_scales(layer: Any) -> bool:
 def _in_4_bits(layer: Any, device: Any, dtype: torch.dtype) -> Any:
     """Two weights to a byte, and a scale for each block; with double quantization, in 8 bits."""
     QuantState = import_module("bitsandbytes.functional").QuantState
-
-    def empty(count: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(count, dtype=dtype, device=device)
-
+    empty = partial(_scales, device)
     old, shape = layer.weight, torch.Size([layer.out_features, layer.in_features])
     blocks = -(-shape.numel() // old.blocksize)
     if old.compress_statistics:

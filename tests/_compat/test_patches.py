@@ -44,6 +44,19 @@ def test_patches_apply_to_one_thread_for_one_block(library):
     assert (vars(library), vars(library.Loader)) == before
 
 
+def test_each_block_has_its_own_context_and_the_present_original(library):
+    group = Patches()
+    group.replaces("library:answer")(lambda step, original: original() + step)
+    for _ in range(2):
+        with group.applied(1):
+            with group.applied(10):
+                assert library.answer() == 53
+            assert library.answer() == 43
+    library.answer = lambda: 0
+    with group.applied(2):
+        assert library.answer() == 2
+
+
 def test_a_missing_target_is_refused_and_leaves_nothing_patched(library):
     group = Patches()
     group.returns(0, "library:answer", "library:moved")

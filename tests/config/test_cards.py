@@ -65,3 +65,9 @@ def test_a_file_can_change_a_known_card(described):
 def test_a_bad_file_is_refused_with_the_cause(described, text, message):
     with pytest.raises(CannotCheckError, match=message):
         described(text)
+
+
+def test_a_number_may_be_quoted(tmp_path):
+    (tmp_path / "mine.toml").write_text('like = "t4"\nsm_count = "34"\nfp32_tflops = "22.5"')
+    card = find_card(tmp_path / "mine.toml")
+    assert (card.sm_count, card.fp32_tflops) == (34, 22.5)

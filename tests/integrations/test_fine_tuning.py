@@ -66,6 +66,15 @@ def test_quantized_weights_take_what_they_really_take(bnb, folder, tmp_path, kin
         assert (report.params, report.macs) == (dense.params, dense.macs)
 
 
+def test_a_script_shows_the_scales_as_buffers(bnb, folder):
+    model = loaded(folder, "quantization_config=BitsAndBytesConfig(load_in_4bit=True)")
+    buffers = shapecheck.check(model, kwargs=IDS).memory.buffers
+    with (folder / "loading.py").open("a") as script:
+        script.write("model(torch.ones(2, 64, dtype=torch.int64, device=model.device))\n")
+    at_peak = shapecheck.run(folder / "loading.py").memory.at_peak
+    assert at_peak["buffers"] >= buffers
+
+
 def test_8_bit_adam_keeps_what_it_really_keeps(bnb):
     model = nn.Sequential(nn.Linear(100, 300), nn.Tanh(), nn.Linear(300, 10))
     optimizer = bnb.optim.AdamW8bit(model.parameters())
