@@ -49,7 +49,9 @@ def run(plan: Plan) -> Trace:
             return copy_context().run(_Step(plan).run)
     except (CannotFollow, RecursionError) as error:
         reason = "it recurses without end" if isinstance(error, RecursionError) else error
-        site = next((site for site in raising_sites(error) if site.is_users), None)
+        sites = (site for site in raising_sites(error) if site.is_users)
+        # An endless loop is stopped anywhere, as in the generated `__init__` of a dataclass.
+        site = min(sites, key=lambda site: site.file == "<string>", default=None)
         where = f" at {site}" if site else ""
         raise CannotCheckError(f"cannot follow the model{where}: {reason}") from None
 
