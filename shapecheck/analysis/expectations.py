@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,13 +31,20 @@ def review(
     if options.baseline:
         report = replace(report, diff=_since(options.baseline, report, name))
     if found := [finding for finding in found if finding.rule not in options.ignore]:
-        file, line = definition(model, file)
-        placed = (replace(finding, file=file, line=line) for finding in found)
-        notes_last = sorted((*report.findings, *placed), key=lambda each: each.severity == "note")
-        report = replace(report, findings=tuple(notes_last))
+        report = with_findings(report, found, model, file)
     if not report.findings:
         return report
     return replace(report, findings=tuple(map(_with_cells, report.findings)))
+
+
+def with_findings(
+    report: Report, found: Iterable[Finding], model: nn.Module, file: str | None
+) -> Report:
+    """They are about the whole model, and so point at its definition."""
+    file, line = definition(model, file)
+    placed = (replace(finding, file=file, line=line) for finding in found)
+    notes_last = sorted((*report.findings, *placed), key=lambda each: each.severity == "note")
+    return replace(report, findings=tuple(notes_last))
 
 
 def _with_cells(finding: Finding) -> Finding:

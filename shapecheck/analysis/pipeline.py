@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from shapecheck.analysis.configuration import configured, settings
-from shapecheck.analysis.expectations import definition
+from shapecheck.analysis.expectations import with_findings
 from shapecheck.analysis.figures import summarise
 from shapecheck.analysis.planning import plan_for, refuse_misread_run
 from shapecheck.config.cards import Card
@@ -20,7 +20,7 @@ from shapecheck.cost.memory import Hardware
 from shapecheck.cost.optimizer import optimizer_name
 from shapecheck.integrations import custom_kernels
 from shapecheck.ir.batch import batch_name
-from shapecheck.report import Finding, Report
+from shapecheck.report import Report
 from shapecheck.rules import Examined, find_mistakes
 from shapecheck.rules.errors import out_of_memory
 from shapecheck.rules.flow.loss_scaling import unscalable_gradients
@@ -65,7 +65,7 @@ def _examine(plan: Plan, options: Options, name: str | None, file: str | None) -
     report = replace(report, settings={**report.settings, **settings(options)})
     found = unscalable_gradients(examined.trace, plan)
     if found and found.rule not in options.ignore:
-        report = _with_error(report, found, plan, file)
+        report = with_findings(report, [found], plan.model, file)
     if options.gpu and report.complete:
         report = _on_card(report, examined, options, options.gpu, file)
     if options.fit is not None and report.complete and not report.repaired:
@@ -98,14 +98,8 @@ def _on_card(
     from shapecheck.analysis.remedies import Search
 
     advice = () if report.repaired else Search(plan, trace, options, card).advice()
-    return _with_error(report, out_of_memory.finding(report.memory, card, advice), plan, file)
-
-
-def _with_error(report: Report, found: Finding, plan: Plan, file: str | None) -> Report:
-    """It is about the whole model, and so points at its definition."""
-    file, line = definition(plan.model, file)
-    findings = (*report.findings, replace(found, file=file, line=line))
-    return replace(report, findings=tuple(sorted(findings, key=lambda one: one.severity == "note")))
+    found = out_of_memory.finding(report.memory, card, advice)
+    return with_findings(report, [found], plan.model, file)
 
 
 def _with_fit(

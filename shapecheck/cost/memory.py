@@ -12,7 +12,7 @@ from math import ceil
 from typing import Any
 
 from shapecheck.config.cards import Card
-from shapecheck.cost.allocator import Request, new_request
+from shapecheck.cost.allocator import Request
 from shapecheck.cost.distributed import Replication, Sharding, default_units, shifts_for
 from shapecheck.cost.occupancy import Occupancy, Pass, Shift
 from shapecheck.cost.optimizer import Footprint, footprint
@@ -101,7 +101,7 @@ class MemoryUse:
         """The step as the allocator sees it: the log, and then the optimizer's turn."""
         end = len(self.occupancy.levels)
         requests = [*requests_for(self.blocks, freed_at=end + 3), *self.workspaces]
-        requests += [new_request((size, end, None, False, False)) for size in self.state]
+        requests += [Request(size, end, None) for size in self.state]
         requests += [Request(size, end + 1, end + 2) for size in self._optimizer_temporaries()]
         if not self.sharding:
             requests += [Request(shift.nbytes, 0, None) for shift in self.communication]
@@ -176,7 +176,7 @@ class MemoryUse:
             return sum(block.nbytes for block in self._kept_for_backward())
         changes = list(self.trace.allocations.changes)
         for block in self.blocks:
-            if (block.kind or kind_of(block, False)) not in ("activations", "weight copies"):
+            if kind_of(block, False) not in ("activations", "weight copies"):
                 changes[block.born] = 0
                 if block.died is not None:
                     changes[block.died] = 0

@@ -32,15 +32,14 @@ def first_product(blocks: Iterable[Block]) -> int | None:
 
 
 def is_workspace_of(block: Block, family: frozenset[str]) -> bool:
-    """Whether a borrowed block is that of a CUDA kernel of this family."""
-    return (
-        block.allocations.device == "cuda" and block.call is not None and block.call.name in family
-    )
+    """Whether a CUDA kernel of that family borrowed it."""
+    borrowed = block() is block.allocations and block.allocations.device == "cuda"
+    return borrowed and block.call is not None and block.call.name in family
 
 
 def kind_of(block: Block, in_backward: bool) -> str:
     """The heading under which a block is shown."""
-    if block.is_borrowed and is_workspace_of(block, _CUDNN):
+    if is_workspace_of(block, _CUDNN):
         return WORKSPACES
     return block.kind or ("temporaries" if in_backward else "activations")
 
@@ -53,7 +52,7 @@ def requests_for(blocks: Iterable[Block], freed_at: int | None = None) -> list[R
                 block.size,
                 block.born,
                 freed_at if block.kind == "gradients" and block.died is None else block.died,
-                block.is_borrowed and block.size > MIB and is_workspace_of(block, CONVOLUTIONS),
+                block.size > MIB and is_workspace_of(block, CONVOLUTIONS),
                 block.kind in (None, "inputs"),
             )
         )
@@ -106,7 +105,8 @@ class Workload:
         rooms = self._rooms_to_try(limit, peak, roughly)
         if self.sharded:
             return _when_sharded(peak) <= min(rooms)
-        return all(self._schedule.fits(room, self._turns(roughly), scale) for room in rooms)
+        schedule = Schedule(self.requests)
+        return all(schedule.fits(room, self._turns(roughly), scale) for room in rooms)
 
     def room_in(self, limit: int) -> int:
         """The highest peak that could fit in a device of that size."""
@@ -150,11 +150,7 @@ class Workload:
     def _room(self, capacity: int, turns: int) -> int:
         if self.sharded:
             return max(capacity, _when_sharded(self.peak))
-        return self._schedule.reserved(capacity, turns)
-
-    @cached_property
-    def _schedule(self) -> Schedule:
-        return Schedule(self.requests)
+        return Schedule(self.requests).reserved(capacity, turns)
 
     def _margin(self, peak: int) -> int:
         return int(_MARGIN * max(peak - self._kept, 0))

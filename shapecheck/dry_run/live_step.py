@@ -15,7 +15,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shapecheck import integrations, sandbox
+from shapecheck import sandbox
 from shapecheck._compat.patches import Patches
 from shapecheck._compat.torch_private import dispatch_off, functions_off
 from shapecheck.config.options import Options
@@ -133,7 +133,6 @@ def _isolated(run: Run, saved: SavedState) -> Iterator[None]:
         register_module_forward_pre_hook(protect),
         register_optimizer_step_pre_hook(protect),
         run.watching(),
-        integrations.applied(session, dry_run=True),
         _PATCHES.applied(),
     ):
         yield

@@ -27,8 +27,9 @@ from shapecheck.ir.graph import LOSS, Scope
 from shapecheck.ir.recording import Event, Turn
 from shapecheck.ir.sites import Site, users_site
 from shapecheck.ir.spec import map_leaves
-from shapecheck.trace import backward
+from shapecheck.trace import autocast, backward
 from shapecheck.trace.script_session import ScriptSession
+from shapecheck.trace.step import AUTOCAST_DTYPES
 from shapecheck.trace.values import returned_tensors, tensors_in
 
 E = TypeVar("E", bound=Event)
@@ -227,10 +228,8 @@ def _is_plain(item: Any) -> bool:
 
 
 def _precision() -> str | None:
-    dtypes = [torch.get_autocast_dtype(x) for x in ("cuda", "cpu") if torch.is_autocast_enabled(x)]
-    return (
-        {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}.get(dtypes[0]) if dtypes else None
-    )
+    dtype = autocast.dtype_in_force()
+    return next((name for name, mixed in AUTOCAST_DTYPES.items() if mixed is dtype), None)
 
 
 def _outer_scope() -> Scope:

@@ -19,7 +19,7 @@ CUDA_ROUNDING = 512  # the caching allocator's smallest block
 class Block(weakref.ref[Any]):
     """One storage, which any number of views may share."""
 
-    __slots__ = """allocations nbytes size born died call device is_borrowed
+    __slots__ = """allocations nbytes size born died call device
     kind weight contents version latest last_write""".split()
 
     allocations: AllocationLog
@@ -29,7 +29,6 @@ class Block(weakref.ref[Any]):
     died: int | None
     call: Call | None  # what ran, or was being differentiated, when it was born
     device: torch.device | None  # where the user meant it to be; None: with the model
-    is_borrowed: bool  # a kernel held it only while it ran, and it has no storage
     kind: str | None  # parameters, buffers, inputs, gradients or weight copies
     weight: Weight | None
     contents: Contents | None  # None: nothing is known of its values
@@ -58,7 +57,6 @@ class AllocationLog:
     def open(self, tensor: torch.Tensor, device: torch.device | None, call: Call | None) -> Block:
         storage: Any = tensor.untyped_storage()
         storage.block = block = Block(storage, _release)
-        block.is_borrowed = False
         self._enter(block, storage.nbytes(), device, call)
         return block
 
@@ -71,9 +69,7 @@ class AllocationLog:
 
     def borrow(self, nbytes: int, call: Call | None) -> None:
         """Note memory that a kernel takes and gives back before it returns."""
-        block = Block(self)
-        block.is_borrowed = True
-        self._enter(block, nbytes, None, call)
+        self._enter(block := Block(self), nbytes, None, call)
         _release(block)
 
     def _enter(

@@ -54,7 +54,7 @@ class UnsafeToAutocastError(RefusalError):
 
 
 def is_on() -> bool:
-    return any_autocast_is_on() and dtype_in_force() is not None
+    return dtype_in_force() is not None
 
 
 def dtype_in_force() -> torch.dtype | None:

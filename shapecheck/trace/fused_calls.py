@@ -347,8 +347,16 @@ def _ctc_loss(
     paths = batch * len(log_probs) * (2 * longest + 1)
     losses = dense(log_probs.shape[1:-1], log_probs.dtype)
     arguments, kept = {"log_probs": spec_of(log_probs)}, paths * losses.dtype.itemsize
-    kernel = FusedKernel("_ctc_loss", arguments, (losses,), 0, 10 * paths, (0,), kept_bytes=kept)
-    kernel = replace(kernel, double_backward_refusal="ctc_loss has no second derivative")
+    kernel = FusedKernel(
+        "_ctc_loss",
+        arguments,
+        (losses,),
+        0,
+        10 * paths,
+        (0,),
+        kept_bytes=kept,
+        double_backward_refusal="ctc_loss has no second derivative",
+    )
     loss: Tensor = _run_fused(state, kernel, log_probs)[0]
     return loss if reduction == "none" else loss.sum()
 
